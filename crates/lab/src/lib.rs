@@ -1,0 +1,1 @@
+//! Test support for sluice: namespaces, a control plane and traffic.

@@ -1,0 +1,1 @@
+//! The nftables ruleset of sluice.
