@@ -1,2 +1,5 @@
-//! sluice.
+//! sluice: a replacement for kube-proxy.
+
+mod inbox;
+
 fn main() {}

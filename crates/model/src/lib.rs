@@ -1,1 +1,20 @@
-//! Services, EndpointSlices and endpoint selection for sluice.
+//! Services, EndpointSlices and the choice of endpoints. No socket, no clock and no nftables.
+
+mod cluster;
+mod host;
+mod name;
+mod net;
+mod objects;
+mod problem;
+
+pub use cluster::{Changes, Cluster, Content, Listing, Snapshot, Update};
+pub use host::{
+    Host, InterfaceName, MarkBit, NodePortAddresses, NodePortScope, PodDetection, PodMatch,
+    Routing, Stack,
+};
+pub use name::{Key, Kind, Name};
+pub use net::{Family, PerFamily, Protocol};
+pub use objects::{
+    Conditions, Endpoint, Node, Object, Place, Policy, Service, ServicePort, Slice, SlicePort,
+};
+pub use problem::{Problem, Reason};

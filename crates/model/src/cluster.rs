@@ -1,0 +1,285 @@
+//! The objects as last heard of, and which of them have changed since the last sync.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::mem;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+
+use crate::{Key, Kind, Name, Node, Object, Problem, Service, Slice};
+
+/// News of one object.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Update {
+    /// The object.
+    pub key: Key,
+    /// What it now is.
+    pub content: Content,
+    /// What is wrong with it.
+    pub problems: Vec<Problem>,
+    /// For a slice, when the change to a pod or Service that led to this version was made.
+    pub triggered: Option<Timestamp>,
+}
+
+/// What an object has become.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// It is this.
+    Present(Object),
+    /// It is deleted, or no concern of a Service proxy.
+    Absent,
+    /// It cannot be read, so the version before stays in force.
+    Unreadable,
+}
+
+impl Update {
+    /// An object without problems.
+    pub fn present(name: Name, object: Object) -> Self {
+        let kind = match object {
+            Object::Service(_) => Kind::Service,
+            Object::Slice(_) => Kind::EndpointSlice,
+            Object::Node(_) => Kind::Node,
+            Object::ServiceCidr(_) => Kind::ServiceCidr,
+        };
+        Self { content: Content::Present(object), ..Self::absent(Key { kind, name }) }
+    }
+
+    /// A deletion.
+    pub fn absent(key: Key) -> Self {
+        Self { key, content: Content::Absent, problems: Vec::new(), triggered: None }
+    }
+}
+
+/// A list of one kind that is still arriving. Dropping it leaves the cluster as it was.
+#[derive(Debug)]
+pub struct Listing {
+    kind: Kind,
+    seen: HashSet<Name>,
+    differing: Vec<Update>,
+}
+
+impl Listing {
+    /// An empty list.
+    pub fn new(kind: Kind) -> Self {
+        Self { kind, seen: HashSet::new(), differing: Vec::new() }
+    }
+}
+
+/// A Service and its slices at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Snapshot {
+    /// `None` if there is no such Service.
+    pub service: Option<Arc<Service>>,
+    /// Its slices, in no particular order.
+    pub slices: Box<[Arc<Slice>]>,
+}
+
+/// Everything that has changed since the last call of [`Cluster::take_changes`].
+#[derive(Debug, Default)]
+pub struct Changes {
+    /// The Services whose rules may differ.
+    pub services: Vec<(Name, Snapshot)>,
+    /// The Node as last seen, changed or not. It is marked as leaving once deleted.
+    pub node: Option<Node>,
+    /// All ServiceCIDR ranges, changed or not.
+    pub service_cidrs: Vec<IpNet>,
+    /// The problems that are new.
+    pub problems: Vec<Problem>,
+    /// [`Update::triggered`] of each changed slice, under its Service's name.
+    pub triggers: Vec<(Name, Timestamp)>,
+    /// How many changes to Services were merged into this.
+    pub service_updates: u64,
+    /// How many changes to slices were merged into this.
+    pub slice_updates: u64,
+}
+
+/// The store that sources write to and the sync loop reads from.
+#[derive(Debug, Default)]
+pub struct Cluster {
+    services: HashMap<Name, Snapshot>,
+    slices: HashMap<Name, Arc<Slice>>,
+    node: Option<(Name, Node)>,
+    service_cidrs: BTreeMap<Name, Vec<IpNet>>,
+    problems: BTreeMap<Key, Vec<Problem>>,
+    listed: BTreeSet<Kind>,
+    changed_services: HashSet<Name>,
+    host_changed: bool,
+    pending: Changes,
+}
+
+impl Cluster {
+    /// Takes in news of one object. News that changes nothing that we use leaves no trace.
+    pub fn apply(&mut self, update: Update) {
+        let Update { key, content, problems, triggered } = update;
+        if problems.is_empty() {
+            self.problems.remove(&key);
+        } else {
+            let known = self.problems.insert(key.clone(), problems.clone()).unwrap_or_default();
+            self.pending.problems.extend(problems.into_iter().filter(|new| !known.contains(new)));
+        }
+        if self.holds(&key, &content) {
+            return;
+        }
+        let name = key.name;
+        match (content, key.kind) {
+            (Content::Unreadable, _) => {}
+            (Content::Present(Object::Service(service)), _) => {
+                self.set_service(name, Some(service))
+            }
+            (Content::Absent, Kind::Service) => self.set_service(name, None),
+            (Content::Present(Object::Slice(slice)), _) => {
+                self.pending.triggers.extend(triggered.map(|time| (slice.service.clone(), time)));
+                self.set_slice(name, Some(slice));
+            }
+            (Content::Absent, Kind::EndpointSlice) => self.set_slice(name, None),
+            (Content::Present(Object::Node(node)), _) => self.node = Some((name, node)),
+            // A deleted Node's machine still routes, at the addresses that it had.
+            (Content::Absent, Kind::Node) => {
+                self.node.iter_mut().for_each(|(_, node)| node.leaving = true)
+            }
+            (Content::Present(Object::ServiceCidr(ranges)), _) => {
+                self.service_cidrs.insert(name, ranges);
+            }
+            (Content::Absent, Kind::ServiceCidr) => {
+                self.service_cidrs.remove(&name);
+            }
+        }
+        self.host_changed |= matches!(key.kind, Kind::Node | Kind::ServiceCidr);
+    }
+
+    /// Adds an item to a list. What is already known is dropped at once, so a relist needs little
+    /// memory.
+    pub fn stage(&self, listing: &mut Listing, update: Update) {
+        let Update { key, content, problems, .. } = &update;
+        listing.seen.insert(key.name.clone());
+        let known_problems = self.problems.get(key).map_or(&[][..], Vec::as_slice);
+        if !self.holds(key, content) || known_problems != problems {
+            listing.differing.push(update);
+        }
+    }
+
+    /// Applies a complete list, and removes the objects of its kind that it lacks.
+    pub fn finish(&mut self, listing: Listing) {
+        let Listing { kind, seen, differing } = listing;
+        let gone: Vec<_> = self.names(kind).filter(|name| !seen.contains(name)).cloned().collect();
+        drop(seen);
+        for name in gone {
+            self.apply(Update::absent(Key { kind, name }));
+        }
+        for update in differing {
+            self.apply(update);
+        }
+        self.host_changed |= self.listed.insert(kind);
+    }
+
+    /// Whether every kind has been listed once. Until then, rules made from it would be wrong.
+    pub fn is_complete(&self) -> bool {
+        self.listed.len() == Kind::ALL.len()
+    }
+
+    /// Whether there is anything to sync.
+    pub fn has_changes(&self) -> bool {
+        self.is_complete()
+            && (self.host_changed
+                || !self.changed_services.is_empty()
+                || !self.pending.problems.is_empty())
+    }
+
+    /// How many changes to Services, and to slices, await a sync.
+    pub fn pending_updates(&self) -> (u64, u64) {
+        (self.pending.service_updates, self.pending.slice_updates)
+    }
+
+    /// Hands over what has changed, and starts afresh.
+    pub fn take_changes(&mut self) -> Changes {
+        self.host_changed = false;
+        let services = mem::take(&mut self.changed_services).into_iter().map(|name| {
+            let snapshot = self.services.get(&name).cloned().unwrap_or_default();
+            (name, snapshot)
+        });
+        Changes {
+            services: services.collect(),
+            node: self.node.as_ref().map(|(_, node)| node.clone()),
+            service_cidrs: self.service_cidrs.values().flatten().copied().collect(),
+            ..mem::take(&mut self.pending)
+        }
+    }
+
+    /// The problems that objects have now.
+    pub fn problems(&self) -> impl Iterator<Item = &Problem> {
+        self.problems.values().flatten()
+    }
+
+    /// Whether storing `content` would change nothing.
+    fn holds(&self, Key { kind, name }: &Key, content: &Content) -> bool {
+        let service = || self.services.get(name).and_then(|known| known.service.as_deref());
+        let node = || self.node.as_ref().map(|(_, node)| node);
+        match (content, kind) {
+            (Content::Unreadable, _) => true,
+            (Content::Present(Object::Service(new)), _) => service() == Some(new),
+            (Content::Present(Object::Slice(new)), _) => {
+                self.slices.get(name).is_some_and(|old| **old == *new)
+            }
+            (Content::Present(Object::Node(new)), _) => node() == Some(new),
+            (Content::Present(Object::ServiceCidr(new)), _) => {
+                self.service_cidrs.get(name) == Some(new)
+            }
+            (Content::Absent, Kind::Service) => service().is_none(),
+            (Content::Absent, Kind::EndpointSlice) => !self.slices.contains_key(name),
+            (Content::Absent, Kind::Node) => node().is_none_or(|node| node.leaving),
+            (Content::Absent, Kind::ServiceCidr) => !self.service_cidrs.contains_key(name),
+        }
+    }
+
+    fn names(&self, kind: Kind) -> impl Iterator<Item = &Name> {
+        let stored: Box<dyn Iterator<Item = &Name>> = match kind {
+            Kind::Service => Box::new(self.services.keys()),
+            Kind::EndpointSlice => Box::new(self.slices.keys()),
+            Kind::Node => Box::new(self.node.iter().map(|(name, _)| name)),
+            Kind::ServiceCidr => Box::new(self.service_cidrs.keys()),
+        };
+        stored.chain(self.problems.keys().filter(move |key| key.kind == kind).map(|key| &key.name))
+    }
+
+    fn set_service(&mut self, name: Name, service: Option<Service>) {
+        self.pending.service_updates += 1;
+        let name = self.shared(name);
+        self.edit(&name, |known| known.service = service.map(Arc::new));
+    }
+
+    fn set_slice(&mut self, name: Name, slice: Option<Slice>) {
+        self.pending.slice_updates += 1;
+        // The label that names the Service can be edited, so the old version may be filed elsewhere.
+        if let Some(old) = self.slices.remove(&name) {
+            self.edit(&old.service, |known| {
+                known.slices =
+                    known.slices.iter().filter(|kept| !Arc::ptr_eq(kept, &old)).cloned().collect();
+            });
+        }
+        if let Some(slice) = slice {
+            let new = Arc::new(Slice { service: self.shared(slice.service), ..slice });
+            self.edit(&new.service, |known| {
+                known.slices = known.slices.iter().chain([&new]).cloned().collect();
+            });
+            self.slices.insert(name, new);
+        }
+    }
+
+    /// The stored copy of a Service's name, so that its text is in memory once.
+    fn shared(&self, name: Name) -> Name {
+        self.services.get_key_value(&name).map_or(name, |(stored, _)| stored.clone())
+    }
+
+    fn edit(&mut self, service: &Name, edit: impl FnOnce(&mut Snapshot)) {
+        let known = self.services.entry(service.clone()).or_default();
+        let existed = known.service.is_some();
+        edit(known);
+        if existed || known.service.is_some() {
+            self.changed_services.insert(service.clone());
+        }
+        if known.service.is_none() && known.slices.is_empty() {
+            self.services.remove(service);
+        }
+    }
+}

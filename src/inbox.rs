@@ -1,0 +1,42 @@
+//! Where the sources leave news for the sync thread.
+
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+use sluice_model::{Changes, Cluster};
+
+/// The cluster's objects, shared between the sources and the sync thread.
+#[derive(Default)]
+pub(crate) struct Inbox {
+    state: Mutex<State>,
+    news: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    cluster: Cluster,
+    /// When the oldest change that the sync thread has not taken arrived.
+    waiting_since: Option<Instant>,
+}
+
+impl Inbox {
+    /// Reads or edits the objects, and wakes the sync thread if there is then work for it. All
+    /// that one call does is synced together. Decode first: this holds a lock.
+    pub(crate) fn edit<T>(&self, edit: impl FnOnce(&mut Cluster) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = edit(&mut state.cluster);
+        if state.waiting_since.is_none() && state.cluster.has_changes() {
+            state.waiting_since = Some(Instant::now());
+            drop(state);
+            self.news.notify_one();
+        }
+        result
+    }
+
+    /// Takes what has changed.
+    pub(crate) fn take(&self) -> Changes {
+        let mut state = self.state.lock();
+        state.waiting_since = None;
+        state.cluster.take_changes()
+    }
+}
