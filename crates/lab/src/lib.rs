@@ -1,1 +1,71 @@
 //! Test support for sluice: namespaces, a control plane and traffic.
+//!
+//! A [`Lab`] is a small dual-stack cluster of network namespaces, with no link to the machine's
+//! own network. The API blocks, and panics with the cause where the lab itself fails.
+//!
+//! ```no_run
+//! use sluice_lab::{Family::V4, Lab, Manifests, Protocol::Tcp, Service, Source};
+//!
+//! let lab = Lab::new();
+//! let node = &lab.nodes[0];
+//! let pod = node.pod("web-1");
+//! let web = Service::new("web", 1);
+//!
+//! let manifests = Manifests::new(); // or ControlPlane::start(&lab)
+//! manifests.apply_service(&web, &[pod.ready()]);
+//! let _proxy = node.sluice(&manifests).start();
+//!
+//! assert_eq!(node.probe(Tcp, web.cluster_ip(V4)).pod(), Some("web-1"));
+//! ```
+//!
+//! A program that links this crate enters a user namespace before `main` unless it is privileged
+//! already, so plain `cargo test` needs no root.
+
+pub mod addresses;
+mod api;
+mod backend;
+mod control_plane;
+mod host;
+mod http;
+mod links;
+mod netns;
+mod objects;
+mod probe;
+mod process;
+mod proxy;
+mod sandbox;
+mod sctp;
+mod settle;
+mod source;
+mod topology;
+mod traffic;
+mod wait;
+
+pub use crate::http::Response;
+pub use ::http::Method;
+pub use addresses::Family;
+pub use api::Api;
+pub use backend::Backend;
+pub use control_plane::{ControlPlane, User};
+pub use host::Host;
+pub use netns::Netns;
+pub use nix::sys::signal::Signal;
+pub use objects::{Endpoint, Frontend, POD_PORT, SERVICE_PORT, Service};
+pub use probe::{Answer, Connection, Outcome, Probe, Protocol};
+pub use process::{Finished, Process, tool, unprivileged};
+pub use proxy::{HEALTHZ_PORT, Proxy, ProxyCommand, sluice_binary};
+pub use sandbox::{check_privilege, scratch_dir};
+pub use source::{Manifests, Source, write_atomically};
+pub use topology::{Lab, Node, Pod};
+pub use traffic::{Tally, Traffic};
+pub use wait::{DEADLINE, wait_for, wait_for_eq, wait_within};
+
+/// Drives backends and netlink sockets. A socket stays in the namespace where it was made, so
+/// these threads serve every host.
+fn runtime() -> &'static tokio::runtime::Runtime {
+    static RUNTIME: std::sync::LazyLock<tokio::runtime::Runtime> = std::sync::LazyLock::new(|| {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder.worker_threads(2).enable_all().build().expect("start the lab's runtime")
+    });
+    &RUNTIME
+}

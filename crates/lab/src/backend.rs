@@ -1,0 +1,107 @@
+//! Servers that answer with their name and the source address they saw.
+
+use std::net::{self, IpAddr, SocketAddr};
+
+use parking_lot::Mutex;
+use socket2::{Domain, Socket, Type};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream, UdpSocket},
+    task::JoinSet,
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::{Answer, Family, Host, runtime, sctp};
+
+/// Listeners on one port, for TCP, UDP and SCTP in both families.
+///
+/// The answer is the line `NAME SOURCE`. TCP sends it for each line that it reads, UDP for each
+/// datagram, and SCTP as the cookie of an INIT ACK. Dropping the backend closes everything.
+#[derive(Debug)]
+pub struct Backend {
+    listeners: Mutex<JoinSet<()>>,
+    _connections: DropGuard,
+}
+
+impl Backend {
+    pub(crate) fn start(host: &Host, port: u16) -> Self {
+        let connections = CancellationToken::new();
+        let mut listeners = JoinSet::new();
+        let _context = runtime().enter();
+        for family in Family::ALL {
+            let address = host.at(family, port);
+            let (tcp, udp, sctp) = (host.netns().run(|| bind(address)))
+                .unwrap_or_else(|error| panic!("cannot listen on {address}: {error}"));
+            let name = || host.name().to_owned();
+            let register = |socket| UdpSocket::from_std(socket).expect("register a socket");
+            let tcp = TcpListener::from_std(tcp).expect("register a socket");
+            listeners.spawn(serve_tcp(tcp, name(), connections.clone()));
+            listeners.spawn(serve_udp(register(udp), name()));
+            listeners.spawn(serve_sctp(register(sctp), port, name()));
+        }
+        Self { listeners: Mutex::new(listeners), _connections: connections.drop_guard() }
+    }
+
+    /// Closes the listeners before it returns. Open TCP connections go on.
+    pub fn stop(&self) {
+        runtime().block_on(self.listeners.lock().shutdown());
+    }
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn bind(
+    address: SocketAddr,
+) -> std::io::Result<(net::TcpListener, net::UdpSocket, net::UdpSocket)> {
+    let domain = Domain::for_address(address);
+    let tcp = Socket::new(domain, Type::STREAM.nonblocking(), None)?;
+    tcp.set_reuse_address(true)?;
+    tcp.bind(&address.into())?;
+    tcp.listen(4096)?;
+    let udp = Socket::new(domain, Type::DGRAM.nonblocking(), None)?;
+    udp.bind(&address.into())?;
+    let sctp = sctp::socket(address.ip())?;
+    sctp.set_nonblocking(true)?;
+    Ok((tcp.into(), udp.into(), sctp.into()))
+}
+
+fn answer(name: &str, source: IpAddr) -> Vec<u8> {
+    Answer { pod: name.into(), source }.to_line().into_bytes()
+}
+
+async fn serve_tcp(listener: TcpListener, name: String, connections: CancellationToken) {
+    loop {
+        let (stream, peer) = listener.accept().await.expect("accept a connection");
+        let exchange = answer_each_line(stream, answer(&name, peer.ip()));
+        tokio::spawn(connections.clone().run_until_cancelled_owned(exchange));
+    }
+}
+
+async fn answer_each_line(mut stream: TcpStream, answer: Vec<u8>) -> std::io::Result<()> {
+    let (reader, mut writer) = stream.split();
+    let mut lines = BufReader::new(reader).lines();
+    while lines.next_line().await?.is_some() {
+        writer.write_all(&answer).await?;
+    }
+    Ok(())
+}
+
+async fn serve_udp(socket: UdpSocket, name: String) {
+    while let Ok((_, peer)) = socket.recv_from(&mut [0; 64]).await {
+        let _ = socket.send_to(&answer(&name, peer.ip()), peer).await;
+    }
+}
+
+async fn serve_sctp(socket: UdpSocket, port: u16, name: String) {
+    let mut buffer = [0; 512];
+    while let Ok((length, peer)) = socket.recv_from(&mut buffer).await {
+        let packet = sctp::after_ip_header(Family::of(peer.ip()), &buffer[..length]);
+        if let Some(reply) = sctp::acknowledge(packet, port, &answer(&name, peer.ip())) {
+            let _ = socket.send_to(&reply, peer).await;
+        }
+    }
+}

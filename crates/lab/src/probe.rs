@@ -1,0 +1,265 @@
+//! One new connection, and what became of it.
+
+use std::{
+    fmt,
+    io::{self, ErrorKind, Read},
+    net::{IpAddr, SocketAddr},
+    ops::Range,
+    os::fd::AsFd,
+    sync::atomic::{AtomicUsize, Ordering},
+    time::{Duration, Instant},
+};
+
+use nix::{
+    libc,
+    poll::{PollFd, PollFlags, poll},
+};
+use socket2::{Domain, Socket, Type};
+
+use crate::{DEADLINE, Family, sctp};
+
+/// A transport protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Protocol {
+    /// TCP.
+    Tcp,
+    /// UDP.
+    Udp,
+    /// SCTP.
+    Sctp,
+}
+
+impl Protocol {
+    /// All three.
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
+
+    /// The name that Kubernetes uses.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
+        }
+    }
+}
+
+/// What a backend said.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Answer {
+    /// The name of its host.
+    pub pod: String,
+    /// The source address that it saw.
+    pub source: IpAddr,
+}
+
+impl Answer {
+    pub(crate) fn to_line(&self) -> String {
+        format!("{} {}\n", self.pod, self.source)
+    }
+
+    pub(crate) fn parse(line: &[u8]) -> io::Result<Self> {
+        let line = String::from_utf8_lossy(line);
+        (line.trim_end().split_once(' '))
+            .and_then(|(pod, source)| Some(Self { pod: pod.into(), source: source.parse().ok()? }))
+            .ok_or_else(|| io::Error::other(format!("not a backend's answer: {line:?}")))
+    }
+}
+
+/// What became of a probe.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outcome {
+    /// A backend answered.
+    Answered(Answer),
+    /// An ICMP error or a reset answered the first packet.
+    Refused,
+    /// Nothing came back.
+    Silent,
+    /// An open connection was reset or closed.
+    Reset,
+    /// Any other error.
+    Failed(String),
+}
+
+impl Outcome {
+    /// The outcome in which `pod` answers and sees `source`.
+    pub fn answered(pod: &str, source: IpAddr) -> Self {
+        Self::Answered(Answer { pod: pod.into(), source })
+    }
+
+    /// Who answered.
+    pub fn pod(&self) -> Option<&str> {
+        match self {
+            Self::Answered(answer) => Some(&answer.pod),
+            _ => None,
+        }
+    }
+}
+
+impl From<io::Error> for Outcome {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::ConnectionRefused => Self::Refused,
+            ErrorKind::TimedOut | ErrorKind::WouldBlock => Self::Silent,
+            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof => {
+                Self::Reset
+            }
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+/// Source ports in strict turn. A port that the kernel picks may have been used a moment ago, and
+/// would then follow its old conntrack entry instead of the rules.
+#[derive(Debug, Default)]
+pub(crate) struct SourcePorts {
+    probes: AtomicUsize,
+    traffic: AtomicUsize,
+}
+
+impl SourcePorts {
+    pub(crate) fn for_probe(&self) -> u16 {
+        Self::next(&self.probes, 11_000..30_000)
+    }
+
+    /// Traffic soon comes round its range, so it keeps clear of the entries that probes left while
+    /// there were no rules.
+    pub(crate) fn for_traffic(&self) -> u16 {
+        Self::next(&self.traffic, 32_768..65_535)
+    }
+
+    fn next(counter: &AtomicUsize, range: Range<u16>) -> u16 {
+        range.start + (counter.fetch_add(1, Ordering::Relaxed) % range.len()) as u16
+    }
+}
+
+/// How to make a new connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    protocol: Protocol,
+    to: SocketAddr,
+    from: IpAddr,
+    patience: Duration,
+}
+
+impl Probe {
+    /// A probe from the host's own address. It gives up before TCP would send a second SYN, so
+    /// one lost packet shows as [`Outcome::Silent`].
+    pub fn new(protocol: Protocol, to: SocketAddr) -> Self {
+        let from = Family::of(to.ip()).unspecified();
+        Self { protocol, to, from, patience: Duration::from_millis(900) }
+    }
+
+    /// Uses another of the host's addresses as the source.
+    pub fn from(self, from: IpAddr) -> Self {
+        Self { from, ..self }
+    }
+
+    /// Sets how long to wait for the first packet back.
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    pub(crate) fn send(self, port: impl Fn() -> u16) -> Outcome {
+        if self.protocol == Protocol::Sctp {
+            let from = SocketAddr::new(self.from, port());
+            return sctp::probe(from, self.to, Instant::now() + self.patience)
+                .unwrap_or_else(Outcome::from);
+        }
+        self.connect(port).map_or_else(|outcome| outcome, |mut connection| connection.exchange())
+    }
+
+    pub(crate) fn connect(self, port: impl Fn() -> u16) -> Result<Connection, Outcome> {
+        let socket = match self.protocol {
+            Protocol::Tcp => {
+                let socket = self.bind(Type::STREAM, port)?;
+                // Closing with a reset leaves no TIME_WAIT to use up the source ports.
+                socket.set_linger(Some(Duration::ZERO))?;
+                self.handshake(&socket)?;
+                // The handshake was the kernel's work; the answer must wait for a busy machine.
+                socket.set_read_timeout(Some(DEADLINE))?;
+                socket
+            }
+            Protocol::Udp => {
+                let socket = self.bind(Type::DGRAM, port)?;
+                socket.connect(&self.to.into())?;
+                socket.set_read_timeout(Some(self.patience))?;
+                socket
+            }
+            Protocol::Sctp => panic!("the lab's SCTP ends with the INIT ACK; use a probe"),
+        };
+        Ok(Connection(socket))
+    }
+
+    fn bind(self, kind: Type, port: impl Fn() -> u16) -> io::Result<Socket> {
+        let socket = Socket::new(Domain::for_address(self.to), kind, None)?;
+        for _ in 0..1000 {
+            match socket.bind(&SocketAddr::new(self.from, port()).into()) {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+                result => return result.map(|()| socket),
+            }
+        }
+        Err(ErrorKind::AddrInUse.into())
+    }
+
+    fn handshake(self, socket: &Socket) -> io::Result<()> {
+        socket.set_nonblocking(true)?;
+        match socket.connect(&self.to.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+            _ => {}
+        }
+        let deadline = Instant::now() + self.patience;
+        loop {
+            let late = Instant::now() >= deadline;
+            let done = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], 2_u8)? > 0;
+            // Over veth an ICMP error arrives while connect() still holds the socket. The kernel
+            // then keeps it as a soft error, which wakes nobody but can be asked for.
+            match socket.take_error()? {
+                Some(error) => return Err(error),
+                None if done => return socket.set_nonblocking(false),
+                None if late => return Err(ErrorKind::TimedOut.into()),
+                None => {}
+            }
+        }
+    }
+}
+
+impl fmt::Display for Probe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} to {}", self.protocol.name(), self.to)?;
+        if self.from.is_unspecified() { Ok(()) } else { write!(f, " from {}", self.from) }
+    }
+}
+
+/// A send fails with EPERM when the sender's own rules drop or reject the packet. What comes
+/// back tells the two apart.
+pub(crate) fn ignore_local_drop(sent: io::Result<usize>) -> io::Result<()> {
+    match sent {
+        Err(error) if error.kind() != ErrorKind::PermissionDenied => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// An open TCP connection, or a UDP flow with a fixed source port.
+#[derive(Debug)]
+pub struct Connection(Socket);
+
+impl Connection {
+    /// Asks the backend once more who it is.
+    pub fn exchange(&mut self) -> Outcome {
+        self.ask().map_or_else(Outcome::from, Outcome::Answered)
+    }
+
+    /// The socket, to set a timeout, read its address or close one half.
+    pub fn socket(&self) -> &Socket {
+        &self.0
+    }
+
+    fn ask(&mut self) -> io::Result<Answer> {
+        ignore_local_drop(self.0.send(b"?\n"))?;
+        let mut line = [0; 512];
+        match self.0.read(&mut line)? {
+            0 => Err(ErrorKind::UnexpectedEof.into()),
+            length => Answer::parse(&line[..length]),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! A barrier: knowing by packets that a proxy has caught up.
+
+use std::{net::SocketAddr, time::Duration};
+
+use parking_lot::Mutex;
+
+use crate::{
+    Backend, Endpoint, Family, Host, Lab, Node, POD_PORT, Probe, Protocol, Service, Source,
+    wait_for,
+};
+
+/// A Service that moves to a new port for each barrier.
+#[derive(Debug)]
+pub(crate) struct Marker {
+    port: Mutex<u16>,
+    endpoint: Endpoint,
+    _backend: Backend,
+}
+
+impl Marker {
+    pub(crate) fn new(host: &Host) -> Self {
+        let endpoint = Endpoint::new(Family::ALL.map(|family| host.ip(family)), host.name());
+        Self { port: Mutex::new(0), endpoint, _backend: host.serve(POD_PORT) }
+    }
+}
+
+impl Lab {
+    /// Waits until the proxies on `nodes` have committed every Service and slice written to
+    /// `source` so far. After that a test can assert, with no retry that could hide a fault.
+    ///
+    /// It writes the Service `lab-marker`, and leaves it there.
+    #[track_caller]
+    pub fn settle<'a>(
+        &self,
+        source: &(impl Source + ?Sized),
+        nodes: impl IntoIterator<Item = &'a Node>,
+    ) {
+        let mut port = self.marker.port.lock();
+        *port += 1;
+        // The port's name joins Service and slices, so an answer shows that both watches, each of
+        // which is in order, have come this far.
+        let name = format!("marker-{port}");
+        let marker = Service::new("lab-marker", 65_000).protocols(&[]);
+        let marker = marker.port(&name, Protocol::Tcp, *port, POD_PORT);
+        source.apply_service(&marker, std::slice::from_ref(&self.marker.endpoint));
+        for node in nodes {
+            for family in Family::ALL {
+                let address = SocketAddr::new(marker.cluster_ip(family).ip(), *port);
+                let probe = Probe::new(Protocol::Tcp, address).patience(Duration::from_millis(20));
+                let what = format!("the proxy on {} to catch up in {}", node.name(), family.name());
+                wait_for(&what, || node.send(probe), |outcome| outcome.pod().is_some());
+            }
+        }
+    }
+}
