@@ -1,0 +1,148 @@
+//! The syntax of single values. An error gives the cause and the remedy; the caller adds the flag.
+//!
+//! An empty value is accepted wherever kube-proxy accepts one, as templates often produce them.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use ipnet::IpNet;
+use sluice_model::{Family, NodePortAddresses, PerFamily};
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Invalid {
+    #[error("not a boolean; write true or false")]
+    Boolean,
+    #[error("not a whole number from 0 to {}", i32::MAX)]
+    Count,
+    #[error("{0:?} is not a CIDR; write an address and a prefix length, as in 10.244.0.0/16")]
+    Cidr(String),
+    #[error("{0} has no prefix length; write {range} for that address alone", range = IpNet::from(*.0))]
+    BareAddress(IpAddr),
+    #[error("{0} and {1} are both {family}; give one range for each family", family = Family::of_range(.0))]
+    SameFamily(IpNet, IpNet),
+    #[error("{0:?} is unknown; write primary, all, localhost or a CIDR such as 192.168.0.0/24")]
+    NodePortEntry(String),
+    #[error("not an IP address with an optional port; write 0.0.0.0:10256, [::]:10256 or off")]
+    ListenAddress,
+    #[error("no probe could find port 0; give another port, or write off")]
+    PortZero,
+}
+
+/// The spellings of Go's `strconv.ParseBool`.
+pub(crate) fn boolean(text: &str) -> Result<bool, Invalid> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
+        _ => Err(Invalid::Boolean),
+    }
+}
+
+/// A number that fits the `int32` of kube-proxy and of the kernel's settings.
+pub(crate) fn count(text: &str) -> Result<u32, Invalid> {
+    text.parse::<i32>().ok().and_then(|count| count.try_into().ok()).ok_or(Invalid::Count)
+}
+
+pub(crate) type ClusterCidrs = PerFamily<Option<IpNet>>;
+
+pub(crate) fn cluster_cidrs(text: &str) -> Result<ClusterCidrs, Invalid> {
+    let mut ranges = ClusterCidrs::default();
+    for item in items(text) {
+        let range = cidr(item)?;
+        if let Some(earlier) = ranges[Family::of_range(&range)].replace(range) {
+            return Err(Invalid::SameFamily(earlier, range));
+        }
+    }
+    Ok(ranges)
+}
+
+/// One use of `--nodeport-addresses`.
+#[derive(Clone, Debug)]
+pub(crate) struct NodePortEntries(Vec<NodePortEntry>);
+
+#[derive(Clone, Copy, Debug)]
+enum NodePortEntry {
+    Primary,
+    All,
+    Localhost,
+    Range(IpNet),
+}
+
+pub(crate) fn nodeport_entries(text: &str) -> Result<NodePortEntries, Invalid> {
+    let entry = |item| match item {
+        "primary" => Ok(NodePortEntry::Primary),
+        "all" => Ok(NodePortEntry::All),
+        "localhost" => Ok(NodePortEntry::Localhost),
+        _ => cidr(item).map(NodePortEntry::Range).map_err(|error| match error {
+            Invalid::Cidr(item) => Invalid::NodePortEntry(item),
+            other => other,
+        }),
+    };
+    items(text).map(entry).collect::<Result<_, _>>().map(NodePortEntries)
+}
+
+impl NodePortEntries {
+    /// What the lists add up to; `None` if they hold no entry.
+    pub(crate) fn sum(lists: &[Self]) -> Option<NodePortAddresses> {
+        let mut sum = NodePortAddresses::default();
+        for entry in lists.iter().flat_map(|list| &list.0) {
+            match *entry {
+                NodePortEntry::Primary => sum.primary = true,
+                NodePortEntry::All => sum.all = true,
+                NodePortEntry::Localhost => sum.localhost = true,
+                NodePortEntry::Range(range) => sum.ranges.push(range),
+            }
+        }
+        (sum != NodePortAddresses::default()).then_some(sum)
+    }
+}
+
+/// Where a server listens. What is left out comes from that server's default.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum ListenAddress {
+    #[default]
+    Default,
+    Off,
+    Ip(IpAddr),
+    Full(SocketAddr),
+}
+
+pub(crate) fn listen_address(text: &str) -> Result<ListenAddress, Invalid> {
+    let text = text.trim();
+    let unbracketed = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    if let Ok(ip) = unbracketed.unwrap_or(text).parse() {
+        return Ok(ListenAddress::Ip(ip));
+    }
+    let address = match (text, text.strip_prefix(':')) {
+        ("", _) => return Ok(ListenAddress::Default),
+        ("off", _) => return Ok(ListenAddress::Off),
+        (_, Some(port)) => port.parse().ok().map(|port| (Ipv4Addr::UNSPECIFIED, port).into()),
+        (_, None) => text.parse::<SocketAddr>().ok(),
+    };
+    match address {
+        None => Err(Invalid::ListenAddress),
+        Some(address) if address.port() == 0 => Err(Invalid::PortZero),
+        Some(address) => Ok(ListenAddress::Full(address)),
+    }
+}
+
+impl ListenAddress {
+    pub(crate) fn resolve(self, default: SocketAddr) -> Option<SocketAddr> {
+        match self {
+            Self::Default => Some(default),
+            Self::Off => None,
+            Self::Ip(ip) => Some((ip, default.port()).into()),
+            Self::Full(address) => Some(address),
+        }
+    }
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+fn cidr(text: &str) -> Result<IpNet, Invalid> {
+    match (text.parse::<IpNet>(), text.parse()) {
+        (Ok(range), _) => Ok(range.trunc()),
+        (_, Ok(address)) => Err(Invalid::BareAddress(address)),
+        _ => Err(Invalid::Cidr(text.to_owned())),
+    }
+}
