@@ -2,7 +2,8 @@
 
 use std::{error::Error, path::Path};
 
-use http::{Method, Request, header::CONTENT_TYPE};
+pub use http::Method;
+use http::{Request, header::CONTENT_TYPE};
 use kube::{
     Client, Config,
     config::{KubeConfigOptions, Kubeconfig},

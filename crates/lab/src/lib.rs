@@ -22,8 +22,10 @@
 //! already, so plain `cargo test` needs no root.
 
 pub mod addresses;
+#[cfg(feature = "control-plane")]
 mod api;
 mod backend;
+#[cfg(feature = "control-plane")]
 mod control_plane;
 mod host;
 mod http;
@@ -42,10 +44,11 @@ mod traffic;
 mod wait;
 
 pub use crate::http::Response;
-pub use ::http::Method;
 pub use addresses::Family;
-pub use api::Api;
+#[cfg(feature = "control-plane")]
+pub use api::{Api, Method};
 pub use backend::Backend;
+#[cfg(feature = "control-plane")]
 pub use control_plane::{ControlPlane, User};
 pub use host::Host;
 pub use netns::Netns;

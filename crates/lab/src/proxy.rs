@@ -3,8 +3,8 @@
 use std::{env, ffi::OsString, io, net::SocketAddr, ops::Deref, path::PathBuf, process::Command};
 
 use crate::{
-    ControlPlane, Family, Finished, Host, Node, Process, Response, Source, addresses::PODS, tool,
-    unprivileged, wait_for,
+    Family, Finished, Host, Node, Process, Response, Source, addresses::PODS, unprivileged,
+    wait_for,
 };
 
 /// The port of `/healthz` and `/livez`.
@@ -34,8 +34,9 @@ impl Node {
     }
 
     /// kube-proxy in nftables mode on this node. It passes `/healthz` before it has any rules.
-    pub fn kube_proxy(&self, cluster: &ControlPlane) -> ProxyCommand {
-        let command = ProxyCommand::new(self, tool("kube-proxy"));
+    #[cfg(feature = "control-plane")]
+    pub fn kube_proxy(&self, cluster: &crate::ControlPlane) -> ProxyCommand {
+        let command = ProxyCommand::new(self, crate::tool("kube-proxy"));
         command.args(cluster.flags()).args(["--proxy-mode=nftables", "--oom-score-adj=0"])
     }
 }

@@ -1,0 +1,139 @@
+//! `cargo demo`: a rollout under live traffic, through the real daemon, in private namespaces.
+
+use std::{
+    env,
+    process::{Command, ExitCode},
+};
+
+use sluice_lab::{
+    Endpoint, Family::V4, Lab, Manifests, Pod, Probe, Protocol::Tcp, Service, Source, Tally,
+    check_privilege, wait_for,
+};
+
+const CONNECTIONS_PER_STEP: usize = 1000;
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Absent,
+    Ready,
+    Terminating,
+    Gone,
+}
+use State::{Absent, Gone, Ready, Terminating};
+
+const PODS: [&str; 3] = ["old-1", "old-2", "new-1"];
+const ROLLOUT: [[State; 3]; 5] = [
+    [Ready, Ready, Absent],
+    [Terminating, Ready, Absent],
+    [Gone, Terminating, Absent],
+    [Gone, Terminating, Ready],
+    [Gone, Gone, Ready],
+];
+
+impl State {
+    fn endpoint(self, pod: &Pod) -> Option<Endpoint> {
+        match self {
+            Ready => Some(pod.ready()),
+            Terminating => Some(pod.terminating()),
+            Absent | Gone => None,
+        }
+    }
+
+    fn cell(self, connections: usize) -> String {
+        match self {
+            Ready => format!("ready {connections:>10}"),
+            Terminating => format!("terminating {connections:>4}"),
+            Gone => "gone".into(),
+            Absent => "-".into(),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    match check_privilege().and_then(|()| build_sluice()).map(|()| roll_out()) {
+        Ok(0) => ExitCode::SUCCESS,
+        Ok(_) => ExitCode::FAILURE,
+        Err(message) => {
+            eprintln!("demo: {message}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// `cargo run` builds one binary, and the demo needs two.
+fn build_sluice() -> Result<(), String> {
+    let Some(cargo) = env::var_os("CARGO") else { return Ok(()) };
+    let mut build = Command::new(cargo);
+    build.args(["build", "--package=kube-sluice", "--bin=sluice"]);
+    build.args((!cfg!(debug_assertions)).then_some("--release"));
+    // These describe the demo's package. Build scripts that watch them would run again.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            build.env_remove(&name);
+        }
+    }
+    match build.status() {
+        Ok(status) if status.success() => Ok(()),
+        Ok(status) => Err(format!("building sluice ended with {status}")),
+        Err(error) => Err(format!("cannot run cargo to build sluice: {error}")),
+    }
+}
+
+/// Returns the number of connections that failed.
+fn roll_out() -> usize {
+    let lab = Lab::new();
+    let (client, node) = (&lab.client, &lab.nodes[0]);
+    let pods = PODS.map(|name| node.pod(name));
+    let endpoints = |states: [State; 3]| {
+        Vec::from_iter(states.iter().zip(&pods).filter_map(|(state, pod)| state.endpoint(pod)))
+    };
+    let web = Service::new("web", 1).external_local().protocols(&[Tcp]).only(V4);
+    let manifests = Manifests::new();
+    manifests.apply_service(&web, &endpoints(ROLLOUT[0]));
+    let _sluice = node.sluice(&manifests).start();
+
+    let address = web.load_balancer(V4);
+    println!("A client connects to {address} without pause while the pods behind it are replaced.");
+    println!("Each row gives the pods' states and the connections that each then answered.\n");
+    print_row(PODS.map(String::from), "health port", "failed");
+
+    let traffic = client.traffic(Probe::new(Tcp, address));
+    let (mut total, mut failed) = (0, 0);
+    for states in ROLLOUT {
+        manifests.set_endpoints(&web, &endpoints(states));
+        lab.settle(&manifests, [node]);
+        // The connection in progress may still have met the old rules.
+        traffic.wait_for_more(1);
+        states
+            .iter()
+            .zip(&pods)
+            .filter(|(state, _)| **state == Gone)
+            .for_each(|(_, pod)| pod.stop());
+        let during_change = traffic.take();
+
+        traffic.wait_for_more(CONNECTIONS_PER_STEP);
+        let after_change = traffic.take();
+        let ask = || client.get(node.at(V4, web.health_port()), "/");
+        let health = wait_for("the health port", ask, Result::is_ok).expect("accepted above");
+
+        let failures = during_change.failures() + after_change.failures();
+        total += during_change.total() + after_change.total();
+        failed += failures;
+        let health = format!("{} ({} ready)", health.status, health.json()["localEndpoints"]);
+        print_row(cells(states, &after_change), &health, &failures.to_string());
+    }
+    let rest = traffic.stop();
+    failed += rest.failures();
+    println!("\n{} connections, {failed} failed.", total + rest.total());
+    failed
+}
+
+fn cells(states: [State; 3], tally: &Tally) -> [String; 3] {
+    let answers = tally.by_pod();
+    std::array::from_fn(|pod| states[pod].cell(answers.get(PODS[pod]).copied().unwrap_or(0)))
+}
+
+fn print_row([first, second, third]: [String; 3], health: &str, failed: &str) {
+    println!("{first:<16} | {second:<16} | {third:<16} | {health:<13} | {failed}");
+}
