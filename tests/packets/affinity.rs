@@ -1,0 +1,184 @@
+//! ClientIP session affinity.
+
+use std::{
+    collections::BTreeSet,
+    thread,
+    time::{Duration, Instant},
+};
+
+use sluice_lab::{
+    Family, Frontend, Host, Lab, Node, Pod, Probe, Protocol, Service, addresses::CLIENTS,
+};
+
+use crate::support::{Cluster, patient};
+
+const HOURS: u32 = 10_800;
+/// So many that, by chance alone, they never all do the same.
+const CROWD: u32 = 32;
+
+/// Outside clients, each with an address of its own.
+struct Crowd<'a> {
+    host: &'a Host,
+    node: &'a Node,
+    family: Family,
+    protocol: Protocol,
+}
+
+impl<'a> Crowd<'a> {
+    fn new(lab: &'a Lab, family: Family, protocol: Protocol) -> Self {
+        Self { host: &lab.client, node: &lab.nodes[0], family, protocol }
+    }
+
+    fn probes(&self, service: &Service, frontend: Frontend) -> impl Iterator<Item = Probe> {
+        let probe = patient(self.protocol, service.address(frontend, self.family, self.node));
+        (1..=CROWD).map(move |client| probe.from(CLIENTS.nth(self.family, client)))
+    }
+
+    /// The pod that answers each client's next connection.
+    #[track_caller]
+    fn visit(&self, service: &Service, frontend: Frontend) -> Vec<String> {
+        let answer = |probe| {
+            let outcome = self.host.send(probe);
+            outcome.pod().unwrap_or_else(|| panic!("{probe}: {outcome:?}")).to_owned()
+        };
+        self.probes(service, frontend).map(answer).collect()
+    }
+
+    /// The pod of each client, which must be the same on each visit and through each frontend.
+    #[track_caller]
+    fn pins(&self, service: &Service, frontends: &[Frontend]) -> Vec<String> {
+        let pins = self.visit(service, frontends[0]);
+        for &frontend in frontends.iter().chain(frontends) {
+            let (family, protocol) = (self.family, self.protocol);
+            assert_eq!(self.visit(service, frontend), pins, "{frontend:?} {family:?} {protocol:?}");
+        }
+        pins
+    }
+}
+
+fn distinct(pins: &[String]) -> Vec<&str> {
+    Vec::from_iter(BTreeSet::from_iter(pins.iter().map(String::as_str)))
+}
+
+fn three_pods(lab: &Lab) -> [Pod; 3] {
+    let [a, b] = &lab.nodes;
+    [a.pod("one"), a.pod("two"), b.pod("remote")]
+}
+
+#[test]
+fn a_client_keeps_its_pod_through_every_frontend() {
+    let cluster = Cluster::shared();
+    let pods = three_pods(&cluster.lab);
+    let endpoints = pods.each_ref().map(Pod::ready);
+    let plain = cluster.service("sticky").exposed();
+    let sticky = plain.clone().affinity(HOURS);
+
+    cluster.apply(&sticky, &endpoints);
+    for family in Family::ALL {
+        for protocol in Protocol::ALL {
+            let pins = Crowd::new(&cluster.lab, family, protocol).pins(&sticky, &Frontend::ALL);
+            assert!(distinct(&pins).len() > 1, "all clients share one pod: {pins:?}");
+        }
+    }
+
+    cluster.apply(&plain, &endpoints);
+    for family in Family::ALL {
+        let crowd = Crowd::new(&cluster.lab, family, Protocol::Tcp);
+        let visit = || crowd.visit(&plain, Frontend::ClusterIp);
+        assert_ne!(visit(), visit(), "affinity is off, yet every client stays");
+    }
+}
+
+#[test]
+fn each_service_has_its_own_timeout_which_each_connection_restarts() {
+    const TIMEOUT: Duration = Duration::from_secs(4);
+    const BEYOND: Duration = Duration::from_millis(4500);
+    let cluster = Cluster::shared();
+    let pods = three_pods(&cluster.lab);
+    let [idle, busy, long] = [TIMEOUT.as_secs() as u32, TIMEOUT.as_secs() as u32, HOURS]
+        .map(|seconds| cluster.service("timeout").affinity(seconds));
+    for service in [&idle, &busy, &long] {
+        cluster.apply(service, &pods.each_ref().map(Pod::ready));
+    }
+    let crowds = Family::ALL.map(|family| Crowd::new(&cluster.lab, family, Protocol::Tcp));
+    let visit = |service| crowds.each_ref().map(|crowd| crowd.visit(service, Frontend::ClusterIp));
+
+    let (idle_pins, long_pins, busy_pins) = (visit(&idle), visit(&long), visit(&busy));
+    let started = Instant::now();
+    while started.elapsed() < BEYOND {
+        thread::sleep(TIMEOUT / 16);
+        assert_eq!(visit(&busy), busy_pins);
+    }
+
+    assert_eq!(visit(&long), long_pins);
+    for (before, after) in idle_pins.iter().zip(&visit(&idle)) {
+        assert_ne!(before, after, "no pin expired");
+    }
+}
+
+#[test]
+fn a_client_leaves_an_endpoint_that_is_out_of_use_and_sticks_to_the_next() {
+    let cluster = Cluster::shared();
+    let [one, two, remote] = three_pods(&cluster.lab);
+    let web = cluster.service("moving").exposed().affinity(HOURS);
+    let crowds = Family::ALL.map(|family| Crowd::new(&cluster.lab, family, Protocol::Tcp));
+    let pins = || crowds.each_ref().map(|crowd| crowd.pins(&web, &Frontend::ALL)).concat();
+
+    cluster.apply(&web, &[one.ready(), two.ready(), remote.ready()]);
+    let first = pins();
+    assert_eq!(distinct(&first), ["one", "remote", "two"]);
+
+    cluster.set_endpoints(&web, &[one.terminating(), two.ready(), remote.ready()]);
+    let second = pins();
+    assert_eq!(distinct(&second), ["remote", "two"]);
+    for (before, after) in first.iter().zip(&second).filter(|(before, _)| *before != "one") {
+        assert_eq!(before, after, "a client moved although its pod stayed");
+    }
+
+    cluster.set_endpoints(&web, &[one.ready(), two.ready(), remote.ready()]);
+    assert_eq!(pins(), second, "a client went back to its old pod");
+
+    cluster.set_endpoints(&web, &[one.terminating(), two.terminating(), remote.terminating()]);
+    assert_eq!(pins(), second, "a client moved although its pod is the fallback");
+
+    cluster.set_endpoints(&web, &[one.ready()]);
+    assert_eq!(distinct(&pins()), ["one"]);
+}
+
+#[test]
+fn a_pin_that_is_being_refreshed_does_not_outlive_its_endpoint() {
+    let cluster = Cluster::shared();
+    let (client, pods) = (&cluster.lab.client, three_pods(&cluster.lab));
+    let web = cluster.service("racing").affinity(HOURS);
+    cluster.apply(&web, &[pods[0].ready()]);
+
+    let probes = Family::ALL.map(|family| patient(Protocol::Tcp, web.cluster_ip(family)));
+    let traffic = probes.map(|probe| client.traffic(probe));
+    for pod in pods.iter().cycle().skip(1).take(12) {
+        cluster.set_endpoints(&web, &[pod.ready()]);
+        for probe in probes {
+            assert_eq!(client.tally(probe, 5).by_pod(), [(pod.name(), 5)].into(), "{probe}");
+        }
+    }
+    for tally in traffic.map(|traffic| traffic.stop()) {
+        assert_eq!(tally.failures(), 0, "{tally:?}");
+    }
+}
+
+#[test]
+fn a_pin_to_another_node_does_not_break_the_local_policy() {
+    let cluster = Cluster::shared();
+    let pods = three_pods(&cluster.lab);
+    let web = cluster.service("scoped").external_local().affinity(HOURS);
+    cluster.apply(&web, &pods.each_ref().map(Pod::ready));
+
+    for family in Family::ALL {
+        let crowd = Crowd::new(&cluster.lab, family, Protocol::Tcp);
+        let anywhere = crowd.pins(&web, &[Frontend::ClusterIp]);
+        let local = crowd.pins(&web, &Frontend::EXTERNAL);
+        assert!(!distinct(&local).contains(&"remote"), "{local:?}");
+        for (before, after) in anywhere.iter().zip(&local).filter(|(pod, _)| *pod != "remote") {
+            assert_eq!(before, after, "a client moved although its pod is local");
+        }
+    }
+}

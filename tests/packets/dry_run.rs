@@ -1,0 +1,219 @@
+//! `--dry-run`: the text of the rules, and that it is the daemon's ruleset.
+
+use std::fs;
+
+use serde_json::Value;
+use sluice_lab::{
+    Family, Frontend, Frontend::ClusterIp, Lab, Manifests, Node, Pod, Service, Source,
+};
+
+use crate::support::{
+    Cluster,
+    Expect::{Direct, Masqueraded, Refused, Silent},
+    assert_routes,
+};
+
+/// A lab with one Service of each shape that the ruleset treats differently.
+struct Scene {
+    lab: Lab,
+    manifests: Manifests,
+    pods: [Pod; 3],
+    services: [Service; 5],
+}
+
+impl Scene {
+    fn new() -> Self {
+        let lab = Lab::new();
+        let [a, b] = &lab.nodes;
+        let pods = [a.pod("one"), a.pod("two"), b.pod("far")];
+        let services = [
+            Service::new("wide", 1).exposed(),
+            Service::new("local", 2).external_local(),
+            Service::new("sticky", 3).exposed().affinity(600),
+            Service::new("elsewhere", 4).internal_local(),
+            Service::new("empty", 5).exposed(),
+        ];
+        let manifests = Manifests::new();
+        manifests.apply(&[a.object()]);
+        let all = pods.each_ref().map(Pod::ready);
+        for (service, endpoints) in services.iter().zip([&all[..], &all, &all[..1], &all[2..], &[]])
+        {
+            manifests.apply_service(service, endpoints);
+        }
+        Self { lab, manifests, pods, services }
+    }
+
+    fn node(&self) -> &Node {
+        &self.lab.nodes[0]
+    }
+
+    #[track_caller]
+    fn dry_run(&self, flags: &[&str]) -> String {
+        let sluice = self.node().sluice(&self.manifests).arg("--dry-run");
+        sluice.args(flags.iter().copied()).unprivileged().run("").success()
+    }
+
+    #[track_caller]
+    fn assert_routes(&self) {
+        let (node, outside) = (self.node(), &self.lab.client);
+        let [one, two, far] = &self.pods;
+        let [wide, local, sticky, elsewhere, empty] = &self.services;
+        assert_routes(
+            node,
+            wide,
+            &[
+                (outside, &Frontend::ALL, Masqueraded(&[one, two, far])),
+                (one, &[ClusterIp], Direct(&[one, two, far])),
+            ],
+        );
+        assert_routes(
+            node,
+            local,
+            &[
+                (outside, &Frontend::EXTERNAL, Direct(&[one, two])),
+                (node, &Frontend::ALL, Masqueraded(&[one, two, far])),
+            ],
+        );
+        assert_routes(node, sticky, &[(outside, &Frontend::ALL, Masqueraded(&[one]))]);
+        assert_routes(node, elsewhere, &[(two, &[ClusterIp], Silent)]);
+        assert_routes(node, empty, &[(outside, &Frontend::ALL, Refused)]);
+    }
+}
+
+/// What `nft` lists, with tables, objects and elements sorted. Rules keep their order.
+fn sorted_listing(node: &Node) -> String {
+    let sort_elements = |object: &str| match object.split_once("elements = {") {
+        None => object.to_owned(),
+        Some((head, rest)) => {
+            let (elements, tail) = rest.rsplit_once('}').expect("the end of the elements");
+            let mut elements = Vec::from_iter(elements.split(',').map(str::trim));
+            elements.sort_unstable();
+            format!("{head}elements = {{\n{}\n}}{tail}", elements.join("\n"))
+        }
+    };
+    let sort_objects = |table: &str| {
+        let (head, body) = table.split_once('\n').expect("a table with a body");
+        let objects = body.split("\n\t}\n").flat_map(|part| part.split("\n\n"));
+        let mut objects = Vec::from_iter(objects.map(|object| sort_elements(object.trim())));
+        objects.sort();
+        format!("{head}\n{}\n", objects.join("\n"))
+    };
+    let listing = node.nft("list ruleset");
+    let mut tables = Vec::from_iter(listing.split_inclusive("\n}\n").map(sort_objects));
+    tables.sort();
+    tables.concat()
+}
+
+#[track_caller]
+fn assert_same_lines(left: &str, right: &str) {
+    let mut pairs = left.lines().zip(right.lines());
+    if let Some((left, right)) = pairs.find(|(left, right)| left != right) {
+        panic!("the first difference is:\n{left}\n{right}");
+    }
+    assert_eq!(left, right);
+}
+
+#[test]
+fn it_needs_no_privilege_changes_nothing_and_is_stable() {
+    let scene = Scene::new();
+    let node = scene.node();
+    let text = scene.dry_run(&[]);
+    for name in scene.services.iter().map(Service::name) {
+        assert!(text.contains(&format!("default/{name}")), "{name} is not named in:\n{text}");
+    }
+
+    let privileged = node.sluice(&scene.manifests).arg("--dry-run").run("").success();
+    assert_same_lines(&privileged, &text);
+    assert_eq!(node.nft("list ruleset"), "");
+
+    // The same objects in another order, from standard input.
+    let mut list: Value =
+        serde_json::from_slice(&fs::read(scene.manifests.path()).unwrap()).unwrap();
+    let objects = list["items"].as_array_mut().unwrap();
+    objects.reverse();
+    for endpoints in objects.iter_mut().filter_map(|it| it.get_mut("endpoints")?.as_array_mut()) {
+        endpoints.reverse();
+    }
+    let piped = node.sluice_without_source().args(["--dry-run", "-f", "-"]).run(&list.to_string());
+    assert_same_lines(&piped.success(), &text);
+}
+
+#[test]
+fn its_text_loads_and_routes() {
+    let scene = Scene::new();
+    let text = scene.dry_run(&[]);
+    scene.node().nft(&text);
+    let once = sorted_listing(scene.node());
+    scene.node().nft(&text);
+    assert_same_lines(&sorted_listing(scene.node()), &once);
+    scene.assert_routes();
+}
+
+#[test]
+fn the_daemon_writes_the_same_tables_and_their_listing_reloads() {
+    let scene = Scene::new();
+    let node = scene.node();
+    node.nft(&scene.dry_run(&[]));
+    let from_text = sorted_listing(node);
+    node.nft("flush ruleset");
+
+    drop(node.sluice(&scene.manifests).start());
+    let mut tables = Vec::from_iter(node.nft("list tables").lines().map(str::to_owned));
+    tables.sort();
+    assert_eq!(tables, ["table ip sluice", "table ip6 sluice"]);
+    assert_same_lines(&sorted_listing(node), &from_text);
+
+    let saved = node.nft("list ruleset");
+    node.nft("flush ruleset");
+    node.nft(&saved);
+    assert_same_lines(&sorted_listing(node), &from_text);
+    scene.assert_routes();
+}
+
+#[test]
+fn its_json_has_the_same_tables_chains_and_maps_as_its_text() {
+    let scene = Scene::new();
+    let names = |document: &str| {
+        let document: Value = serde_json::from_str(document).unwrap();
+        let commands = document["nftables"].as_array().expect("libnftables JSON").iter();
+        let objects = commands.map(|command| command.get("add").unwrap_or(command));
+        let mut names = Vec::new();
+        for object in objects {
+            for kind in ["table", "chain", "set", "map"] {
+                if let Some(it) = object.get(kind) {
+                    names.push(format!("{kind} {} {}", it["family"], it["name"]));
+                }
+            }
+        }
+        names.sort();
+        names.dedup();
+        names
+    };
+
+    scene.node().nft(&scene.dry_run(&[]));
+    let mut nft = sluice_lab::tool("nft");
+    nft.args(["--json", "list", "ruleset"]);
+    let json = scene.dry_run(&["--output", "json"]);
+    assert_eq!(names(&json), names(&scene.node().run(nft, "").success()));
+    for family in Family::ALL {
+        assert!(json.contains(&format!("\"{}\"", scene.pods[2].ip(family))), "{json}");
+    }
+}
+
+#[test]
+fn it_reads_the_cluster_too() {
+    let cluster = Cluster::shared();
+    let node = &cluster.lab.nodes[0];
+    // The rules are tried in a second lab, which has the same addresses and no daemon.
+    let twin = Lab::new();
+    let pod = twin.nodes[0].pod("web");
+    let web = cluster.service("printed");
+    cluster.apply(&web, &[pod.ready()]);
+
+    let sluice = node.sluice(&cluster.control_plane).arg("--dry-run").unprivileged();
+    let text = sluice.run("").success();
+    assert!(text.contains(&format!("default/{}", web.name())), "{text}");
+
+    twin.nodes[0].nft(&text);
+    assert_routes(&twin.nodes[0], &web, &[(&twin.nodes[0], &[ClusterIp], Masqueraded(&[&pod]))]);
+}

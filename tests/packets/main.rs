@@ -1,0 +1,16 @@
+//! sluice as a black box: real objects in, real packets out.
+//!
+//! All topics share one binary, so that they link once and share one control plane.
+
+mod affinity;
+mod api_server;
+mod churn;
+mod controller;
+mod dry_run;
+mod errors;
+mod frontends;
+mod health_ports;
+mod manifests;
+mod node_ports;
+mod policies;
+mod support;
