@@ -1,11 +1,15 @@
 //! Services, EndpointSlices and the choice of endpoints. No socket, no clock and no nftables.
 
+mod claims;
 mod cluster;
 mod host;
 mod name;
 mod net;
 mod objects;
+mod plan;
+mod planner;
 mod problem;
+mod select;
 
 pub use cluster::{Changes, Cluster, Content, Listing, Snapshot, Update};
 pub use host::{
@@ -17,4 +21,7 @@ pub use net::{Family, PerFamily, Protocol};
 pub use objects::{
     Conditions, Endpoint, Node, Object, Place, Policy, Service, ServicePort, Slice, SlicePort,
 };
+pub use plan::{Destination, Frontend, FrontendKind, HealthCheck, Plan, PortPlan};
+pub use planner::{Planner, Revision};
 pub use problem::{Problem, Reason};
+pub use select::{Backend, Basis, Candidate, Selection};

@@ -1,0 +1,67 @@
+//! Which Service has a destination that several ask for.
+
+use std::collections::BTreeMap;
+
+use crate::{Destination, Family, FrontendKind, Name, Service};
+
+/// Every Service's claims. The outcome depends on the objects alone, not on the order in which they
+/// arrive, so it is the same on every node.
+#[derive(Debug, Default)]
+pub(crate) struct Claims {
+    /// Sorted, so the first claim wins.
+    by_destination: BTreeMap<Destination, Box<[Claim]>>,
+}
+
+/// The order of the fields is the order of precedence.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Claim {
+    /// A ClusterIP was allocated to its Service; anyone can write down any other address.
+    not_cluster_ip: bool,
+    created: i64,
+    service: Name,
+}
+
+impl Claims {
+    /// Replaces the claims of `name`, and returns the other Services that this may affect.
+    pub(crate) fn replace(
+        &mut self,
+        name: &Name,
+        old: Option<&Service>,
+        new: Option<&Service>,
+    ) -> Vec<Name> {
+        let mut rivals = Vec::new();
+        let withdrawn = old.into_iter().flat_map(|old| claims(name, old)).map(|(to, _)| (to, None));
+        let made =
+            new.into_iter().flat_map(|new| claims(name, new)).map(|(to, claim)| (to, Some(claim)));
+        for (destination, claim) in withdrawn.chain(made) {
+            let mut all = self.by_destination.remove(&destination).unwrap_or_default().into_vec();
+            all.retain(|other| other.service != *name);
+            // Of the others only the first can win, before or after.
+            rivals.extend(all.first().map(|other| other.service.clone()));
+            all.extend(claim);
+            all.sort();
+            if !all.is_empty() {
+                self.by_destination.insert(destination, all.into());
+            }
+        }
+        rivals
+    }
+
+    /// The destinations of `service` that another has won, sorted, each with the winner.
+    pub(crate) fn lost(&self, name: &Name, service: &Service) -> Vec<(Destination, &Name)> {
+        claims(name, service)
+            .filter_map(|(to, _)| Some((to, &self.by_destination.get(&to)?.first()?.service)))
+            .filter(|(_, winner)| *winner != name)
+            .collect()
+    }
+}
+
+fn claims(name: &Name, service: &Service) -> impl Iterator<Item = (Destination, Claim)> {
+    let created = service.created.map_or(i64::MAX, |time| time.as_second());
+    Family::BOTH.into_iter().flat_map(|family| service.frontends(family)).map(
+        move |(frontend, _)| {
+            let not_cluster_ip = frontend.kind != FrontendKind::ClusterIp;
+            (frontend.destination, Claim { not_cluster_ip, created, service: name.clone() })
+        },
+    )
+}

@@ -1,0 +1,206 @@
+//! What this node does with one Service's traffic.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use crate::net::merge;
+use crate::select::candidates;
+use crate::{
+    Candidate, Family, Host, PerFamily, Place, Policy, Protocol, Selection, Service, ServicePort,
+    Slice,
+};
+
+/// What a client connects to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Destination {
+    /// Unspecified for a NodePort, which is on several of the node's addresses.
+    pub address: IpAddr,
+    /// The protocol.
+    pub protocol: Protocol,
+    /// The port.
+    pub port: u16,
+}
+
+impl Destination {
+    /// A NodePort.
+    pub fn node_port(family: Family, protocol: Protocol, port: u16) -> Self {
+        let address = match family {
+            Family::V4 => Ipv4Addr::UNSPECIFIED.into(),
+            Family::V6 => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        Self { address, protocol, port }
+    }
+
+    /// Whether it is a NodePort.
+    pub fn is_node_port(self) -> bool {
+        self.address.is_unspecified()
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_node_port() {
+            write!(f, "{} NodePort {}/{}", Family::of(self.address), self.port, self.protocol)
+        } else {
+            write!(f, "{}/{}", SocketAddr::new(self.address, self.port), self.protocol)
+        }
+    }
+}
+
+/// The field of the Service that a frontend comes from.
+///
+/// Where one Service has a destination twice, the first of these counts, so that source ranges
+/// cannot be got around by an external IP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum FrontendKind {
+    /// `spec.clusterIPs`.
+    ClusterIp,
+    /// `status.loadBalancer.ingress`.
+    LoadBalancer,
+    /// `spec.externalIPs`.
+    ExternalIp,
+    /// `spec.ports[].nodePort`.
+    NodePort,
+}
+
+/// One way to reach a Service port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Frontend {
+    /// What clients connect to.
+    pub destination: Destination,
+    /// Where it comes from.
+    pub kind: FrontendKind,
+}
+
+/// What a `healthCheckNodePort` reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HealthCheck {
+    /// The port.
+    pub port: NonZeroU16,
+    /// The ready endpoints on this node; `None` in a family that the Service does not have.
+    pub ready_local: PerFamily<Option<u32>>,
+}
+
+/// A Service with everything that decides its routing.
+///
+/// It only shares the objects. Endpoints are selected when asked for, which is cheaper than
+/// keeping the answer for every Service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    /// The Service.
+    pub service: Arc<Service>,
+    pub(crate) slices: Box<[Arc<Slice>]>,
+    /// The destinations that other Services have won, sorted.
+    pub(crate) lost: Box<[Destination]>,
+    pub(crate) host: Arc<Host>,
+}
+
+/// One port of a Service in one family.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortPlan<'a> {
+    /// The port.
+    pub port: &'a ServicePort,
+    /// The ways to reach it, but for those that another Service has won.
+    pub frontends: Vec<Frontend>,
+    /// Every listed endpoint, in whatever state.
+    pub candidates: Vec<Candidate>,
+    /// The endpoints in use under the Cluster policy. Empty only if none serves anywhere.
+    pub cluster: Selection,
+    /// The endpoints in use under the Local policy.
+    pub local: Selection,
+}
+
+impl Plan {
+    /// The Service's ports in `family`; none if it has no ClusterIP there.
+    pub fn ports(&self, family: Family) -> Vec<PortPlan<'_>> {
+        let mut ports: Vec<_> = (self.service.ports_in(family).iter())
+            .map(|port| {
+                let candidates = candidates(&self.slices, family, port, self.host.zone.as_deref());
+                let (cluster, local) =
+                    (Selection::cluster(&candidates), Selection::local(&candidates));
+                PortPlan { port, frontends: Vec::new(), candidates, cluster, local }
+            })
+            .collect();
+        for (frontend, index) in self.service.frontends(family) {
+            if self.lost.binary_search(&frontend.destination).is_err() {
+                ports[index].frontends.push(frontend);
+            }
+        }
+        ports
+    }
+
+    /// The policy for a frontend of this kind.
+    pub fn policy(&self, kind: FrontendKind) -> Policy {
+        match kind {
+            FrontendKind::ClusterIp => self.service.internal_policy,
+            _ => self.service.external_policy,
+        }
+    }
+
+    /// Who may connect to `frontend`, as ranges that do not overlap; `None` if anyone may.
+    pub fn allowed_sources(&self, frontend: Frontend) -> Option<Vec<IpNet>> {
+        let ranges = self.service.source_ranges.as_deref()?;
+        if frontend.kind != FrontendKind::LoadBalancer {
+            return None;
+        }
+        let family = Family::of(frontend.destination.address);
+        // A node that holds the load balancer's address connects from that address.
+        let node_allowed = (self.host.stacks[family].primary_ip)
+            .is_some_and(|node| ranges.iter().any(|range| range.contains(&node)));
+        let own = self.service.load_balancer_ips.iter().filter(|_| node_allowed);
+        Some(merge(family, ranges.iter().copied().chain(own.map(|&address| address.into()))))
+    }
+
+    /// What its health port reports, if it has one.
+    pub fn health_check(&self) -> Option<HealthCheck> {
+        let port = self.service.health_check_port?;
+        let ready_local = PerFamily::from_fn(|family| {
+            self.service.cluster_ips[family]?;
+            let mut addresses: Vec<_> = (self.service.ports_in(family).iter())
+                .flat_map(|port| candidates(&self.slices, family, port, None))
+                .filter(|candidate| candidate.node == Place::Here && candidate.conditions.ready)
+                .map(|candidate| candidate.backend.address)
+                .collect();
+            addresses.sort_unstable();
+            addresses.dedup();
+            Some(u32::try_from(addresses.len()).unwrap_or(u32::MAX))
+        });
+        Some(HealthCheck { port, ready_local })
+    }
+}
+
+impl Service {
+    fn ports_in(&self, family: Family) -> &[ServicePort] {
+        if self.cluster_ips[family].is_some() && !self.delegated { &self.ports } else { &[] }
+    }
+
+    /// The frontends that it asks for, each destination once, with the index of their port.
+    pub(crate) fn frontends(&self, family: Family) -> Vec<(Frontend, usize)> {
+        let mut frontends = Vec::new();
+        for (index, port) in self.ports_in(family).iter().enumerate() {
+            let protocol = port.protocol;
+            for (kind, addresses) in [
+                (FrontendKind::ClusterIp, self.cluster_ips[family].as_slice()),
+                (FrontendKind::LoadBalancer, &self.load_balancer_ips),
+                (FrontendKind::ExternalIp, &self.external_ips),
+            ] {
+                let usable = |it: &&IpAddr| Family::of(**it) == family && !it.is_unspecified();
+                frontends.extend(addresses.iter().filter(usable).map(|&address| {
+                    let destination = Destination { address, protocol, port: port.port.get() };
+                    (Frontend { destination, kind }, index)
+                }));
+            }
+            frontends.extend(port.node_port.map(|number| {
+                let destination = Destination::node_port(family, protocol, number.get());
+                (Frontend { destination, kind: FrontendKind::NodePort }, index)
+            }));
+        }
+        frontends.sort_unstable();
+        frontends.dedup_by_key(|(frontend, _)| frontend.destination);
+        frontends
+    }
+}
