@@ -1,5 +1,10 @@
 //! sluice: a replacement for kube-proxy.
 
+mod health;
+mod http;
 mod inbox;
+mod interfaces;
+mod logging;
+mod sysctl;
 
 fn main() {}

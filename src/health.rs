@@ -1,0 +1,119 @@
+//! What this node tells the kubelet and load balancers: `/healthz`, `/livez` and each Service's
+//! `healthCheckNodePort`. All of it speaks for the rules in the kernel, not for those wanted.
+
+mod answers;
+mod checks;
+mod ports;
+mod status;
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use sluice_model::{Family, HealthCheck, Host, Name, Node};
+use tokio::sync::{Notify, watch};
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use crate::http::{Listener, Server, wildcard};
+use answers::NodeProbes;
+use checks::Checks;
+use ports::Ports;
+use status::Status;
+
+/// How soon an address that could not be bound is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Written by the sync thread, read by the servers.
+pub(crate) struct Health {
+    families: Vec<Family>,
+    status: Mutex<Status>,
+    checks: Mutex<Checks>,
+    ports_changed: Notify,
+}
+
+impl Health {
+    /// `families` are those that the node routes. Unless it `needs_node`, a node that has no Node
+    /// object is eligible for traffic.
+    pub(crate) fn new(sync_period: Duration, needs_node: bool, families: &[Family]) -> Arc<Self> {
+        Arc::new(Self {
+            families: families.to_vec(),
+            status: Mutex::new(Status::new(sync_period, needs_node)),
+            checks: Mutex::default(),
+            ports_changed: Notify::new(),
+        })
+    }
+
+    /// The oldest change that is not in the kernel has waited since then.
+    pub(crate) fn queued(&self, since: Instant) {
+        self.status.lock().queued(since);
+    }
+
+    /// A sync has succeeded: everything queued is in the kernel.
+    pub(crate) fn synced(&self) {
+        self.status.lock().synced(Timestamp::now());
+    }
+
+    /// This machine's Node; `None` if it has not been seen, or is gone.
+    pub(crate) fn set_node(&self, node: Option<&Node>) {
+        self.status.lock().set_node(node);
+    }
+
+    /// The checks that changed in a commit; `None` removes the Service's port. Counts are in force
+    /// on return, and ports open and close shortly after.
+    pub(crate) fn commit(
+        &self,
+        host: &Host,
+        checks: impl IntoIterator<Item = (Name, Option<HealthCheck>)>,
+    ) {
+        // The caller's iterator may be slow, and probes wait for the lock.
+        let changes: Vec<_> = checks.into_iter().collect();
+        if self.checks.lock().commit(host, changes) {
+            self.ports_changed.notify_one();
+        }
+    }
+
+    /// Runs `/healthz`, `/livez` and the health ports; never returns.
+    pub(crate) async fn serve(
+        self: Arc<Self>,
+        healthz: Option<SocketAddr>,
+        addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    ) {
+        let server = Server::new();
+        let ports = Ports::new(self.clone(), server.clone(), |failure| warn!("{failure}"));
+        let healthz = healthz.into_iter().flat_map(|address| self.in_every_family(address));
+        let opening = healthz.map(|address| self.open_healthz(&server, address));
+        tokio::join!(futures_util::future::join_all(opening), ports.run(addresses));
+    }
+
+    /// To kube-proxy, as to any Go program, either wildcard stands for both.
+    fn in_every_family(&self, address: SocketAddr) -> BTreeSet<SocketAddr> {
+        let others = self.families.iter().filter(|_| address.ip().is_unspecified());
+        others.map(|&family| (wildcard(family), address.port()).into()).chain([address]).collect()
+    }
+
+    async fn open_healthz(self: &Arc<Self>, server: &Server, address: SocketAddr) -> Listener {
+        let mut reported = false;
+        loop {
+            match server.listen(address, NodeProbes(self.clone())) {
+                Ok(listener) => {
+                    info!("serving /healthz and /livez on {address}");
+                    return listener;
+                }
+                Err(_) if reported => {}
+                Err(error) => {
+                    reported = true;
+                    warn!(
+                        "cannot serve /healthz and /livez on {address}, and will keep trying: \
+                         {error}; stop what holds the port (kube-proxy?), or change \
+                         --healthz-bind-address"
+                    );
+                }
+            }
+            sleep(RETRY).await;
+        }
+    }
+}

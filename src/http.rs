@@ -1,0 +1,54 @@
+//! The HTTP/1 server behind all of our ports.
+//!
+//! Anyone who can reach the node can reach these ports, and a load balancer takes the node out of
+//! service if they do not answer. So a new connection is always let in, and an old one pays for it.
+
+mod connection;
+mod listener;
+mod pool;
+
+use std::net::SocketAddr;
+
+use ::http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use ::http::{HeaderValue, StatusCode};
+use bytes::Bytes;
+use http_body_util::Full;
+
+pub(crate) use listener::{Listener, Server, wildcard};
+
+/// A request's head. Bodies are not read.
+pub(crate) type Request = ::http::request::Parts;
+pub(crate) type Response = ::http::Response<Full<Bytes>>;
+
+/// The two ends of a connection.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ends {
+    pub(crate) peer: SocketAddr,
+    pub(crate) local: SocketAddr,
+}
+
+/// Answers the requests of a port.
+pub(crate) trait Handler: Clone + Send + Sync + 'static {
+    fn answer(&self, request: Request, ends: Ends) -> impl Future<Output = Response> + Send;
+}
+
+pub(crate) fn json(status: StatusCode, body: impl Into<Bytes>) -> Response {
+    response(status, "application/json", body.into())
+}
+
+pub(crate) fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
+    response(status, "text/plain; charset=utf-8", body.into())
+}
+
+pub(crate) fn not_found() -> Response {
+    text(StatusCode::NOT_FOUND, "404 page not found\n")
+}
+
+fn response(status: StatusCode, content_type: &'static str, body: Bytes) -> Response {
+    let mut response = Response::new(Full::new(body));
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}

@@ -1,0 +1,101 @@
+//! The cap on open connections, and the choice of the one that makes room.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::yield_now;
+use tokio_util::sync::CancellationToken;
+
+/// What a connection is doing. Connections are evicted in this order, the longest in it first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Activity {
+    /// Waiting for the client to send or to read.
+    Idle,
+    /// Waiting for our handler.
+    Busy,
+}
+
+type Rank = (Activity, u64);
+
+#[derive(Default)]
+struct Queue {
+    evictions: BTreeMap<Rank, CancellationToken>,
+    turn: u64,
+}
+
+impl Queue {
+    fn push(&mut self, activity: Activity, eviction: CancellationToken) -> Rank {
+        self.turn += 1;
+        self.evictions.insert((activity, self.turn), eviction);
+        (activity, self.turn)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Pool {
+    free: Arc<Semaphore>,
+    queue: Arc<Mutex<Queue>>,
+}
+
+impl Pool {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self { free: Arc::new(Semaphore::new(capacity)), queue: Arc::default() }
+    }
+
+    /// A seat for a new connection. If none is free, evicts one and waits until it has closed.
+    pub(super) async fn admit(&self) -> Seat {
+        let permit = self.make_room().await;
+        let eviction = CancellationToken::new();
+        let rank = self.queue.lock().push(Activity::Idle, eviction.clone());
+        Seat { queue: self.queue.clone(), rank: Mutex::new(rank), eviction, _permit: permit }
+    }
+
+    async fn make_room(&self) -> OwnedSemaphorePermit {
+        loop {
+            if let Ok(permit) = self.free.clone().try_acquire_owned() {
+                return permit;
+            }
+            if self.evict() {
+                return self.free.clone().acquire_owned().await.expect("it is never closed");
+            }
+            // Every seat is changing hands, as can happen when many ports admit at once.
+            yield_now().await;
+        }
+    }
+
+    /// Tells the connection that will be missed least to close, if there is one.
+    pub(super) fn evict(&self) -> bool {
+        let first = self.queue.lock().evictions.pop_first();
+        first.map(|(_, eviction)| eviction.cancel()).is_some()
+    }
+}
+
+/// One connection's place in the [`Pool`].
+pub(super) struct Seat {
+    queue: Arc<Mutex<Queue>>,
+    rank: Mutex<Rank>,
+    eviction: CancellationToken,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Seat {
+    /// Moves to the back of the queue for eviction.
+    pub(super) fn begin(&self, activity: Activity) {
+        let (mut queue, mut rank) = (self.queue.lock(), self.rank.lock());
+        if let Some(eviction) = queue.evictions.remove(&rank) {
+            *rank = queue.push(activity, eviction);
+        }
+    }
+
+    pub(super) async fn evicted(&self) {
+        self.eviction.cancelled().await;
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.queue.lock().evictions.remove(self.rank.get_mut());
+    }
+}

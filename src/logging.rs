@@ -1,0 +1,56 @@
+//! Logs: one line for each event, on standard error.
+
+use std::io;
+
+use sluice_config::Settings;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+/// Starts logging. Call it once.
+pub(crate) fn init(settings: &Settings) {
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(settings.verbosity >= 3)
+        // Reporting a failed write would panic, and a full disk must not stop the routing.
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(filter(settings.verbosity)).with(lines).init();
+}
+
+/// Clusters commonly run with `--v=2`, so that is as quiet as 0. The libraries start out silent
+/// because they log each failed request, which we report ourselves, with the remedy.
+fn filter(verbosity: u32) -> Targets {
+    let (ours, libraries) = match verbosity {
+        0..=2 => (LevelFilter::INFO, LevelFilter::OFF),
+        3..=4 => (LevelFilter::DEBUG, LevelFilter::WARN),
+        5 => (LevelFilter::TRACE, LevelFilter::WARN),
+        6..=7 => (LevelFilter::TRACE, LevelFilter::DEBUG),
+        8.. => (LevelFilter::TRACE, LevelFilter::TRACE),
+    };
+    // A target is a prefix, so this covers the `sluice_*` crates too.
+    Targets::new().with_target("sluice", ours).with_default(libraries)
+}
+
+#[cfg(test)]
+mod tests {
+    use tracing::Level;
+
+    use super::*;
+
+    #[test]
+    fn each_kind_of_line_appears_from_its_verbosity_on() {
+        for (target, level, from) in [
+            ("sluice::health", Level::INFO, 0),
+            ("sluice::health", Level::DEBUG, 3),
+            ("sluice_netfilter", Level::TRACE, 5),
+            ("kube_client", Level::ERROR, 3),
+            ("kube_client", Level::DEBUG, 6),
+            ("hyper_util", Level::TRACE, 8),
+        ] {
+            for verbosity in 0..=10 {
+                let shown = filter(verbosity).would_enable(target, &level);
+                assert_eq!(shown, verbosity >= from, "{target} {level} at -v={verbosity}");
+            }
+        }
+    }
+}
