@@ -214,7 +214,7 @@ impl Cluster {
     /// Whether storing `content` would change nothing.
     fn holds(&self, Key { kind, name }: &Key, content: &Content) -> bool {
         let service = || self.services.get(name).and_then(|known| known.service.as_deref());
-        let node = || self.node.as_ref().map(|(_, node)| node);
+        let node = || self.node.as_ref().filter(|(ours, _)| ours == name).map(|(_, node)| node);
         match (content, kind) {
             (Content::Unreadable, _) => true,
             (Content::Present(Object::Service(new)), _) => service() == Some(new),

@@ -2,6 +2,7 @@
 
 mod claims;
 mod cluster;
+mod decode;
 mod host;
 mod name;
 mod net;
@@ -12,6 +13,9 @@ mod problem;
 mod select;
 
 pub use cluster::{Changes, Cluster, Content, Listing, Snapshot, Update};
+pub use decode::{
+    ApiStatus, Decoded, ListDecoder, ListEnd, StreamError, WatchDecoder, WatchEvent, decode_object,
+};
 pub use host::{
     Host, InterfaceName, MarkBit, NodePortAddresses, NodePortScope, PodDetection, PodMatch,
     Routing, Stack,

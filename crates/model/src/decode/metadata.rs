@@ -1,0 +1,121 @@
+//! The parts of `metadata` that are in use, and the pieces that raw objects are made of.
+
+use std::borrow::Cow;
+use std::ops::Deref;
+
+use jiff::Timestamp;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+/// A string that is borrowed unless it has escapes. Serde never borrows a bare `Cow` inside an
+/// `Option` or a `Vec`.
+#[derive(Deserialize)]
+#[serde(transparent)]
+pub(super) struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl Deref for Text<'_> {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+/// To the API, a string that is missing, null or empty is unset.
+pub(super) fn text<'t>(field: &'t Option<Text<'_>>) -> Option<&'t str> {
+    field.as_deref().filter(|text| !text.is_empty())
+}
+
+/// To the API, a list that is missing or null is empty.
+pub(super) fn items<T>(field: &Option<Vec<T>>) -> &[T] {
+    field.as_deref().unwrap_or_default()
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "a mapping")]
+pub(super) struct Metadata<'a> {
+    #[serde(borrow)]
+    name: Option<Text<'a>>,
+    namespace: Option<Text<'a>>,
+    pub(super) uid: Option<Text<'a>>,
+    pub(super) resource_version: Option<Text<'a>>,
+    pub(super) creation_timestamp: Option<Text<'a>>,
+    pub(super) deletion_timestamp: Option<Text<'a>>,
+    pub(super) labels: Option<Labels<'a>>,
+    annotations: Option<Annotations<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a mapping")]
+pub(super) struct Labels<'a> {
+    #[serde(borrow, rename = "kubernetes.io/service-name")]
+    pub(super) service_name: Option<Text<'a>>,
+    #[serde(rename = "topology.kubernetes.io/zone")]
+    pub(super) zone: Option<Text<'a>>,
+    #[serde(rename = "service.kubernetes.io/service-proxy-name")]
+    #[serde(default, deserialize_with = "present")]
+    pub(super) delegated: bool,
+    #[serde(rename = "service.kubernetes.io/headless")]
+    #[serde(default, deserialize_with = "present")]
+    pub(super) headless: bool,
+}
+
+/// These labels count whatever their value, null included.
+fn present<'de, D: Deserializer<'de>>(value: D) -> Result<bool, D::Error> {
+    IgnoredAny::deserialize(value).map(|_| true)
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a mapping")]
+struct Annotations<'a> {
+    #[serde(borrow, rename = "endpoints.kubernetes.io/last-change-trigger-time")]
+    trigger_time: Option<Text<'a>>,
+}
+
+impl Metadata<'_> {
+    pub(super) fn name(&self) -> &str {
+        text(&self.name).unwrap_or_default()
+    }
+
+    pub(super) fn namespace(&self) -> &str {
+        text(&self.namespace).unwrap_or("default")
+    }
+
+    /// It only feeds a metric, so a bad value is not worth a report.
+    pub(super) fn triggered(&self) -> Option<Timestamp> {
+        text(&self.annotations.as_ref()?.trigger_time)?.parse().ok()
+    }
+}
+
+/// What says which object this is, read so that no other field's fault can hide it.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Identity<'a> {
+    #[serde(borrow)]
+    name: Option<&'a RawValue>,
+    namespace: Option<&'a RawValue>,
+    uid: Option<&'a RawValue>,
+    resource_version: Option<&'a RawValue>,
+}
+
+impl<'a> Identity<'a> {
+    pub(super) fn salvage(object: &'a [u8]) -> Metadata<'a> {
+        #[derive(Deserialize)]
+        struct Object<'a> {
+            #[serde(borrow)]
+            metadata: Identity<'a>,
+        }
+
+        let found = serde_json::from_slice(object).map(|Object { metadata }| metadata);
+        let found = found.unwrap_or_default();
+        let string = |value: Option<&'a RawValue>| serde_json::from_str(value?.get()).ok();
+        Metadata {
+            name: string(found.name),
+            namespace: string(found.namespace),
+            uid: string(found.uid),
+            resource_version: string(found.resource_version),
+            ..Metadata::default()
+        }
+    }
+}

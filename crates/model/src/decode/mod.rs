@@ -1,0 +1,113 @@
+//! From the API's JSON to [`Update`]s.
+//!
+//! An object is read in two steps. Serde fills a lenient struct that borrows the few fields in use
+//! and skips the rest; validation then turns it into the lean type. A bad value is skipped, a bad
+//! object becomes [`Content::Unreadable`], and neither fails the list or the watch that brought it.
+
+mod address;
+mod check;
+mod list;
+mod metadata;
+mod node;
+mod service;
+mod slice;
+mod watch;
+
+use serde::Deserialize;
+
+use self::check::Check;
+pub use self::list::{ListDecoder, ListEnd};
+use self::metadata::{Identity, Metadata};
+pub use self::watch::{ApiStatus, WatchDecoder, WatchEvent};
+use crate::{Content, Kind, Object, Update};
+
+/// The most that a list or a watch may send of one object. etcd stores 1.5 MiB by default.
+const MAX_OBJECT_BYTES: usize = 32 << 20;
+
+/// Why a list or a watch cannot be read any further.
+#[derive(Debug, thiserror::Error)]
+pub enum StreamError {
+    /// It is not JSON.
+    #[error("the answer is not valid JSON: {0}")]
+    Syntax(#[from] serde_json::Error),
+    /// It is not shaped as the API's answers are.
+    #[error("the answer is not from a Kubernetes API: expected {0}")]
+    Expected(&'static str),
+    /// It stops in the middle.
+    #[error("the answer was cut short")]
+    Truncated,
+    /// One object goes on beyond any real size.
+    #[error("an object is larger than the limit of {} MiB", MAX_OBJECT_BYTES >> 20)]
+    TooLarge,
+}
+
+/// The outcome of [`decode_object`].
+#[derive(Debug)]
+pub struct Decoded {
+    /// What the object says.
+    pub update: Update,
+    /// The line, counted from 1, of a value whose type made the object unreadable.
+    pub fault_line: Option<usize>,
+}
+
+/// An object as it was written.
+trait Raw<'a>: Deserialize<'a> {
+    const KIND: Kind;
+
+    fn metadata(&self) -> Option<&Metadata<'a>>;
+
+    /// `None` if the object is no concern of a Service proxy.
+    fn validate(
+        &self,
+        metadata: &Metadata<'_>,
+        check: &mut Check<'_>,
+    ) -> Result<Option<Object>, check::Fault>;
+
+    fn to_update(&self, node_name: &str) -> Update {
+        let none = Metadata::default();
+        let metadata = self.metadata().unwrap_or(&none);
+        let mut check = Check::new(Self::KIND, metadata, node_name);
+        let outcome = self.validate(metadata, &mut check);
+        let triggered = metadata.triggered().filter(|_| Self::KIND == Kind::EndpointSlice);
+        Update { triggered, ..check.conclude(outcome) }
+    }
+}
+
+/// Calls a function that is generic over [`Raw`] with the type for a [`Kind`].
+macro_rules! for_kind {
+    ($kind:expr, $function:ident($($argument:expr),*)) => {
+        match $kind {
+            Kind::Service => $function::<$crate::decode::service::RawService>($($argument),*),
+            Kind::EndpointSlice => $function::<$crate::decode::slice::RawSlice>($($argument),*),
+            Kind::Node => $function::<$crate::decode::node::RawNode>($($argument),*),
+            Kind::ServiceCidr => $function::<$crate::decode::node::RawServiceCidr>($($argument),*),
+        }
+    };
+}
+use for_kind;
+
+/// Reads one object as seen from the node called `node_name`. Fields that it omits get the API's
+/// defaults.
+pub fn decode_object(kind: Kind, json: &[u8], node_name: &str) -> Decoded {
+    for_kind!(kind, decode(json, node_name))
+}
+
+fn decode<'a, T: Raw<'a>>(json: &'a [u8], node_name: &str) -> Decoded {
+    let error = match serde_json::from_slice::<T>(json) {
+        Ok(raw) => return Decoded { update: raw.to_update(node_name), fault_line: None },
+        Err(error) => error,
+    };
+    // Keeping track of the path is slow, so only a bad object pays for it.
+    let traced =
+        serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(json));
+    let field = traced.err().map(|error| error.path().to_string()).filter(|path| path != ".");
+    let fault = check::wrong_type(field.as_deref().unwrap_or("the object"), &error);
+
+    let metadata = Identity::salvage(json);
+    let mut update = Check::new(T::KIND, &metadata, node_name).conclude(Err(fault));
+    if T::KIND == Kind::Node && metadata.name() != node_name {
+        update = Update::absent(update.key);
+    }
+    let fault_line = (update.content == Content::Unreadable).then(|| error.line());
+    Decoded { update, fault_line }
+}

@@ -1,0 +1,331 @@
+//! Services.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::num::{NonZeroU16, NonZeroU32};
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+use super::check::{self, Check, Fault, Quoted};
+use super::metadata::{Metadata, Text, items, text};
+use super::{Raw, address};
+use crate::{Family, Kind, Object, PerFamily, Policy, Reason, Service, ServicePort};
+
+const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
+const MAX_AFFINITY_SECONDS: u32 = 86_400;
+
+#[derive(Deserialize)]
+#[serde(expecting = "a mapping")]
+pub(super) struct RawService<'a> {
+    #[serde(borrow)]
+    metadata: Option<Metadata<'a>>,
+    spec: Option<Spec<'a>>,
+    status: Option<Status<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "a mapping")]
+struct Spec<'a> {
+    #[serde(borrow)]
+    r#type: Option<Text<'a>>,
+    #[serde(rename = "clusterIP")]
+    cluster_ip: Option<Text<'a>>,
+    #[serde(rename = "clusterIPs")]
+    cluster_ips: Option<Vec<Text<'a>>>,
+    ports: Option<Vec<Port<'a>>>,
+    #[serde(rename = "externalIPs")]
+    external_ips: Option<Vec<Text<'a>>>,
+    load_balancer_source_ranges: Option<Vec<Text<'a>>>,
+    internal_traffic_policy: Option<Text<'a>>,
+    external_traffic_policy: Option<Text<'a>>,
+    health_check_node_port: Option<i64>,
+    session_affinity: Option<Text<'a>>,
+    session_affinity_config: Option<AffinityConfig>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "a mapping")]
+struct Port<'a> {
+    #[serde(borrow)]
+    name: Option<Text<'a>>,
+    protocol: Option<Text<'a>>,
+    port: Option<i64>,
+    node_port: Option<i64>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a mapping")]
+struct AffinityConfig {
+    #[serde(rename = "clientIP")]
+    client_ip: Option<ClientIpConfig>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "a mapping")]
+struct ClientIpConfig {
+    timeout_seconds: Option<i64>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "a mapping")]
+struct Status<'a> {
+    #[serde(borrow)]
+    load_balancer: Option<LoadBalancer<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a mapping")]
+struct LoadBalancer<'a> {
+    #[serde(borrow)]
+    ingress: Option<Vec<Ingress<'a>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "a mapping")]
+struct Ingress<'a> {
+    #[serde(borrow)]
+    ip: Option<Text<'a>>,
+    ip_mode: Option<Text<'a>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Type {
+    ClusterIp,
+    NodePort,
+    LoadBalancer,
+}
+
+impl<'a> Raw<'a> for RawService<'a> {
+    const KIND: Kind = Kind::Service;
+
+    fn metadata(&self) -> Option<&Metadata<'a>> {
+        self.metadata.as_ref()
+    }
+
+    fn validate(
+        &self,
+        metadata: &Metadata<'_>,
+        check: &mut Check<'_>,
+    ) -> Result<Option<Object>, Fault> {
+        check::require_name(metadata)?;
+        check::require("metadata.name", check::dns_label(metadata.name()))?;
+        check::require("metadata.namespace", check::dns_label(metadata.namespace()))?;
+        let none = Spec::default();
+        let spec = self.spec.as_ref().unwrap_or(&none);
+        let r#type = match text(&spec.r#type) {
+            None | Some("ClusterIP") => Type::ClusterIp,
+            Some("NodePort") => Type::NodePort,
+            Some("LoadBalancer") => Type::LoadBalancer,
+            Some("ExternalName") => return Ok(None),
+            Some(other) => {
+                let choices = "ClusterIP, NodePort, LoadBalancer or ExternalName";
+                check.skip("spec.type", check::unknown(other, choices));
+                Type::ClusterIp
+            }
+        };
+        let Some(cluster_ips) = spec.cluster_ips(check)? else { return Ok(None) };
+        let mut service = Service { cluster_ips, ..Service::default() };
+        if metadata.labels.as_ref().is_some_and(|labels| labels.delegated) {
+            return Ok(Some(Object::Service(Service { delegated: true, ..service })));
+        }
+
+        service.uid = text(&metadata.uid).map(Box::from);
+        service.created = text(&metadata.creation_timestamp).and_then(|time| {
+            let fault = |_| format!("{} is not a time; write it as in RFC 3339", Quoted(time));
+            check.keep("metadata.creationTimestamp", time.parse().map_err(fault))
+        });
+        service.ports = spec.ports(r#type, check);
+        service.affinity = spec.affinity(check);
+        let external_ips = items(&spec.external_ips);
+        service.external_ips =
+            check.keep_each("spec.externalIPs", external_ips, address::routable_ip).into();
+        service.internal_policy =
+            policy("spec.internalTrafficPolicy", &spec.internal_traffic_policy, check);
+        if r#type != Type::ClusterIp || !external_ips.is_empty() {
+            service.external_policy =
+                policy("spec.externalTrafficPolicy", &spec.external_traffic_policy, check);
+        }
+        if r#type == Type::LoadBalancer {
+            service.load_balancer_ips = self.load_balancer_ips(check);
+            service.source_ranges = spec.source_ranges(&service.load_balancer_ips, check);
+            if service.external_policy == Policy::Local {
+                service.health_check_port = (spec.health_check_node_port.filter(|&port| port != 0))
+                    .and_then(|port| check.keep("spec.healthCheckNodePort", check::port(port)));
+            }
+        }
+        Ok(Some(Object::Service(service)))
+    }
+}
+
+impl RawService<'_> {
+    fn load_balancer_ips(&self, check: &mut Check<'_>) -> Box<[IpAddr]> {
+        let status = self.status.as_ref().and_then(|status| status.load_balancer.as_ref());
+        let mut addresses = BTreeSet::new();
+        for (index, ingress) in status.iter().flat_map(|status| items(&status.ingress)).enumerate()
+        {
+            let Some(ip) = text(&ingress.ip) else { continue };
+            let address = match text(&ingress.ip_mode) {
+                None | Some("VIP") => address::virtual_ip(ip),
+                Some("Proxy") => continue,
+                Some(other) => Err(format!("ipMode {}", check::unknown(other, "VIP or Proxy"))),
+            };
+            let field = format_args!("status.loadBalancer.ingress[{index}]");
+            addresses.extend(check.keep(field, address));
+        }
+        addresses.into_iter().collect()
+    }
+}
+
+impl Spec<'_> {
+    fn cluster_ips(
+        &self,
+        check: &mut Check<'_>,
+    ) -> Result<Option<PerFamily<Option<IpAddr>>>, Fault> {
+        let listed = items(&self.cluster_ips);
+        let first = listed.first().map(|first| &**first).filter(|first| !first.is_empty());
+        let written = match text(&self.cluster_ip).or(first) {
+            Some("None") => return Ok(None),
+            Some(written) => written,
+            // The API server would have allocated one, so this is a manifest.
+            None => {
+                let message = "spec.clusterIP is not set, so the Service is skipped; only an API \
+                               server allocates addresses, so write one into the manifest";
+                check.report(Reason::InvalidField, message.into());
+                return Ok(None);
+            }
+        };
+        let primary = check::require("spec.clusterIP", address::virtual_ip(written))?;
+        if let Some(first) = first
+            && first != written
+            && address::ip(first) != Ok(primary)
+        {
+            return Err(Fault(format!(
+                "spec.clusterIPs[0] is {} but spec.clusterIP is {primary}; make them the same",
+                Quoted(first)
+            )));
+        }
+
+        let mut addresses = PerFamily::<Option<IpAddr>>::default();
+        addresses[Family::of(primary)] = Some(primary);
+        for (index, written) in listed.iter().enumerate().skip(1) {
+            let field = format_args!("spec.clusterIPs[{index}]");
+            let Some(address) = check.keep(field, address::virtual_ip(written)) else { continue };
+            match &mut addresses[Family::of(address)] {
+                Some(_) => check.skip(field, "its family already has an address; remove it"),
+                vacant => *vacant = Some(address),
+            }
+        }
+        Ok(Some(addresses))
+    }
+
+    fn ports(&self, r#type: Type, check: &mut Check<'_>) -> Box<[ServicePort]> {
+        let written = items(&self.ports);
+        if written.is_empty() {
+            let message = "spec.ports is empty, so nothing is routed; add a port";
+            check.report(Reason::InvalidField, message.into());
+        }
+        let mut ports = Vec::with_capacity(written.len());
+        let (mut names, mut numbers) = (BTreeSet::new(), BTreeSet::new());
+        let mut node_ports = BTreeSet::new();
+        for (index, raw) in written.iter().enumerate() {
+            let field = format_args!("spec.ports[{index}]");
+            let Some(mut port) = check.keep(field, raw.validate()) else { continue };
+            let name = text(&raw.name).unwrap_or_default();
+            if names.contains(name) {
+                check.skip(field, format_args!("the name {name:?} is taken; give it its own"));
+                continue;
+            }
+            if !numbers.insert((port.protocol, port.port)) {
+                check.skip(field, "an earlier port has its number and protocol; remove one");
+                continue;
+            }
+            names.insert(name);
+
+            let field = format_args!("spec.ports[{index}].nodePort");
+            port.node_port = check.keep(field, raw.node_port(r#type)).flatten();
+            if port.node_port.is_some_and(|number| !node_ports.insert((port.protocol, number))) {
+                check.skip(field, "an earlier port has it; give each its own");
+                port.node_port = None;
+            }
+            ports.push(port);
+        }
+        ports.into()
+    }
+
+    fn affinity(&self, check: &mut Check<'_>) -> Option<NonZeroU32> {
+        match text(&self.session_affinity) {
+            None | Some("None") => return None,
+            Some("ClientIP") => {}
+            Some(other) => {
+                check.skip("spec.sessionAffinity", check::unknown(other, "ClientIP or None"));
+                return None;
+            }
+        }
+        let config = self.session_affinity_config.as_ref();
+        let written = config.and_then(|config| config.client_ip.as_ref()?.timeout_seconds);
+        let seconds = written.and_then(|written| {
+            let seconds = (u32::try_from(written).ok())
+                .filter(|seconds| (1..=MAX_AFFINITY_SECONDS).contains(seconds))
+                .ok_or_else(|| {
+                    format!("{written} is out of range; use 1 to {MAX_AFFINITY_SECONDS}")
+                });
+            check.keep("spec.sessionAffinityConfig.clientIP.timeoutSeconds", seconds)
+        });
+        NonZeroU32::new(seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS))
+    }
+
+    fn source_ranges(&self, guarded: &[IpAddr], check: &mut Check<'_>) -> Option<Box<[IpNet]>> {
+        const FIELD: &str = "spec.loadBalancerSourceRanges";
+        let written = items(&self.load_balancer_source_ranges);
+        if written.is_empty() {
+            return None;
+        }
+        let ranges = check.keep_each(FIELD, written, address::range);
+        for family in Family::BOTH {
+            if guarded.iter().any(|&address| Family::of(address) == family)
+                && !ranges.iter().any(|range| Family::of_range(range) == family)
+            {
+                let message = format!(
+                    "{FIELD} has no usable {family} range, so the load balancer's {family} \
+                     addresses are closed to everyone; add an {family} range"
+                );
+                check.report(Reason::NoUsableSourceRange, message);
+            }
+        }
+        Some(ranges.into())
+    }
+}
+
+impl Port<'_> {
+    fn validate(&self) -> Result<ServicePort, String> {
+        Ok(ServicePort {
+            name: text(&self.name).map_or(Ok(""), check::dns_label)?.into(),
+            protocol: check::protocol(text(&self.protocol))?,
+            port: check::port(self.port.ok_or("it has no number; set port")?)?,
+            node_port: None,
+        })
+    }
+
+    fn node_port(&self, r#type: Type) -> Result<Option<NonZeroU16>, String> {
+        match (r#type, self.node_port.filter(|&number| number != 0)) {
+            // A LoadBalancer may do without, by allocateLoadBalancerNodePorts.
+            (Type::ClusterIp, _) | (Type::LoadBalancer, None) => Ok(None),
+            (Type::NodePort, None) => {
+                Err("only an API server allocates node ports; write one into the manifest".into())
+            }
+            (_, Some(number)) => check::port(number).map(Some),
+        }
+    }
+}
+
+fn policy(field: &str, written: &Option<Text<'_>>, check: &mut Check<'_>) -> Policy {
+    match text(written) {
+        None | Some("Cluster") => Policy::Cluster,
+        Some("Local") => Policy::Local,
+        Some(other) => {
+            check.skip(field, check::unknown(other, "Cluster or Local"));
+            Policy::Cluster
+        }
+    }
+}
