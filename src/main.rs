@@ -5,6 +5,7 @@ mod http;
 mod inbox;
 mod interfaces;
 mod logging;
+mod source;
 mod sysctl;
 
 fn main() {}

@@ -1,0 +1,91 @@
+//! Finds the API server and the credentials for it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use http::header::{HeaderValue, USER_AGENT};
+use http::uri::{Scheme, Uri};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+
+use super::failure::causes;
+
+/// Covers DNS and TLS too. The kernel repeats a SYN after 1, 3 and 7 seconds and then not until
+/// 15, so a longer wait would be late to notice that the server is back.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+
+pub(super) async fn configure(
+    kubeconfig: Option<&Path>,
+    master: Option<&Uri>,
+) -> anyhow::Result<Config> {
+    let mut config = match (kubeconfig, master) {
+        (Some(path), _) => from_file(path, master).await?,
+        (None, Some(master)) => {
+            // The pod's token is never sent in the clear.
+            let secure = master.scheme() == Some(&Scheme::HTTPS);
+            let mut config = (Config::incluster().ok().filter(|_| secure))
+                .unwrap_or_else(|| Config::new(master.clone()));
+            config.cluster_url = master.clone();
+            config
+        }
+        (None, None) => Config::incluster().map_err(|error| {
+            anyhow!(
+                "there is no cluster to watch: this is not a pod with a service account ({}); \
+                 pass --kubeconfig FILE, or -f PATH to read manifests instead",
+                causes(&error)
+            )
+        })?,
+    };
+    let url = &config.cluster_url;
+    if !matches!(url.scheme_str(), Some("https" | "http")) {
+        return Err(anyhow!("the API server's address {url} is not a URL; use https://HOST:PORT"));
+    }
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    // Its retries would hide an outage from the log and from our own backoff.
+    config.default_retry = false;
+    let agent = HeaderValue::from_static(concat!("sluice/", env!("CARGO_PKG_VERSION")));
+    config.headers.push((USER_AGENT, agent));
+    Ok(config)
+}
+
+async fn from_file(path: &Path, master: Option<&Uri>) -> anyhow::Result<Config> {
+    let unusable = |error: kube::config::KubeconfigError| {
+        // A parse error goes on to quote the file, which holds secrets.
+        let cause = error.to_string();
+        anyhow!(
+            "cannot use the kubeconfig {}: {}; pass --kubeconfig a file that works with kubectl",
+            path.display(),
+            cause.lines().next().unwrap_or_default()
+        )
+    };
+    let mut file = Kubeconfig::read_from(path).map_err(unusable)?;
+    let mut names_proxy = false;
+    for cluster in file.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
+        names_proxy |= cluster.proxy_url.as_ref().is_some_and(|url| !url.is_empty());
+        if let Some(master) = master {
+            cluster.server = Some(master.to_string());
+        }
+    }
+    let options = KubeConfigOptions::default();
+    let mut config = Config::from_custom_kubeconfig(file, &options).await.map_err(unusable)?;
+    // kubeadm copies the host's proxy variables into the pod, with the server in NO_PROXY.
+    if !names_proxy && config.proxy_url.take().is_some() {
+        tracing::info!("the proxy in the environment is not used for the API server");
+    }
+    Ok(config)
+}
+
+pub(super) fn client(config: Config) -> anyhow::Result<Client> {
+    let server = config.cluster_url.clone();
+    if config.proxy_url.is_some() {
+        return Err(anyhow!("cannot reach {server} by a proxy; remove the kubeconfig's proxy-url"));
+    }
+    Client::try_from(config).map_err(|error| {
+        anyhow!(
+            "cannot set up a client for {server}: {}; check the certificates, key and token that \
+             the kubeconfig or the service account supplies",
+            causes(&error)
+        )
+    })
+}

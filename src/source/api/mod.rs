@@ -1,0 +1,64 @@
+//! Objects from an API server: a list and then a watch of each kind, all kinds at once.
+//!
+//! kube makes the connection and supplies credentials. Its watcher is not used, because that
+//! builds whole objects, fails a list over one bad item, and can wait for ever on a silent server.
+
+mod backoff;
+mod connect;
+mod failure;
+mod reflector;
+mod request;
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use sluice_model::Kind;
+use tokio::task::JoinSet;
+
+use self::reflector::{Reflector, Timing};
+use crate::inbox::Inbox;
+
+pub(crate) struct ApiSource {
+    client: kube::Client,
+    /// The server's URL, for messages.
+    server: Arc<str>,
+    node_name: Arc<str>,
+    timing: Timing,
+}
+
+impl ApiSource {
+    pub(super) async fn connect(
+        kubeconfig: Option<&Path>,
+        master: Option<&http::Uri>,
+        node_name: &str,
+    ) -> anyhow::Result<Self> {
+        let config = connect::configure(kubeconfig, master).await?;
+        let server = config.cluster_url.to_string().into();
+        let client = connect::client(config)?;
+        Ok(Self { client, server, node_name: node_name.into(), timing: Timing::DEFAULT })
+    }
+
+    pub(super) fn client(&self) -> kube::Client {
+        self.client.clone()
+    }
+
+    pub(super) async fn read_once(self, inbox: &Arc<Inbox>) -> anyhow::Result<()> {
+        let lists = Kind::ALL.map(|kind| tokio::spawn(Reflector::new(&self, kind, inbox).once()));
+        // In order, so that the same fault always gives the same message.
+        for list in lists.map(tokio_util::task::AbortOnDropHandle::new) {
+            list.await??;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn follow(self, inbox: Arc<Inbox>) -> anyhow::Result<Infallible> {
+        let mut tasks = JoinSet::new();
+        for kind in Kind::ALL {
+            tasks.spawn(Reflector::new(&self, kind, &inbox).run());
+        }
+        let ended = tasks.join_next().await.context("nothing is watched")?;
+        ended.context("a watch has crashed")
+    }
+}

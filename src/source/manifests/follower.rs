@@ -1,0 +1,169 @@
+//! Follows edits to the manifests, and never applies a file that is half-written.
+//!
+//! A file that is open for writing is left alone. One that seemed closed is read, and the result
+//! is held back for a moment: if a write shows up meanwhile, the result is thrown away.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use sluice_model::Update;
+use tracing::{debug, error, info};
+
+use super::catalog::Catalog;
+use super::inputs::{Origin, Scan, Stamp};
+use super::notices::Notices;
+use super::{ManifestSource, parse};
+use crate::inbox::Inbox;
+
+/// The kernel reports a write only after it has taken effect, and an editor that saves by moving
+/// the old file away leaves none for an instant. Both are over well within this.
+const SETTLE: Duration = Duration::from_millis(20);
+/// inotify misses edits on network file systems, and swaps of links far up a path.
+const RESCAN: Duration = Duration::from_secs(5);
+
+pub(super) struct Follower {
+    source: ManifestSource,
+    inbox: Arc<Inbox>,
+    notices: Notices,
+    catalog: Catalog,
+    /// Each file as it was last read, well or not; `None` if it has been written to since.
+    known: BTreeMap<Origin, Option<Stamp>>,
+    /// The files whose last version could not be read.
+    broken: BTreeSet<Origin>,
+    /// The flags whose path is missing, and has been reported.
+    missing: BTreeSet<usize>,
+    /// Until all files have been read once, nothing is published and any fault is fatal.
+    started: bool,
+}
+
+type Reading = (Origin, Stamp, anyhow::Result<Vec<Update>>);
+
+impl Follower {
+    /// Reads everything, and fails if any of it is broken.
+    pub(super) fn start(source: ManifestSource, inbox: Arc<Inbox>) -> anyhow::Result<Self> {
+        let mut notices = Notices::new()?;
+        notices.watch(&source.inputs.scan().places);
+        let mut catalog = Catalog::default();
+        for origin in source.inputs.streams() {
+            catalog.replace(&origin, parse::read(&origin.path, &source.node_name)?);
+        }
+        let (known, broken, missing) = Default::default();
+        let mut follower =
+            Self { source, inbox, notices, catalog, known, broken, missing, started: false };
+        follower.refresh()?;
+        while !follower.started {
+            follower.wait()?;
+            follower.refresh()?;
+        }
+        Ok(follower)
+    }
+
+    /// Returns when something may have changed.
+    pub(super) fn wait(&mut self) -> anyhow::Result<()> {
+        self.notices.wait(RESCAN)
+    }
+
+    /// Reads the files that have changed, and publishes the outcome as one edit.
+    pub(super) fn refresh(&mut self) -> anyhow::Result<()> {
+        self.notices.drain()?;
+        let mut scan = self.source.inputs.scan();
+        self.notices.watch(&scan.places);
+        if !self.started
+            && let Some((_, error)) = scan.failures.pop_first()
+        {
+            return Err(error);
+        }
+        let readings = self.read_changed(&scan);
+        let gone: Vec<_> = self.known.keys().filter(|it| is_gone(it, &scan)).cloned().collect();
+        let newly_missing = scan.failures.keys().any(|flag| !self.missing.contains(flag));
+        self.missing.retain(|flag| scan.failures.contains_key(flag));
+        if self.started && readings.is_empty() && gone.is_empty() && !newly_missing {
+            return Ok(());
+        }
+
+        thread::sleep(SETTLE);
+        let later = self.source.inputs.scan();
+        self.notices.drain()?;
+        // If a ConfigMap was swapped during the reading, some files may be old and some new.
+        let swapped = |(origin, stamp): (&Origin, &Stamp)| {
+            later.files.get(origin).is_some_and(|now| now.real_path != stamp.real_path)
+        };
+        if scan.files.len() > 1 && scan.files.iter().any(swapped) {
+            return Ok(());
+        }
+        for reading in readings {
+            self.accept(reading, &later)?;
+        }
+        for origin in gone.iter().filter(|origin| is_gone(origin, &later)) {
+            debug!("{} is gone", origin.path.display());
+            self.known.remove(origin);
+            self.broken.remove(origin);
+            self.catalog.replace(origin, Vec::new());
+        }
+        for (flag, error) in &later.failures {
+            if scan.failures.contains_key(flag) && self.missing.insert(*flag) {
+                error!("{error:#}. Its last good objects stay in force");
+            }
+        }
+        self.started |= scan.files.keys().all(|origin| self.known.contains_key(origin));
+        if self.started {
+            self.catalog.publish(&self.inbox);
+        }
+        Ok(())
+    }
+
+    fn read_changed(&mut self, scan: &Scan) -> Vec<Reading> {
+        let written = self.notices.take_written();
+        let mut readings = Vec::new();
+        for (origin, stamp) in &scan.files {
+            if let Some(known) = self.known.get_mut(origin) {
+                // Two writes within one tick of the file system's clock leave the same stamp.
+                known.take_if(|_| written.contains(&stamp.real_path));
+                if known.as_ref() == Some(stamp) {
+                    continue;
+                }
+            }
+            if self.notices.is_open(&stamp.real_path) {
+                debug!("waiting for {} to be closed", origin.path.display());
+            } else {
+                let objects = parse::read(&origin.path, &self.source.node_name);
+                readings.push((origin.clone(), stamp.clone(), objects));
+            }
+        }
+        readings
+    }
+
+    fn accept(&mut self, (origin, stamp, objects): Reading, later: &Scan) -> anyhow::Result<()> {
+        let disturbed = later.files.get(&origin).is_none_or(|now| {
+            now.is_rewrite_of(&stamp) || self.notices.was_written(&now.real_path)
+        });
+        if disturbed || self.notices.was_written(&stamp.real_path) {
+            return Ok(());
+        }
+        let path = origin.path.display();
+        match objects {
+            Ok(objects) => {
+                debug!(objects = objects.len(), "read {path}");
+                if self.broken.remove(&origin) {
+                    info!("{path} can be read again");
+                }
+                self.catalog.replace(&origin, objects);
+            }
+            Err(error) if self.started => {
+                error!("{error:#}. The file's last good objects stay in force");
+                self.broken.insert(origin.clone());
+            }
+            Err(error) => return Err(error),
+        }
+        self.known.insert(origin, Some(stamp));
+        Ok(())
+    }
+}
+
+/// A file that has left its folder takes its objects along. A path given to `-f` that cannot be
+/// found is a fault instead, and keeps them.
+fn is_gone(origin: &Origin, scan: &Scan) -> bool {
+    !scan.files.contains_key(origin) && !scan.failures.contains_key(&origin.flag)
+}

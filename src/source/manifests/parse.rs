@@ -1,0 +1,250 @@
+//! From one manifest to the objects in it.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::anyhow;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use sluice_model::{Content, Kind, Update, decode_object};
+
+use super::inputs::{STDIN, unreadable};
+use super::yaml;
+
+const MAX_FILE_BYTES: u64 = 1 << 30;
+const MAX_LIST_DEPTH: usize = 8;
+
+/// What is wrong with a manifest, and where.
+#[derive(Debug)]
+pub(super) struct Broken {
+    pub(super) line: usize,
+    pub(super) cause: String,
+}
+
+/// The objects in a file, in its order. One that is unreadable fails the whole file.
+pub(super) fn read(path: &Path, node_name: &str) -> anyhow::Result<Vec<Update>> {
+    let is_stdin = path == Path::new(STDIN);
+    let bytes = if is_stdin { read_limited(io::stdin().lock(), 0) } else { read_file(path) };
+    let name = if is_stdin { Path::new("standard input") } else { path };
+    match bytes {
+        Ok(Some(bytes)) => parse(&bytes, node_name)
+            .map_err(|Broken { line, cause }| anyhow!("{}:{line}: {cause}", name.display())),
+        Ok(None) => Err(anyhow!("{} is over the limit of 1 GiB; split it", name.display())),
+        Err(error) => Err(unreadable(name, &error)),
+    }
+}
+
+fn read_file(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let file = File::open(path)?;
+    match file.metadata()?.len() {
+        size if size > MAX_FILE_BYTES => Ok(None),
+        size => read_limited(file, size as usize),
+    }
+}
+
+fn read_limited(input: impl Read, expected: usize) -> io::Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::with_capacity(expected);
+    let size = input.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok((size as u64 <= MAX_FILE_BYTES).then_some(bytes))
+}
+
+pub(super) fn parse(bytes: &[u8], node_name: &str) -> Result<Vec<Update>, Broken> {
+    let text = to_text(bytes)?;
+    let text = text.trim_start_matches('\u{feff}');
+    let mut objects = Objects { node_name, found: Vec::new() };
+
+    // JSON is read directly, which is much faster. What only starts like it may still be YAML.
+    let mut json_error = None;
+    if text.trim_start().starts_with(['{', '[']) {
+        let documents = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
+        match documents.collect::<Result<Vec<_>, _>>() {
+            Ok(documents) => {
+                objects.add_each(text, 1, &documents, None, 0)?;
+                return Ok(objects.found);
+            }
+            Err(error) => json_error = Some(error),
+        }
+    }
+    let mut documents = yaml::Documents::new(text);
+    loop {
+        match documents.next() {
+            Ok(Some((json, line))) => objects.add(json, line, None, 0)?,
+            Ok(None) => return Ok(objects.found),
+            Err(broken) => {
+                // The parser that came further knows better what the file was meant to be.
+                return Err(match json_error.filter(|error| error.line() >= broken.line) {
+                    Some(error) => invalid_json(&error, 1),
+                    None => broken,
+                });
+            }
+        }
+    }
+}
+
+/// UTF-16 is what a redirection in Windows PowerShell writes.
+fn to_text(bytes: &[u8]) -> Result<Cow<'_, str>, Broken> {
+    let broken = |valid: &[u8]| Broken {
+        line: 1 + count_lines(valid),
+        cause: "this is not text in UTF-8; save the file in that encoding".into(),
+    };
+    let unit = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            let text = str::from_utf8(bytes).map_err(|it| broken(&bytes[..it.valid_up_to()]))?;
+            // A YAML parser may take a NUL for the end, and lose the rest in silence.
+            return text.find('\0').map_or(Ok(text.into()), |nul| Err(broken(&bytes[..nul])));
+        }
+    };
+    let (units, odd) = bytes.as_chunks::<2>();
+    let mut text = String::with_capacity(units.len());
+    for character in char::decode_utf16(units.iter().copied().map(unit)) {
+        let character = character.ok().filter(|&character| character != '\0');
+        text.push(character.ok_or_else(|| broken(text.as_bytes()))?);
+    }
+    if odd.is_empty() { Ok(text.into()) } else { Err(broken(text.as_bytes())) }
+}
+
+fn count_lines(bytes: &[u8]) -> usize {
+    bytes.iter().filter(|&&byte| byte == b'\n').count()
+}
+
+fn invalid_json(error: &serde_json::Error, first_line: usize) -> Broken {
+    let message = error.to_string();
+    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    let line = first_line + error.line().saturating_sub(1);
+    Broken { line, cause: format!("{cause}; correct the manifest there") }
+}
+
+/// What says how to read the rest of a document.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Header<'a> {
+    api_version: Option<String>,
+    kind: Option<String>,
+    #[serde(borrow)]
+    items: Option<&'a RawValue>,
+}
+
+/// The kind that sluice knows by this name, and the one version of it that it reads.
+fn known_kind(name: &str) -> Option<(Kind, &'static str)> {
+    match name {
+        "Service" => Some((Kind::Service, "v1")),
+        "EndpointSlice" => Some((Kind::EndpointSlice, "discovery.k8s.io/v1")),
+        "Node" => Some((Kind::Node, "v1")),
+        "ServiceCIDR" => Some((Kind::ServiceCidr, "networking.k8s.io/v1")),
+        _ => None,
+    }
+}
+
+fn group(api_version: &str) -> &str {
+    api_version.split_once('/').map_or("", |(group, _)| group)
+}
+
+struct Objects<'a> {
+    node_name: &'a str,
+    found: Vec<Update>,
+}
+
+impl Objects<'_> {
+    /// Adds a document or an item of `list`. It starts on `line`, and keeps the file's line ends.
+    fn add(
+        &mut self,
+        json: &str,
+        line: usize,
+        list: Option<&Header<'_>>,
+        depth: usize,
+    ) -> Result<(), Broken> {
+        let broken = |cause: &str| Err(Broken { line, cause: cause.to_owned() });
+        match json.trim_start().as_bytes() {
+            b"null" => return Ok(()),
+            [b'[', ..] => return self.add_list(json, line, list, depth),
+            [b'{', ..] => {}
+            _ => return broken("this is not a Kubernetes object; it needs apiVersion and kind"),
+        }
+        let header: Header = serde_json::from_str(json).map_err(|it| invalid_json(&it, line))?;
+        // The API server leaves both out of the items of a typed list, such as a ServiceList.
+        let implied = list.and_then(|list| {
+            let kind = list.kind.as_deref()?.strip_suffix("List").filter(|it| !it.is_empty())?;
+            Some((kind, list.api_version.as_deref()))
+        });
+        let Some(name) = header.kind.as_deref().or(implied.map(|(kind, _)| kind)) else {
+            // kubectl writes a List's kind last, so this is also how a cut-off dump looks.
+            return broken("this object has no kind; add it, or check that the file is complete");
+        };
+        if let Some(listed) = name.strip_suffix("List") {
+            let Some(items) = header.items.map(RawValue::get).filter(|it| it.starts_with('['))
+            else {
+                let is_ours = listed.is_empty() || known_kind(listed).is_some();
+                return match header.items {
+                    Some(_) if is_ours => broken("items is not a list; make it one"),
+                    _ => Ok(()),
+                };
+            };
+            let line = line + count_lines(&json.as_bytes()[..offset(json, items)]);
+            return self.add_list(items, line, Some(&header), depth);
+        }
+
+        let Some((kind, wanted)) = known_kind(name) else { return Ok(()) };
+        match header.api_version.as_deref().or(implied.and_then(|(_, version)| version)) {
+            Some(version) if version == wanted => {}
+            // ServiceCIDR's beta is the same as v1; that of EndpointSlice is not.
+            Some("networking.k8s.io/v1beta1") if kind == Kind::ServiceCidr => {}
+            // Another group's kind of the same name, such as Knative's Service.
+            Some(version) if ![group(wanted), "", "core"].contains(&group(version)) => {
+                return Ok(());
+            }
+            _ => return broken(&format!("this {kind} needs \"apiVersion: {wanted}\"")),
+        }
+        let decoded = decode_object(kind, json.as_bytes(), self.node_name);
+        if let (Content::Unreadable, [problem, ..]) =
+            (&decoded.update.content, &*decoded.update.problems)
+        {
+            let line = line + decoded.fault_line.unwrap_or(1).saturating_sub(1);
+            return Err(Broken { line, cause: problem.to_string() });
+        }
+        self.found.push(decoded.update);
+        Ok(())
+    }
+
+    fn add_list(
+        &mut self,
+        json: &str,
+        line: usize,
+        list: Option<&Header<'_>>,
+        depth: usize,
+    ) -> Result<(), Broken> {
+        if depth == MAX_LIST_DEPTH {
+            let cause = format!("Lists are nested over {MAX_LIST_DEPTH} deep; flatten them");
+            return Err(Broken { line, cause });
+        }
+        let items: Vec<_> = serde_json::from_str(json).map_err(|it| invalid_json(&it, line))?;
+        self.add_each(json, line, &items, list, depth + 1)
+    }
+
+    /// Adds `items`, which are parts of `json`.
+    fn add_each(
+        &mut self,
+        json: &str,
+        mut line: usize,
+        items: &[&RawValue],
+        list: Option<&Header<'_>>,
+        depth: usize,
+    ) -> Result<(), Broken> {
+        let mut counted = 0;
+        for item in items {
+            let start = offset(json, item.get());
+            line += count_lines(&json.as_bytes()[counted..start]);
+            counted = start;
+            self.add(item.get(), line, list, depth)?;
+        }
+        Ok(())
+    }
+}
+
+/// Where `part`, which is borrowed from `whole`, starts in it.
+fn offset(whole: &str, part: &str) -> usize {
+    part.as_ptr().addr() - whole.as_ptr().addr()
+}
