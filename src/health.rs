@@ -106,14 +106,46 @@ impl Health {
                 Err(_) if reported => {}
                 Err(error) => {
                     reported = true;
-                    warn!(
-                        "cannot serve /healthz and /livez on {address}, and will keep trying: \
-                         {error}; stop what holds the port (kube-proxy?), or change \
-                         --healthz-bind-address"
-                    );
+                    warn!("--healthz-bind-address: {error}; retrying");
                 }
             }
             sleep(RETRY).await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use sluice_lab::Family::{V4, V6};
+    use sluice_lab::{Lab, wait_for_eq};
+    use tokio::runtime::Builder;
+    use tokio_util::sync::CancellationToken;
+
+    use super::*;
+
+    #[test]
+    fn healthz_opens_in_both_families_as_soon_as_it_can() {
+        let lab = Lab::new();
+        let node = &lab.nodes[0];
+        let status = |family, path| node.get(node.at(family, 10256), path).ok().map(|it| it.status);
+        let address = SocketAddr::new(V4.unspecified(), 10256);
+        let squatter = node.netns().run(|| TcpListener::bind(address)).unwrap();
+
+        let health = Health::new(Duration::from_secs(30), false, &Family::BOTH);
+        let serving = health.clone().serve(Some(address), watch::channel(BTreeSet::new()).1);
+        let stop = CancellationToken::new();
+        let serving = stop.clone().run_until_cancelled_owned(serving);
+        let _stop = stop.drop_guard();
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        node.netns().thread(move || runtime.block_on(serving));
+
+        wait_for_eq("/livez", || status(V6, "/livez"), Some(200));
+        drop(squatter);
+        wait_for_eq("/healthz", || status(V4, "/healthz"), Some(503));
+        health.synced();
+        assert_eq!(status(V4, "/healthz?verbose"), Some(200));
+        assert_eq!(status(V4, "/healthz/"), Some(404));
     }
 }

@@ -14,7 +14,7 @@ use ::http::{HeaderValue, StatusCode};
 use bytes::Bytes;
 use http_body_util::Full;
 
-pub(crate) use listener::{Listener, Server, wildcard};
+pub(crate) use listener::{ListenError, Listener, Server, wildcard};
 
 /// A request's head. Bodies are not read.
 pub(crate) type Request = ::http::request::Parts;

@@ -85,3 +85,42 @@ fn own_address(message: &AddressMessage) -> Option<IpAddr> {
     }
     address
 }
+
+#[cfg(test)]
+mod tests {
+    use sluice_lab::{Family, Lab, tool, wait_for_eq};
+    use tokio::runtime::Builder;
+    use tokio::time::timeout;
+
+    use super::*;
+
+    #[test]
+    fn follows_changes_even_when_notices_overflow() {
+        let lab = Lab::new();
+        let node = &lab.nodes[0];
+        let ip = |script: &str| {
+            let mut command = tool("ip");
+            command.args(["-batch", "-"]);
+            node.run(command, script).success();
+        };
+        // Nothing reads the notices between two calls of `block_on`.
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let mut addresses = node.netns().run(|| runtime.block_on(follow())).unwrap();
+        let first = addresses.borrow().clone();
+        assert!(Family::ALL.iter().all(|&family| first.contains(&node.ip(family))));
+        let mut added = || {
+            let change = async { timeout(PAUSE, addresses.changed()).await.is_ok() };
+            node.netns().run(|| runtime.block_on(change));
+            let addresses = addresses.borrow();
+            addresses.difference(&first).filter(|ip| ip.is_ipv4()).copied().collect::<Vec<_>>()
+        };
+
+        ip("address add 192.0.2.1 peer 192.0.2.2 dev lo");
+        wait_for_eq("the new addresses", &mut added, [IpAddr::from([192, 0, 2, 1])]);
+
+        let many: Vec<_> = (0..2000).map(|n| IpAddr::V4((0x0a01_0000 + n).into())).collect();
+        ip(&many.iter().map(|ip| format!("address add {ip} dev lo\n")).collect::<String>());
+        ip("address del 192.0.2.1 peer 192.0.2.2 dev lo");
+        wait_for_eq("the new addresses", &mut added, many);
+    }
+}

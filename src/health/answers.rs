@@ -121,3 +121,6 @@ fn service_answer(service: &Name, endpoints: u32, keeps_up: bool) -> Response {
 fn code(passes: bool) -> StatusCode {
     if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,9 +1,9 @@
 //! Keeps the listeners of the health ports in step with the checks and the node's addresses.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::{io, mem};
 
 use sluice_model::{Family, Name, PerFamily};
 use tokio::sync::watch;
@@ -14,11 +14,11 @@ use tracing::info;
 use super::answers::ServiceProbes;
 use super::checks::listen_addresses;
 use super::{Health, RETRY};
-use crate::http::{Listener, Server, wildcard};
+use crate::http::{ListenError, Listener, Server, wildcard};
 
 /// A Service whose health port does not answer for it.
 #[derive(Debug, thiserror::Error)]
-#[error("Service {service}: spec.healthCheckNodePort: cannot serve port {port}: {cause}")]
+#[error("Service {service}: spec.healthCheckNodePort {port}: {cause}")]
 pub(super) struct Failure {
     pub(super) service: Name,
     pub(super) port: u16,
@@ -27,9 +27,9 @@ pub(super) struct Failure {
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Cause {
-    #[error("listening on {0} failed: {1}; free the port on this node, and it opens by itself")]
-    Listen(SocketAddr, io::Error),
-    #[error("Service {0} has it; give each Service its own")]
+    #[error("{0}; retrying")]
+    Listen(ListenError),
+    #[error("Service {0} has this port already; give each Service its own")]
     Claimed(Name),
 }
 
@@ -137,7 +137,7 @@ impl<R: FnMut(Failure)> Ports<R> {
             let handler = ServiceProbes(self.health.clone());
             match self.server.listen_beside(&port.overlapping(ip), address, handler) {
                 Ok(listener) => drop(port.listeners.insert(ip, listener)),
-                Err(error) => result = result.and(Err(Cause::Listen(address, error))),
+                Err(error) => result = result.and(Err(Cause::Listen(error))),
             }
         }
 
@@ -169,3 +169,6 @@ impl Port {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -91,3 +91,6 @@ pub(super) async fn serve(
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

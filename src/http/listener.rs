@@ -34,6 +34,24 @@ pub(crate) fn wildcard(family: Family) -> IpAddr {
     }
 }
 
+/// An address that could not be bound.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {address}: {cause}{}", remedy(cause))]
+pub(crate) struct ListenError {
+    address: SocketAddr,
+    cause: io::Error,
+}
+
+fn remedy(error: &io::Error) -> &'static str {
+    match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EADDRINUSE) => "; stop the process that holds the port (`ss -tlnp` names it)",
+        Some(Errno::EADDRNOTAVAIL) => "; choose an address that this node has",
+        Some(Errno::EACCES) => "; choose a port above 1023, or grant CAP_NET_BIND_SERVICE",
+        Some(Errno::EMFILE | Errno::ENFILE) => "; raise the limit on open files",
+        _ => "",
+    }
+}
+
 /// Opens ports. They share one cap on connections, as do those of its clones.
 #[derive(Clone)]
 pub(crate) struct Server {
@@ -55,7 +73,7 @@ impl Server {
         &self,
         address: SocketAddr,
         handler: impl Handler,
-    ) -> io::Result<Listener> {
+    ) -> Result<Listener, ListenError> {
         self.listen_beside(&[], address, handler)
     }
 
@@ -66,15 +84,15 @@ impl Server {
         others: &[&Listener],
         address: SocketAddr,
         handler: impl Handler,
-    ) -> io::Result<Listener> {
+    ) -> Result<Listener, ListenError> {
         // `SO_REUSEPORT` is on only for this moment. Left on, it would let another process take a
         // share of the probes unnoticed.
         let share = |on| {
             others.iter().try_for_each(|other| SockRef::from(&*other.socket).set_reuse_port(on))
         };
         let socket = share(true).and_then(|()| bind(address, !others.is_empty()));
-        share(false)?;
-        let socket = Arc::new(socket?);
+        let socket = share(false).and(socket).map_err(|cause| ListenError { address, cause })?;
+        let socket = Arc::new(socket);
         debug!(%address, "listening");
         let closing = CancellationToken::new();
         let task = tokio::spawn(self.clone().accept(socket.clone(), handler, closing.clone()));
@@ -104,8 +122,10 @@ impl Server {
         let errno = error.raw_os_error().map(Errno::from_raw);
         let out_of_files = matches!(errno, Some(Errno::EMFILE | Errno::ENFILE));
         if self.may_warn() {
-            let remedy = if out_of_files { "; raise the limit on open files" } else { "" };
-            warn!("cannot accept an HTTP connection, and will keep trying: {error}{remedy}");
+            warn!(
+                "cannot accept an HTTP connection, and will keep trying: {error}{}",
+                remedy(error)
+            );
         }
         // The pause comes first, so that the connection accepted last gets its answer.
         sleep(ACCEPT_PAUSE).await;
