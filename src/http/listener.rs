@@ -130,7 +130,7 @@ impl Server {
         // The pause comes first, so that the connection accepted last gets its answer.
         sleep(ACCEPT_PAUSE).await;
         if out_of_files {
-            self.pool.evict();
+            self.pool.evict_half();
             sleep(ACCEPT_PAUSE).await;
         }
     }

@@ -65,8 +65,16 @@ impl Pool {
         }
     }
 
+    /// Frees descriptors quickly enough to get through a backlog of idle clients.
+    pub(super) fn evict_half(&self) {
+        let open = self.queue.lock().evictions.len();
+        for _ in 0..open.div_ceil(2) {
+            self.evict();
+        }
+    }
+
     /// Tells the connection that will be missed least to close, if there is one.
-    pub(super) fn evict(&self) -> bool {
+    fn evict(&self) -> bool {
         let first = self.queue.lock().evictions.pop_first();
         first.map(|(_, eviction)| eviction.cancel()).is_some()
     }

@@ -135,6 +135,19 @@ async fn the_longest_idle_connection_makes_room() {
 }
 
 #[tokio::test]
+async fn a_lack_of_descriptors_closes_the_older_half() {
+    let port = Port::new(9, PATIENT);
+    let older = [port.connect("").await, port.connect("").await];
+    let mut newest = port.connect("").await;
+    port.pool.evict_half();
+    for mut client in older {
+        client.expect_close().await;
+    }
+    newest.send(GET).await;
+    newest.expect_answer().await;
+}
+
+#[tokio::test]
 async fn more_arrivals_at_once_than_seats_all_get_in() {
     let port = Port::new(2, PATIENT);
     let clients = futures_util::future::join_all((0..20).map(|_| port.connect(GET))).await;
