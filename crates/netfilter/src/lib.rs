@@ -1,1 +1,27 @@
-//! nftables and conntrack over netlink.
+//! nftables over netlink. Blocking, and ignorant of Kubernetes.
+
+mod error;
+pub mod nft;
+mod socket;
+mod wire;
+
+pub use error::Error;
+
+/// An address family, as netfilter numbers it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Family {
+    /// IPv4.
+    Ip = 2,
+    /// IPv6.
+    Ip6 = 10,
+}
+
+/// The name that `nft` uses.
+impl std::fmt::Display for Family {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Ip => "ip",
+            Self::Ip6 => "ip6",
+        })
+    }
+}

@@ -1,0 +1,247 @@
+//! The instructions of the kernel's virtual machine, of which a rule is a list.
+
+use std::time::Duration;
+
+use super::objects::{Bytes, DATA_VALUE, LIST_ITEM, Name, Verdict};
+use crate::Family;
+use crate::wire::Writer;
+
+/// One of the sixteen 4-byte registers. Longer values run on into the following ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Register(pub u32);
+
+impl Register {
+    /// Every fourth register also has an older number. That is the one the kernel reports, so it
+    /// is the one we send.
+    fn number(self) -> u32 {
+        if self.0.is_multiple_of(4) { 1 + self.0 / 4 } else { 8 + self.0 }
+    }
+}
+
+/// Something that can be loaded into a register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// Bytes of the IP header.
+    NetworkHeader {
+        /// The first.
+        offset: u32,
+        /// How many.
+        length: u32,
+    },
+    /// The destination port.
+    DestinationPort,
+    /// The transport protocol.
+    Protocol,
+    /// The packet's mark.
+    Mark,
+    /// The packet's priority.
+    Priority,
+    /// The name of the interface that it came in by.
+    InputInterface,
+    /// The connection's status bits.
+    ConnectionStatus,
+    /// The connection's transport protocol.
+    ConnectionProtocol,
+    /// The address that the client connected to.
+    OriginalDestination(Family),
+    /// The port that the client connected to.
+    OriginalPort,
+    /// The routing table's type for the source address.
+    SourceType,
+    /// The routing table's type for the destination address.
+    DestinationType,
+    /// A random number below this one.
+    Random(u32),
+}
+
+/// The sense of a test.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compare {
+    /// Equal, or in the set.
+    Is = 0,
+    /// Unequal, or not in the set.
+    IsNot = 1,
+}
+
+/// What a rule does to a dynamic map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SetUpdate {
+    /// Adds the element with this timeout. One that exists gets the timeout and keeps its value.
+    Refresh(Duration),
+    /// Removes it.
+    Delete,
+}
+
+/// One instruction. A test or look-up that fails ends its rule.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each variant's text explains its fields")]
+pub enum Expression {
+    /// Fills a register.
+    Load(Source, Register),
+    /// Fills a register with a constant.
+    Constant(Bytes, Register),
+    /// Replaces a register's content by `(content & mask) ^ xor`.
+    Bitwise { register: Register, mask: Bytes, xor: Bytes },
+    /// Compares a register with a constant.
+    Compare(Register, Compare, Bytes),
+    /// Tests whether a key is in a set.
+    Member(Register, Compare, Name),
+    /// Looks `key` up in `map`, and puts the value `into` a register.
+    Lookup { key: Register, map: Name, into: Register },
+    /// Looks a key up in a map of verdicts, and follows the verdict.
+    Dispatch(Register, Name),
+    /// Computes `jhash(length bytes at from, seed) * modulus / 2^32 + offset`.
+    Hash { from: Register, length: u32, seed: u32, modulus: u32, offset: u32, into: Register },
+    /// Changes the element for `key` in a dynamic map.
+    Update { map: Name, update: SetUpdate, key: Register, value: Register },
+    /// Sets the packet's mark.
+    SetMark(Register),
+    /// Sets the packet's priority.
+    SetPriority(Register),
+    /// Translates the connection's destination.
+    Dnat { family: Family, address: Register, port: Register },
+    /// Translates the connection's source to the outgoing interface's address and a random port.
+    Masquerade,
+    /// Drops the packet and answers "port unreachable".
+    Reject(Family),
+    /// Ends the rule with a verdict.
+    Verdict(Verdict),
+}
+
+const VERDICT_REGISTER: u32 = 0;
+const META_PRIORITY: u32 = 2;
+const META_MARK: u32 = 3;
+
+impl Expression {
+    pub(super) fn encode(&self, out: &mut Writer) {
+        let value = |out: &mut Writer, kind, bytes: &Bytes| {
+            out.nest(kind, |out| out.raw(DATA_VALUE, bytes))
+        };
+        match self {
+            Self::Load(source, into) => source.encode(into.number(), out),
+            Self::Constant(bytes, into) => {
+                instruction(out, "immediate", &[(1, into.number())], |out| value(out, 2, bytes));
+            }
+            Self::Bitwise { register, mask, xor } => {
+                let numbers =
+                    [(1, register.number()), (2, register.number()), (3, mask.len() as u32)];
+                instruction(out, "bitwise", &numbers, |out| {
+                    value(out, 4, mask);
+                    value(out, 5, xor);
+                });
+            }
+            Self::Compare(register, sense, bytes) => {
+                let numbers = [(1, register.number()), (2, *sense as u32)];
+                instruction(out, "cmp", &numbers, |out| value(out, 3, bytes));
+            }
+            Self::Member(key, sense, set) => lookup(out, set, *key, (5, *sense as u32)),
+            Self::Lookup { key, map, into } => lookup(out, map, *key, (3, into.number())),
+            Self::Dispatch(key, map) => lookup(out, map, *key, (3, VERDICT_REGISTER)),
+            &Self::Hash { from, length, seed, modulus, offset, into } => {
+                let (from, into) = (from.number(), into.number());
+                plain(
+                    out,
+                    "hash",
+                    &[(1, from), (2, into), (3, length), (4, modulus), (5, seed), (6, offset)],
+                );
+            }
+            Self::Update { map, update, key, value } => {
+                let (operation, timeout) = match update {
+                    SetUpdate::Refresh(timeout) => (1, Some(timeout.as_millis() as u64)),
+                    SetUpdate::Delete => (2, None),
+                };
+                instruction(
+                    out,
+                    "dynset",
+                    &[(3, operation), (4, key.number()), (5, value.number())],
+                    |out| {
+                        out.text(1, map);
+                        if let Some(timeout) = timeout {
+                            out.raw(6, &timeout.to_be_bytes());
+                        }
+                    },
+                );
+            }
+            Self::SetMark(from) => plain(out, "meta", &[(2, META_MARK), (3, from.number())]),
+            Self::SetPriority(from) => {
+                plain(out, "meta", &[(2, META_PRIORITY), (3, from.number())])
+            }
+            Self::Dnat { family, address, port } => {
+                const DESTINATION: u32 = 1;
+                let (family, address, port) = (*family as u32, address.number(), port.number());
+                plain(out, "nat", &[(1, DESTINATION), (2, family), (3, address), (5, port)]);
+            }
+            Self::Masquerade => {
+                const FULLY_RANDOM: u32 = 0x10;
+                plain(out, "masq", &[(1, FULLY_RANDOM)]);
+            }
+            Self::Reject(family) => {
+                const ICMP_UNREACHABLE: u32 = 0;
+                let port_unreachable = if *family == Family::Ip { 3 } else { 4 };
+                instruction(out, "reject", &[(1, ICMP_UNREACHABLE)], |out| {
+                    out.raw(2, &[port_unreachable])
+                });
+            }
+            Self::Verdict(verdict) => {
+                instruction(out, "immediate", &[(1, VERDICT_REGISTER)], |out| {
+                    out.nest(2, |out| verdict.encode(out));
+                })
+            }
+        }
+    }
+}
+
+impl Source {
+    fn encode(self, into: u32, out: &mut Writer) {
+        let payload = |out, base, offset, length| {
+            plain(out, "payload", &[(1, into), (2, base), (3, offset), (4, length)])
+        };
+        let meta = |out, key| plain(out, "meta", &[(1, into), (2, key)]);
+        let connection = |out, key| plain(out, "ct", &[(1, into), (2, key)]);
+        let original =
+            |out, key| instruction(out, "ct", &[(1, into), (2, key)], |out| out.raw(3, &[0]));
+        let address_type = |out, flags| plain(out, "fib", &[(1, into), (2, 3), (3, flags)]);
+        match self {
+            Self::NetworkHeader { offset, length } => payload(out, 1, offset, length),
+            Self::DestinationPort => payload(out, 2, 2, 2),
+            Self::Protocol => meta(out, 16),
+            Self::Mark => meta(out, META_MARK),
+            Self::Priority => meta(out, META_PRIORITY),
+            Self::InputInterface => meta(out, 6),
+            Self::ConnectionStatus => connection(out, 2),
+            Self::ConnectionProtocol => connection(out, 10),
+            Self::OriginalDestination(Family::Ip) => original(out, 20),
+            Self::OriginalDestination(Family::Ip6) => original(out, 22),
+            Self::OriginalPort => original(out, 12),
+            Self::SourceType => address_type(out, 1),
+            Self::DestinationType => address_type(out, 2),
+            Self::Random(modulus) => {
+                plain(out, "numgen", &[(1, into), (2, modulus), (3, 1), (4, 0)])
+            }
+        }
+    }
+}
+
+fn lookup(out: &mut Writer, set: &str, key: Register, more: (u16, u32)) {
+    instruction(out, "lookup", &[(2, key.number()), more], |out| out.text(1, set));
+}
+
+fn plain(out: &mut Writer, name: &str, numbers: &[(u16, u32)]) {
+    instruction(out, name, numbers, |_| {});
+}
+
+/// `numbers` pairs values with the attributes in the kernel's `enum nft_<name>_attributes`.
+fn instruction(
+    out: &mut Writer,
+    name: &str,
+    numbers: &[(u16, u32)],
+    rest: impl FnOnce(&mut Writer),
+) {
+    out.nest(LIST_ITEM, |out| {
+        out.text(1, name);
+        out.nest(2, |out| {
+            numbers.iter().for_each(|&(kind, value)| out.number(kind, value));
+            rest(out);
+        });
+    });
+}

@@ -1,0 +1,91 @@
+//! nftables: atomic batches of changes, and reading a table back.
+//!
+//! Only what sluice uses is bound. Attribute numbers are those of `linux/netfilter/nf_tables.h`.
+
+mod batch;
+mod expression;
+mod objects;
+mod read;
+
+pub use batch::{Batch, Operation};
+pub use expression::{Compare, Expression, Register, SetUpdate, Source};
+pub use objects::{Bytes, Element, Hook, HookPoint, Name, Set, SetData, Table, Value, Verdict};
+pub use read::{FoundChain, FoundSet, FoundTable};
+
+use crate::Error;
+use crate::socket::Socket;
+use crate::wire::Header;
+
+/// `NFNL_SUBSYS_NFTABLES`.
+const SUBSYSTEM: u16 = 10;
+
+/// A commit holds a lock that the CNI and the kubelet also need. This many bytes are about 9,000
+/// elements, or under 100 ms.
+const LARGEST_BATCH: usize = 512 * 1024;
+
+/// `NFT_MSG_*`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Request {
+    NewTable = 0,
+    GetTable = 1,
+    DeleteTable = 2,
+    NewChain = 3,
+    GetChain = 4,
+    DeleteChain = 5,
+    NewRule = 6,
+    GetRule = 7,
+    DeleteRule = 8,
+    NewSet = 9,
+    GetSet = 10,
+    DeleteSet = 11,
+    NewElement = 12,
+    GetElement = 13,
+    DeleteElement = 14,
+}
+
+impl Request {
+    fn header(self, table: Table) -> Header {
+        Header {
+            kind: SUBSYSTEM << 8 | self as u16,
+            family: table.family as u8,
+            ..Header::default()
+        }
+    }
+}
+
+/// A connection to nftables in the network namespace of the thread that opened it.
+#[derive(Debug)]
+pub struct Connection {
+    socket: Socket,
+    batch_limit: usize,
+}
+
+impl Connection {
+    /// Opens a socket. Whether the caller may use it shows at the first request.
+    pub fn open() -> Result<Self, Error> {
+        let socket = Socket::open()?;
+        let batch_limit = socket.grow_send_buffer(LARGEST_BATCH)?;
+        Ok(Self { socket, batch_limit })
+    }
+
+    /// An empty batch that takes no more than this connection can send at once.
+    pub fn batch(&self) -> Batch {
+        Batch::new(self.batch_limit)
+    }
+
+    /// Applies all of `batch` at one instant, or none of it, and leaves it empty.
+    pub fn commit(&mut self, batch: &mut Batch) -> Result<(), Error> {
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let result = match self.socket.transact(batch.seal()) {
+            Ok(None) => Ok(()),
+            Ok(Some((sequence, errno))) => {
+                Err(Error::Refused { request: batch.describe(sequence), errno })
+            }
+            Err(error) => Err(error),
+        };
+        batch.clear();
+        result
+    }
+}

@@ -1,0 +1,180 @@
+//! Reading a table back.
+
+use std::collections::BTreeMap;
+
+use nix::errno::Errno;
+
+use super::batch::{
+    CHAIN_NAME, ELEMENTS, RULE_CHAIN, RULE_EXPRESSIONS, SET_NAME, TABLE, TABLE_FLAGS,
+};
+use super::{Connection, Element, Expression, Hook, Request, Set, Table};
+use crate::Error;
+use crate::socket::Dump;
+use crate::wire::{Attributes, Writer};
+
+/// How often a read is begun again because some table changed meanwhile.
+const ATTEMPTS: usize = 5;
+
+/// A table's chains, rules and sets as the kernel has them, without the elements.
+#[derive(Clone, Debug, Default)]
+pub struct FoundTable {
+    /// Its chains are not called.
+    pub dormant: bool,
+    /// Its chains, by name.
+    pub chains: BTreeMap<String, FoundChain>,
+    /// Its named sets, by name.
+    pub sets: BTreeMap<String, FoundSet>,
+}
+
+/// A chain in the kernel. It is kept as the kernel sent it, and can only be compared.
+#[derive(Clone, Debug)]
+pub struct FoundChain {
+    attributes: Vec<u8>,
+    rules: Vec<Vec<u8>>,
+}
+
+/// A set in the kernel.
+#[derive(Clone, Debug)]
+pub struct FoundSet {
+    attributes: Vec<u8>,
+}
+
+impl FoundChain {
+    /// Whether the kernel calls it.
+    pub fn is_hooked(&self) -> bool {
+        Attributes(&self.attributes).raw(4).is_some()
+    }
+
+    /// Whether it is called from just there, and lets through what no rule decides.
+    pub fn has_hook(&self, hook: Option<Hook>) -> bool {
+        hook.map_or(!self.is_hooked(), |hook| echoes(&self.attributes, |out| hook.encode(out)))
+    }
+
+    /// Whether it has exactly these rules.
+    pub fn has_rules(&self, rules: &[Vec<Expression>]) -> bool {
+        let same_rule = |(found, rule): (&Vec<u8>, &Vec<Expression>)| {
+            let mut sent = Writer::default();
+            rule.iter().for_each(|expression| expression.encode(&mut sent));
+            let found = Attributes(found);
+            found.iter().count() == rule.len()
+                && (found.iter().zip(Attributes(&sent.bytes).iter()))
+                    .all(|(found, sent)| Attributes(found.value()).echoes(Attributes(sent.value())))
+        };
+        self.rules.len() == rules.len() && self.rules.iter().zip(rules).all(same_rule)
+    }
+}
+
+impl FoundSet {
+    /// Whether it has the type and flags of `set`.
+    pub fn is_like(&self, set: &Set) -> bool {
+        echoes(&self.attributes, |out| set.encode_type(out))
+    }
+}
+
+fn echoes(found: &[u8], sent: impl FnOnce(&mut Writer)) -> bool {
+    let mut out = Writer::default();
+    sent(&mut out);
+    Attributes(found).echoes(Attributes(&out.bytes))
+}
+
+impl Connection {
+    /// Reads a table, if it exists.
+    ///
+    /// On a node where some program commits all the time, the result may lack an object or a rule.
+    pub fn read_table(&mut self, table: Table) -> Result<Option<FoundTable>, Error> {
+        let mut found = None;
+        for _ in 0..ATTEMPTS {
+            let dump;
+            (found, dump) = self.read_table_once(table)?;
+            if dump == Dump::Consistent {
+                break;
+            }
+        }
+        Ok(found)
+    }
+
+    /// Passes on each element of a set. While the kernel is resizing the set, some may be missed or
+    /// come twice.
+    pub fn read_elements(
+        &mut self,
+        table: Table,
+        set: &str,
+        mut each: impl FnMut(Element),
+    ) -> Result<(), Error> {
+        let filter = |out: &mut Writer| {
+            out.text(TABLE, table.name);
+            out.text(SET_NAME, set);
+        };
+        let request = format!("list the elements of set {set:?}");
+        self.socket.dump(&request, Request::GetElement.header(table), filter, |message| {
+            for item in message.attributes().nested(ELEMENTS).unwrap_or_default().iter() {
+                each(Element::decode(Attributes(item.value())).ok_or(Error::Malformed)?);
+            }
+            Ok(())
+        })?;
+        Ok(())
+    }
+
+    fn read_table_once(&mut self, table: Table) -> Result<(Option<FoundTable>, Dump), Error> {
+        const DORMANT: u32 = 0x1;
+        const SET_FLAGS: u16 = 3;
+        const ANONYMOUS_SET: u32 = 0x1;
+        const CHAIN_FLAGS: u16 = 10;
+        const ANONYMOUS_CHAIN: u32 = 0x4;
+        let has_flag = |object: Attributes<'_>, kind, flag| {
+            object.number(kind).is_some_and(|it| it & flag != 0)
+        };
+
+        let mut found = None;
+        let tables = self.list(table, Request::GetTable, |object| {
+            found = Some(FoundTable {
+                dormant: has_flag(object, TABLE_FLAGS, DORMANT),
+                ..FoundTable::default()
+            });
+        })?;
+        let Some(mut found) = found else { return Ok((None, tables)) };
+        // Anonymous chains and sets come and go with the rule that holds them.
+        let chains = self.list(table, Request::GetChain, |object| {
+            let name =
+                object.text(CHAIN_NAME).filter(|_| !has_flag(object, CHAIN_FLAGS, ANONYMOUS_CHAIN));
+            let chain = FoundChain { attributes: object.0.to_vec(), rules: Vec::new() };
+            found.chains.extend(name.map(|name| (name.to_owned(), chain)));
+        })?;
+        let sets = self.list(table, Request::GetSet, |object| {
+            let name =
+                object.text(SET_NAME).filter(|_| !has_flag(object, SET_FLAGS, ANONYMOUS_SET));
+            found.sets.extend(
+                name.map(|name| (name.to_owned(), FoundSet { attributes: object.0.to_vec() })),
+            );
+        })?;
+        let rules = self.list(table, Request::GetRule, |object| {
+            if let Some(chain) = object.text(RULE_CHAIN).and_then(|name| found.chains.get_mut(name))
+            {
+                chain.rules.push(object.raw(RULE_EXPRESSIONS).unwrap_or_default().to_vec());
+            }
+        })?;
+        let interrupted = [tables, chains, sets, rules].contains(&Dump::Interrupted);
+        Ok((Some(found), if interrupted { Dump::Interrupted } else { Dump::Consistent }))
+    }
+
+    /// Passes on the objects of one kind that belong to `table`.
+    fn list(
+        &mut self,
+        table: Table,
+        request: Request,
+        mut each: impl FnMut(Attributes<'_>),
+    ) -> Result<Dump, Error> {
+        let filter = |out: &mut Writer| out.text(TABLE, table.name);
+        // The kernel heeds the filter for some kinds only.
+        let dump = self.socket.dump("list nftables", request.header(table), filter, |message| {
+            if message.attributes().text(TABLE) == Some(table.name) {
+                each(message.attributes());
+            }
+            Ok(())
+        });
+        match dump {
+            Err(Error::Refused { errno: Errno::ENOENT, .. }) => Ok(Dump::Interrupted),
+            other => other,
+        }
+    }
+}
