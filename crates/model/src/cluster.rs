@@ -129,6 +129,8 @@ impl Cluster {
             }
             (Content::Absent, Kind::Service) => self.set_service(name, None),
             (Content::Present(Object::Slice(slice)), _) => {
+                // A slice without a Service causes no sync, so its times would only pile up.
+                let triggered = triggered.filter(|_| self.service(&slice.service).is_some());
                 self.pending.triggers.extend(triggered.map(|time| (slice.service.clone(), time)));
                 self.set_slice(name, Some(slice));
             }
@@ -211,13 +213,16 @@ impl Cluster {
         self.problems.values().flatten()
     }
 
+    fn service(&self, name: &Name) -> Option<&Service> {
+        self.services.get(name)?.service.as_deref()
+    }
+
     /// Whether storing `content` would change nothing.
     fn holds(&self, Key { kind, name }: &Key, content: &Content) -> bool {
-        let service = || self.services.get(name).and_then(|known| known.service.as_deref());
         let node = || self.node.as_ref().filter(|(ours, _)| ours == name).map(|(_, node)| node);
         match (content, kind) {
             (Content::Unreadable, _) => true,
-            (Content::Present(Object::Service(new)), _) => service() == Some(new),
+            (Content::Present(Object::Service(new)), _) => self.service(name) == Some(new),
             (Content::Present(Object::Slice(new)), _) => {
                 self.slices.get(name).is_some_and(|old| **old == *new)
             }
@@ -225,7 +230,7 @@ impl Cluster {
             (Content::Present(Object::ServiceCidr(new)), _) => {
                 self.service_cidrs.get(name) == Some(new)
             }
-            (Content::Absent, Kind::Service) => service().is_none(),
+            (Content::Absent, Kind::Service) => self.service(name).is_none(),
             (Content::Absent, Kind::EndpointSlice) => !self.slices.contains_key(name),
             (Content::Absent, Kind::Node) => node().is_none_or(|node| node.leaving),
             (Content::Absent, Kind::ServiceCidr) => !self.service_cidrs.contains_key(name),
@@ -283,3 +288,6 @@ impl Cluster {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

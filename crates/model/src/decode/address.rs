@@ -95,3 +95,6 @@ fn padded_v6(text: &str) -> Option<Ipv6Addr> {
 fn decimal(digits: &str) -> Option<u8> {
     if digits.starts_with('+') { None } else { digits.parse().ok() }
 }
+
+#[cfg(test)]
+mod tests;

@@ -199,3 +199,6 @@ fn value<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, &'a [u8]), Strea
         _ => Err(StreamError::Truncated),
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -111,3 +111,6 @@ fn decode<'a, T: Raw<'a>>(json: &'a [u8], node_name: &str) -> Decoded {
     let fault_line = (update.content == Content::Unreadable).then(|| error.line());
     Decoded { update, fault_line }
 }
+
+#[cfg(test)]
+mod tests;

@@ -142,3 +142,6 @@ impl<'a> Raw<'a> for RawServiceCidr<'a> {
         Ok(Some(Object::ServiceCidr(check.keep_each("spec.cidrs", written, address::range))))
     }
 }
+
+#[cfg(test)]
+mod tests;

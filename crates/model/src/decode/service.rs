@@ -329,3 +329,6 @@ fn policy(field: &str, written: &Option<Text<'_>>, check: &mut Check<'_>) -> Pol
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -224,3 +224,6 @@ impl ZoneHints {
         Ok(Some(index))
     }
 }
+
+#[cfg(test)]
+mod tests;

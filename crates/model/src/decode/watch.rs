@@ -121,3 +121,6 @@ fn progress(
     let version = metadata.and_then(|metadata| text(&metadata.resource_version));
     Ok(WatchEvent::Progress { update, resource_version: version.map(str::to_owned) })
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,154 @@
+use super::*;
+use crate::{Family, Reason};
+
+fn name(name: &str) -> Name {
+    Name::new("", name)
+}
+
+fn service(called: &str) -> Update {
+    Update::present(name(called), Object::Service(Service::default()))
+}
+
+fn slice(called: &str, service: &str) -> Update {
+    let (ports, endpoints, zone_hints) = Default::default();
+    let slice = Slice { service: name(service), family: Family::V4, ports, endpoints, zone_hints };
+    let triggered = Some(Timestamp::UNIX_EPOCH);
+    Update { triggered, ..Update::present(name(called), Object::Slice(slice)) }
+}
+
+fn node() -> Update {
+    Update::present(
+        name("node"),
+        Object::Node(Node { zone: Some("east".into()), ..Node::default() }),
+    )
+}
+
+fn service_cidr() -> Update {
+    Update::present(name("main"), Object::ServiceCidr(vec![IpNet::default()]))
+}
+
+fn unreadable(Update { key, .. }: Update) -> Update {
+    let reason = Reason::InvalidObject;
+    let problem = Problem { object: key.clone(), uid: None, reason, message: "bad".into() };
+    Update { key, content: Content::Unreadable, problems: vec![problem], triggered: None }
+}
+
+fn list(cluster: &mut Cluster, kind: Kind, items: &[Update]) {
+    let mut listing = Listing::new(kind);
+    for item in items.iter().filter(|item| item.key.kind == kind) {
+        cluster.stage(&mut listing, item.clone());
+    }
+    cluster.finish(listing);
+}
+
+fn synced(items: &[Update]) -> Cluster {
+    let mut cluster = Cluster::default();
+    Kind::ALL.into_iter().for_each(|kind| list(&mut cluster, kind, items));
+    cluster.take_changes();
+    cluster
+}
+
+/// Each changed Service, with its number of slices or as gone.
+fn changed(cluster: &mut Cluster) -> Vec<String> {
+    let describe = |(name, snapshot): (Name, Snapshot)| match snapshot.service {
+        Some(_) => format!("{name}:{}", snapshot.slices.len()),
+        None => format!("{name}:gone"),
+    };
+    let mut changed: Vec<_> = cluster.take_changes().services.into_iter().map(describe).collect();
+    changed.sort();
+    changed
+}
+
+#[test]
+fn nothing_is_offered_until_every_kind_is_listed() {
+    for items in [vec![], vec![service("a")]] {
+        let mut cluster = Cluster::default();
+        for kind in Kind::ALL {
+            assert!(!cluster.has_changes());
+            list(&mut cluster, kind, &items);
+        }
+        assert!(cluster.has_changes());
+    }
+}
+
+#[test]
+fn a_relist_removes_what_has_gone() {
+    let mut cluster =
+        synced(&[service("a"), service("b"), service("c"), slice("b-1", "b"), service_cidr()]);
+    list(&mut cluster, Kind::Service, &[service("b"), service("c"), service("d")]);
+    assert_eq!(changed(&mut cluster), ["a:gone", "d:0"]);
+    list(&mut cluster, Kind::EndpointSlice, &[]);
+    assert_eq!(changed(&mut cluster), ["b:0"]);
+    assert_eq!(cluster.take_changes().service_cidrs.len(), 1);
+    list(&mut cluster, Kind::ServiceCidr, &[]);
+    assert!(cluster.has_changes() && cluster.take_changes().service_cidrs.is_empty());
+}
+
+#[test]
+fn a_relabelled_slice_leaves_its_old_service() {
+    let mut cluster = synced(&[service("a"), service("b"), slice("1", "a"), slice("2", "a")]);
+    cluster.apply(slice("1", "b"));
+    assert_eq!(changed(&mut cluster), ["a:1", "b:1"]);
+}
+
+#[test]
+fn slices_wait_for_their_service_and_outlast_it() {
+    let mut cluster = synced(&[]);
+    cluster.apply(slice("1", "a"));
+    assert!(!cluster.has_changes());
+    for _ in 0..2 {
+        cluster.apply(service("a"));
+        assert_eq!(changed(&mut cluster), ["a:1"]);
+        cluster.apply(Update::absent(service("a").key));
+        assert_eq!(changed(&mut cluster), ["a:gone"]);
+    }
+    cluster.apply(Update::absent(slice("1", "a").key));
+    assert!(cluster.services.is_empty() && cluster.slices.is_empty());
+}
+
+#[test]
+fn only_slices_that_cause_a_sync_leave_a_trigger_time() {
+    let mut cluster = synced(&[]);
+    cluster.apply(slice("1", "a"));
+    cluster.apply(service("a"));
+    cluster.apply(slice("2", "a"));
+    assert_eq!(cluster.pending_updates(), (1, 2));
+    assert_eq!(cluster.take_changes().triggers, [(name("a"), Timestamp::UNIX_EPOCH)]);
+}
+
+#[test]
+fn old_news_and_unfinished_lists_leave_no_trace() {
+    let items = [service("a"), slice("1", "a"), node(), service_cidr(), unreadable(service("b"))];
+    let mut cluster = synced(&items);
+    items.iter().for_each(|item| cluster.apply(item.clone()));
+    for kind in Kind::ALL {
+        list(&mut cluster, kind, &items);
+        cluster.apply(Update::absent(Key { kind, name: name("unknown") }));
+    }
+    cluster.stage(&mut Listing::new(Kind::Service), service("c"));
+    assert!(!cluster.has_changes());
+    assert_eq!(cluster.pending_updates(), (0, 0));
+    assert_eq!(cluster.take_changes().triggers, []);
+}
+
+#[test]
+fn an_unreadable_version_keeps_the_last_and_is_a_problem_while_it_lasts() {
+    let mut cluster = synced(&[service("a")]);
+    list(&mut cluster, Kind::Service, &[unreadable(service("a")), unreadable(service("b"))]);
+    let changes = cluster.take_changes();
+    assert_eq!((changes.services.len(), changes.problems.len()), (0, 2));
+    list(&mut cluster, Kind::Service, &[service("a")]);
+    assert!(!cluster.has_changes());
+    assert_eq!(cluster.problems().count(), 0);
+}
+
+#[test]
+fn a_deleted_node_is_remembered_as_leaving() {
+    let mut cluster = synced(&[node()]);
+    list(&mut cluster, Kind::Node, &[]);
+    assert!(cluster.has_changes());
+    let last = cluster.take_changes().node.unwrap();
+    assert!(last.leaving && last.zone.is_some());
+    cluster.apply(node());
+    assert!(!cluster.take_changes().node.unwrap().leaving);
+}
