@@ -62,3 +62,6 @@ impl ApiSource {
         ended.context("a watch has crashed")
     }
 }
+
+#[cfg(test)]
+mod tests;

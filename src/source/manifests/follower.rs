@@ -12,7 +12,7 @@ use sluice_model::Update;
 use tracing::{debug, error, info};
 
 use super::catalog::Catalog;
-use super::inputs::{Origin, Scan, Stamp};
+use super::inputs::{Origin, Scan, Stamp, Unreadable};
 use super::notices::Notices;
 use super::{ManifestSource, parse};
 use crate::inbox::Inbox;
@@ -28,10 +28,10 @@ pub(super) struct Follower {
     inbox: Arc<Inbox>,
     notices: Notices,
     catalog: Catalog,
-    /// Each file as it was last read, well or not; `None` if it has been written to since.
+    /// Each file as it was last read, well or not; `None` if it must be read again.
     known: BTreeMap<Origin, Option<Stamp>>,
-    /// The files whose last version could not be read.
-    broken: BTreeSet<Origin>,
+    /// The files whose last version could not be read, and what has been reported of each.
+    broken: BTreeMap<Origin, String>,
     /// The flags whose path is missing, and has been reported.
     missing: BTreeSet<usize>,
     /// Until all files have been read once, nothing is published and any fault is fatal.
@@ -143,21 +143,26 @@ impl Follower {
             return Ok(());
         }
         let path = origin.path.display();
+        // A lack of descriptors or a network file system's fault passes without an edit.
+        let may_pass = objects.as_ref().is_err_and(|error| error.is::<Unreadable>());
         match objects {
             Ok(objects) => {
                 debug!(objects = objects.len(), "read {path}");
-                if self.broken.remove(&origin) {
+                if self.broken.remove(&origin).is_some() {
                     info!("{path} can be read again");
                 }
                 self.catalog.replace(&origin, objects);
             }
             Err(error) if self.started => {
-                error!("{error:#}. The file's last good objects stay in force");
-                self.broken.insert(origin.clone());
+                let report = format!("{error:#}. The file's last good objects stay in force");
+                if !may_pass || self.broken.get(&origin) != Some(&report) {
+                    error!("{report}");
+                }
+                self.broken.insert(origin.clone(), report);
             }
             Err(error) => return Err(error),
         }
-        self.known.insert(origin, Some(stamp));
+        self.known.insert(origin, (!may_pass).then_some(stamp));
         Ok(())
     }
 }
@@ -167,3 +172,6 @@ impl Follower {
 fn is_gone(origin: &Origin, scan: &Scan) -> bool {
     !scan.files.contains_key(origin) && !scan.failures.contains_key(&origin.flag)
 }
+
+#[cfg(test)]
+mod tests;

@@ -6,8 +6,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use anyhow::anyhow;
-
 pub(super) const STDIN: &str = "-";
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
@@ -142,9 +140,14 @@ fn is_manifest(path: &Path) -> bool {
     !hidden && EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known))
 }
 
+/// The system would not hand a file over, which says nothing about its content.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {}: {cause}; check the path given to -f and its permissions", .path.display())]
+pub(super) struct Unreadable {
+    path: PathBuf,
+    cause: String,
+}
+
 pub(super) fn unreadable(path: &Path, error: &io::Error) -> anyhow::Error {
-    anyhow!(
-        "cannot read {}: {error}; check the path given to -f and its permissions",
-        path.display()
-    )
+    Unreadable { path: path.to_owned(), cause: error.to_string() }.into()
 }

@@ -51,7 +51,11 @@ fn read_limited(input: impl Read, expected: usize) -> io::Result<Option<Vec<u8>>
 }
 
 pub(super) fn parse(bytes: &[u8], node_name: &str) -> Result<Vec<Update>, Broken> {
-    let text = to_text(bytes)?;
+    let mut text = to_text(bytes)?;
+    // Files that have been joined bring their byte order marks along.
+    if text.contains("\n\u{feff}") {
+        text = text.replace("\n\u{feff}", "\n").into();
+    }
     let text = text.trim_start_matches('\u{feff}');
     let mut objects = Objects { node_name, found: Vec::new() };
 
@@ -115,7 +119,12 @@ fn invalid_json(error: &serde_json::Error, first_line: usize) -> Broken {
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
     let line = first_line + error.line().saturating_sub(1);
-    Broken { line, cause: format!("{cause}; correct the manifest there") }
+    let remedy = if cause.starts_with("duplicate field") {
+        "remove it, or put --- between two objects"
+    } else {
+        "correct the manifest there"
+    };
+    Broken { line, cause: format!("{cause}; {remedy}") }
 }
 
 /// What says how to read the rest of a document.
@@ -128,13 +137,13 @@ struct Header<'a> {
     items: Option<&'a RawValue>,
 }
 
-/// The kind that sluice knows by this name, and the one version of it that it reads.
+/// The kind that sluice knows by this name in any case, and the one version of it that it reads.
 fn known_kind(name: &str) -> Option<(Kind, &'static str)> {
-    match name {
-        "Service" => Some((Kind::Service, "v1")),
-        "EndpointSlice" => Some((Kind::EndpointSlice, "discovery.k8s.io/v1")),
-        "Node" => Some((Kind::Node, "v1")),
-        "ServiceCIDR" => Some((Kind::ServiceCidr, "networking.k8s.io/v1")),
+    match &*name.to_ascii_lowercase() {
+        "service" => Some((Kind::Service, "v1")),
+        "endpointslice" => Some((Kind::EndpointSlice, "discovery.k8s.io/v1")),
+        "node" => Some((Kind::Node, "v1")),
+        "servicecidr" => Some((Kind::ServiceCidr, "networking.k8s.io/v1")),
         _ => None,
     }
 }
@@ -198,6 +207,9 @@ impl Objects<'_> {
             }
             _ => return broken(&format!("this {kind} needs \"apiVersion: {wanted}\"")),
         }
+        if name != kind.to_string() {
+            return broken(&format!("the kind {name:?} is unknown; write \"kind: {kind}\""));
+        }
         let decoded = decode_object(kind, json.as_bytes(), self.node_name);
         if let (Content::Unreadable, [problem, ..]) =
             (&decoded.update.content, &*decoded.update.problems)
@@ -248,3 +260,6 @@ impl Objects<'_> {
 fn offset(whole: &str, part: &str) -> usize {
     part.as_ptr().addr() - whole.as_ptr().addr()
 }
+
+#[cfg(test)]
+mod tests;
