@@ -183,6 +183,10 @@ impl Objects<'_> {
             // kubectl writes a List's kind last, so this is also how a cut-off dump looks.
             return broken("this object has no kind; add it, or check that the file is complete");
         };
+        // No API has such a kind, so it is a slip and must not be skipped as unrelated.
+        if name.is_empty() || !name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-') {
+            return broken(&format!("the kind {name:?} is not valid; write one such as Service"));
+        }
         if let Some(listed) = name.strip_suffix("List") {
             let Some(items) = header.items.map(RawValue::get).filter(|it| it.starts_with('['))
             else {

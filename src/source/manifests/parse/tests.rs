@@ -94,6 +94,8 @@ fn a_broken_file_gives_the_line_and_the_cause() {
         (YAML.replace("web", "w\0b"), 4, "not text in UTF-8"),
         (YAML.replace("v1", "v2"), 1, "needs \"apiVersion: v1\""),
         (YAML.replace("Service", "service"), 1, "write \"kind: Service\""),
+        (YAML.replace("Service", "Service."), 1, "the kind \"Service.\" is not valid"),
+        (json().replace("Service", " Service "), 1, "the kind \" Service \" is not valid"),
         (format!("{YAML}{YAML}"), 9, "put --- between"),
         (list(&[YAML]).replace("kind: List\n", ""), 1, "has no kind"),
         (json().replace("}]}}", "}]"), 3, "EOF while parsing"),
