@@ -1,1 +1,30 @@
-//! The nftables ruleset of sluice.
+//! The nftables ruleset: what it is for a set of plans, how to get there from what the kernel
+//! holds, and how it reads as text and JSON. No I/O. `docs/architecture.md` gives its reasons.
+
+mod chain;
+mod entry;
+mod found;
+mod garbage;
+mod held;
+mod pin;
+mod print;
+mod route;
+mod ruleset;
+mod set;
+mod slots;
+mod statement;
+mod table;
+
+pub use found::Found;
+pub use ruleset::{Ruleset, Step};
+use sluice_model::Family;
+use sluice_netfilter::nft;
+
+/// Our table in `family`.
+pub fn table(family: Family) -> nft::Table {
+    let family = match family {
+        Family::V4 => sluice_netfilter::Family::Ip,
+        Family::V6 => sluice_netfilter::Family::Ip6,
+    };
+    nft::Table { family, name: "sluice" }
+}

@@ -1,0 +1,202 @@
+//! The chains. A chain's rules follow from its name and the node's settings, never from endpoints.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use sluice_model::{Family, Host, NodePortScope, Protocol, Stack};
+use sluice_netfilter::nft::Compare::{Is, IsNot};
+use sluice_netfilter::nft::{Hook, HookPoint, Name};
+
+use crate::entry::PortId;
+use crate::route::{Choice, Route, guard};
+use crate::set::{Door, Scope, Set};
+use crate::slots::Class;
+use crate::statement::Statement::{self, *};
+use crate::statement::{End, Field, Rule};
+
+/// The version of the stored layout, as the name of an empty chain: unlike a table's comment, that
+/// can be changed without replacing the table.
+const LAYOUT: &str = "layout-1";
+
+/// Just ahead of kube-proxy's -100 and 100, so that its leftovers cannot get in first.
+const BEFORE_DNAT: i32 = -105;
+const BEFORE_SNAT: i32 = 95;
+
+/// A chain comes after those that it calls.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Chain {
+    Layout,
+    /// Translates to a random endpoint.
+    Pick(Door, Scope, Class),
+    /// Translates to the endpoint that the packet's pin names.
+    Recall(Door, Scope),
+    NoEndpoints,
+    Route(Route, Choice),
+    /// Follows a client's pin while it is good, and otherwise forgets it.
+    Sticky(Arc<PortId>, Route),
+    /// Pins a client, for so many seconds, to the endpoint that it got.
+    Remember(Arc<PortId>, NonZeroU32),
+    /// Finds the [`Chain::Remember`] for a translated connection.
+    Affinity,
+    NodePorts,
+    Services,
+    Prerouting,
+    Output,
+    Input,
+    Postrouting,
+}
+
+impl Chain {
+    /// The chains that every table has.
+    pub(crate) const FIXED: [Self; 8] = [
+        Self::Layout,
+        Self::Affinity,
+        Self::NodePorts,
+        Self::Services,
+        Self::Prerouting,
+        Self::Output,
+        Self::Input,
+        Self::Postrouting,
+    ];
+
+    pub(crate) fn name(&self) -> Name {
+        match self {
+            Self::Layout => LAYOUT.into(),
+            Self::Pick(door, scope, class) => {
+                format!("pick-{}-{}", Set::Backends(*door, *scope).name(), class.size()).into()
+            }
+            Self::Recall(door, scope) => {
+                format!("recall-{}", Set::Pinned(*door, *scope).name()).into()
+            }
+            Self::NoEndpoints => "no-endpoints".into(),
+            Self::Route(route, Choice::Random) => route.to_string().into(),
+            Self::Route(route, Choice::Pinned) => format!("{route}-pinned").into(),
+            Self::Sticky(port, route) => format!("sticky/{}/{route}", port.identifier()).into(),
+            Self::Remember(port, seconds) => {
+                format!("remember/{}/{seconds}s", port.identifier()).into()
+            }
+            Self::Affinity => "affinity".into(),
+            Self::NodePorts => "nodeports".into(),
+            Self::Services => "services".into(),
+            Self::Prerouting => "prerouting".into(),
+            Self::Output => "output".into(),
+            Self::Input => "input".into(),
+            Self::Postrouting => "postrouting".into(),
+        }
+    }
+
+    pub(crate) fn hook(&self) -> Option<Hook> {
+        let (point, priority) = match self {
+            Self::Prerouting => (HookPoint::Prerouting, BEFORE_DNAT),
+            Self::Output => (HookPoint::Output, BEFORE_DNAT),
+            Self::Input => (HookPoint::Input, BEFORE_SNAT),
+            Self::Postrouting => (HookPoint::Postrouting, BEFORE_SNAT),
+            _ => return None,
+        };
+        Some(Hook { point, priority })
+    }
+
+    pub(crate) fn rules(&self, host: &Host, family: Family) -> Vec<Rule> {
+        let stack = &host.stacks[family];
+        match self {
+            Self::Layout => Vec::new(),
+            &Self::Pick(door, scope, class) => pick(door, scope, class),
+            &Self::Recall(door, scope) => {
+                vec![vec![Dnat(door.key(&[Field::Pin]), Set::Pinned(door, scope))]]
+            }
+            Self::NoEndpoints => vec![guard(), vec![Reject]],
+            Self::Route(route, choice) => route.rules(*choice, host, family),
+            Self::Sticky(port, route) => vec![
+                vec![ClearPin],
+                vec![LoadPin(port.clone()), Jump(Self::Route(*route, Choice::Pinned))],
+                vec![DeletePin(port.clone())],
+                vec![ClearPin, Goto(Self::Route(*route, Choice::Random))],
+            ],
+            // Saving fails when the map is full, so clearing has a rule of its own.
+            Self::Remember(port, seconds) => {
+                vec![vec![ComputePin, SavePin(port.clone(), *seconds)], vec![ClearPin]]
+            }
+            Self::Affinity => affinity(),
+            Self::NodePorts => dispatch(Door::NodePort),
+            Self::Services => [dispatch(Door::Address), to_node_ports(stack, family)].concat(),
+            // What arrives for an address that the node holds is for some local program.
+            Self::Prerouting => entrance(stack, &[OnNode(End::Destination, IsNot)]),
+            Self::Output => entrance(stack, &[]),
+            Self::Input => vec![vec![Translated, Jump(Self::Affinity)]],
+            Self::Postrouting => postrouting(host, stack),
+        }
+    }
+}
+
+/// Twice, because a look-up can miss an element at the moment it is replaced, and because the
+/// chain that it names may be of no use a moment later.
+fn dispatch(door: Door) -> Vec<Rule> {
+    vec![vec![Dispatch(door.key(&[]), Set::Frontends(door))]; 2]
+}
+
+fn to_node_ports(stack: &Stack, family: Family) -> Vec<Rule> {
+    let loopback = match family {
+        Family::V4 => IpNet::new_assert(Ipv4Addr::new(127, 0, 0, 0).into(), 8),
+        Family::V6 => IpAddr::from(Ipv6Addr::LOCALHOST).into(),
+    };
+    let rule = |range: Option<IpNet>| {
+        let has_loopback = range.is_none_or(|range| range.contains(&loopback));
+        let within = range.map(|range| Within(End::Destination, Is, range));
+        let not_loopback = has_loopback.then_some(Within(End::Destination, IsNot, loopback));
+        let rest = [OnNode(End::Destination, Is), Jump(Chain::NodePorts)];
+        within.into_iter().chain(not_loopback).chain(rest).collect()
+    };
+    match &stack.nodeports {
+        NodePortScope::All => vec![rule(None)],
+        NodePortScope::Within(ranges) => ranges.iter().copied().map(Some).map(rule).collect(),
+    }
+}
+
+/// Routes Services, and then stops what is for a ClusterIP but has found no frontend.
+fn entrance(stack: &Stack, only_if: &[Statement]) -> Vec<Rule> {
+    let mut rules = vec![
+        vec![Jump(Chain::Services)],
+        [&[In(Is, Set::ClusterIps)], only_if, &[Reject]].concat(),
+    ];
+    rules.extend(stack.service_cidrs.iter().map(|&range| {
+        let unallocated = [Within(End::Destination, Is, range), In(IsNot, Set::DelegatedIps)];
+        [&unallocated, only_if, &[Drop]].concat()
+    }));
+    rules
+}
+
+fn pick(door: Door, scope: Scope, class: Class) -> Vec<Rule> {
+    let draw = |below| vec![Dnat(door.key(&[Field::Slot(below)]), Set::Backends(door, scope))];
+    // A packet that left untranslated would leave a conntrack entry that misleads its retries.
+    // Local slots also vanish when the policy becomes Cluster, so there the packet returns, to be
+    // dispatched again.
+    let end = (scope == Scope::Main).then(|| vec![Drop]);
+    class.draws().map(draw).chain(end).collect()
+}
+
+/// `nft` knows the type of the original port only after a test for one protocol.
+fn affinity() -> Vec<Rule> {
+    let key = [Field::OriginalDestination, Field::Protocol, Field::OriginalPort];
+    let doors = [(Door::Address, &key[..]), (Door::NodePort, &key[1..])];
+    let rules = |(door, key): (Door, &[Field])| {
+        let dispatch = Dispatch(key.to_vec(), Set::Affinity(door));
+        Protocol::ALL.map(|protocol| vec![Statement::Protocol(protocol), dispatch.clone()])
+    };
+    doors.into_iter().flat_map(rules).collect()
+}
+
+fn postrouting(host: &Host, stack: &Stack) -> Vec<Rule> {
+    // By now the other proxy has had its turn.
+    let untranslated =
+        |&range| vec![Within(End::Destination, Is, range), In(Is, Set::DelegatedIps), Drop];
+    let bit = host.masquerade_bit;
+    (stack.service_cidrs.iter().map(untranslated))
+        .chain([
+            vec![Translated, Jump(Chain::Affinity)],
+            vec![Marked(bit), Unmark(bit), Masquerade],
+            vec![Translated, In(Is, Set::Hairpins), Masquerade],
+        ])
+        .collect()
+}

@@ -1,0 +1,189 @@
+//! The compiler: from a Service's plan to what each of its frontends needs.
+
+use std::net::IpAddr;
+use std::num::{NonZeroU16, NonZeroU32};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use sluice_model::{
+    Backend, Family, Frontend, FrontendKind, Name, Place, Plan, Policy, PortPlan, Protocol,
+    ServicePort,
+};
+use sluice_netfilter::nft::Verdict;
+
+use crate::chain::Chain;
+use crate::held::Held;
+use crate::pin::pins;
+use crate::route::{Choice, Route, Style};
+use crate::set::{Door, Set};
+use crate::slots::{Class, arrange};
+
+/// The most that `nft` takes in a comment, and that leaves room in a chain's name.
+const LONGEST_TEXT: usize = 128;
+
+/// A Service port.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct PortId {
+    pub(crate) service: Name,
+    name: Box<str>,
+    protocol: Protocol,
+    number: NonZeroU16,
+}
+
+impl PortId {
+    pub(crate) fn new(service: &Name, port: &ServicePort) -> Arc<Self> {
+        let &ServicePort { ref name, protocol, port: number, .. } = port;
+        Arc::new(Self { service: service.clone(), name: name.clone(), protocol, number })
+    }
+
+    pub(crate) fn placeholder() -> Arc<Self> {
+        let (protocol, number) = (Protocol::Tcp, NonZeroU16::MIN);
+        Arc::new(Self { service: Name::new("", ""), name: Box::default(), protocol, number })
+    }
+
+    /// Part of the names of its chains and its map. Decoding admits only names that this leaves
+    /// as they are.
+    pub(crate) fn identifier(&self) -> String {
+        format!("{}/{}/{}", plain(self.service.as_str().chars()), self.protocol, self.number)
+    }
+
+    fn comment(&self) -> String {
+        let mut comment = plain(self.service.as_str().chars());
+        if !self.name.is_empty() && comment.len() + 1 + self.name.len() <= LONGEST_TEXT {
+            comment.extend([":", &plain(self.name.chars())]);
+        }
+        comment
+    }
+}
+
+/// Text that `nft` reads as part of one word.
+fn plain(text: impl Iterator<Item = char>) -> String {
+    let is_plain = |it: char| it.is_ascii_alphanumeric() || "-./".contains(it);
+    text.map(|it| if is_plain(it) { it } else { '_' }).take(LONGEST_TEXT).collect()
+}
+
+/// All that the table has for one frontend.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Entry {
+    pub(crate) port: Arc<PortId>,
+    fate: Fate,
+    /// The endpoints of each scope, by slot.
+    slots: [Box<[Backend]>; 2],
+    affinity: Option<NonZeroU32>,
+    allowed_sources: Option<Box<[IpNet]>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fate {
+    /// No endpoint anywhere.
+    Reject,
+    /// None on this node, under the internal policy Local.
+    Drop,
+    Route(Route),
+}
+
+impl Entry {
+    /// Endpoints keep the slots that they have in `held`, as far as they can.
+    pub(crate) fn new(
+        plan: &Plan,
+        (id, port): (&Arc<PortId>, &PortPlan<'_>),
+        frontend: Frontend,
+        held: &Held,
+    ) -> Self {
+        let (cluster, local) = (&port.cluster.backends[..], &port.local.backends[..]);
+        let (style, main, local) = match (frontend.kind, plan.policy(frontend.kind)) {
+            (FrontendKind::ClusterIp, Policy::Cluster) => (Style::Internal, cluster, &[][..]),
+            (FrontendKind::ClusterIp, Policy::Local) => (Style::Internal, local, &[][..]),
+            (_, Policy::Cluster) => (Style::External, cluster, &[][..]),
+            (_, Policy::Local) => (Style::ExternalLocal(Class::of(local.len())), cluster, local),
+        };
+        let fate = match Class::of(main.len()) {
+            Some(class) => {
+                Fate::Route(Route { door: Door::of(frontend.destination), style, class })
+            }
+            None if cluster.is_empty() => Fate::Reject,
+            None => Fate::Drop,
+        };
+        Self {
+            port: id.clone(),
+            fate,
+            slots: [arrange(&held.slots[0], main), arrange(&held.slots[1], local)],
+            affinity: plan.service.affinity,
+            allowed_sources: plan.allowed_sources(frontend).map(Vec::into_boxed_slice),
+        }
+    }
+
+    /// The chains that it needs, each after those that it calls.
+    pub(crate) fn chains(&self) -> Vec<Chain> {
+        let mut chains = Vec::from_iter(self.remember());
+        if let Fate::Route(route) = self.fate {
+            chains.extend(route.choosers(Choice::Random));
+            if self.affinity.is_some() {
+                chains.extend(route.choosers(Choice::Pinned));
+                chains.extend([Choice::Random, Choice::Pinned].map(|it| Chain::Route(route, it)));
+            }
+        }
+        chains.extend(self.first_chain());
+        chains
+    }
+
+    /// Its elements.
+    pub(crate) fn held(&self) -> Held {
+        let verdict = self.first_chain().map_or(Verdict::Drop, |it| Verdict::Jump(it.name()));
+        let numbered = |slots: &[Backend]| (0..).zip(slots.iter().copied()).collect();
+        let pinned = |slots| if self.affinity.is_some() { pins(slots) } else { Vec::new() };
+        Held {
+            verdict: Some((verdict, Some(self.port.comment()))),
+            remember: self.remember().map(|chain| (Verdict::Goto(chain.name()), None)),
+            slots: self.slots.each_ref().map(|slots| numbered(slots)),
+            pins: self.slots.each_ref().map(|slots| pinned(slots)),
+            restricted: self.allowed_sources.is_some(),
+            allowed_sources: self.allowed_sources.as_deref().unwrap_or_default().to_vec(),
+        }
+    }
+
+    fn first_chain(&self) -> Option<Chain> {
+        match (self.fate, self.affinity) {
+            (Fate::Drop, _) => None,
+            (Fate::Reject, _) => Some(Chain::NoEndpoints),
+            (Fate::Route(route), None) => Some(Chain::Route(route, Choice::Random)),
+            (Fate::Route(route), Some(_)) => Some(Chain::Sticky(self.port.clone(), route)),
+        }
+    }
+
+    fn remember(&self) -> Option<Chain> {
+        Some(Chain::Remember(self.port.clone(), self.affinity?))
+    }
+}
+
+/// A member of one of the sets of addresses, which Services may share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Listed {
+    ClusterIp(IpAddr),
+    Delegated(IpAddr),
+    Hairpin(IpAddr),
+}
+
+impl Listed {
+    /// Those of one Service, sorted. Endpoints count in any state, so that a change of state
+    /// writes nothing here.
+    pub(crate) fn of(plan: &Plan, family: Family, ports: &[PortPlan<'_>]) -> Vec<Self> {
+        let own = if plan.service.delegated { Self::Delegated } else { Self::ClusterIp };
+        let mut all: Vec<_> = (ports.iter().flat_map(|port| &port.candidates))
+            .filter(|candidate| candidate.node != Place::Elsewhere)
+            .map(|candidate| Self::Hairpin(candidate.backend.address))
+            .chain(plan.service.cluster_ips[family].map(own))
+            .collect();
+        all.sort_unstable();
+        all.dedup();
+        all
+    }
+
+    pub(crate) fn set_and_address(self) -> (Set, IpAddr) {
+        match self {
+            Self::ClusterIp(address) => (Set::ClusterIps, address),
+            Self::Delegated(address) => (Set::DelegatedIps, address),
+            Self::Hairpin(address) => (Set::Hairpins, address),
+        }
+    }
+}

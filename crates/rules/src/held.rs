@@ -1,0 +1,134 @@
+//! The elements of one frontend, and how to get from some to others.
+
+use ipnet::IpNet;
+use sluice_model::{Backend, Destination};
+use sluice_netfilter::nft::{Element, Value, Verdict};
+
+use crate::entry::Listed;
+use crate::set::{Door, Packer, Scope, Set};
+
+/// A verdict and its comment.
+type Labelled = (Verdict, Option<String>);
+
+/// The elements that have one destination in their key. In a table that was read back they need
+/// not make sense together.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Held {
+    pub(crate) verdict: Option<Labelled>,
+    pub(crate) remember: Option<Labelled>,
+    /// For each scope, sorted by slot.
+    pub(crate) slots: [Vec<(u32, Backend)>; 2],
+    /// For each scope, sorted by pin.
+    pub(crate) pins: [Vec<(u32, Backend)>; 2],
+    pub(crate) restricted: bool,
+    /// Sorted.
+    pub(crate) allowed_sources: Vec<IpNet>,
+}
+
+/// What is done to an element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Edit {
+    Add,
+    Replace,
+    Delete,
+}
+
+impl Held {
+    /// Passes on the edits that make `self` into `new`.
+    ///
+    /// A very large Service needs several commits, so they come in an order that can be cut
+    /// anywhere: a verdict never leads to slots that are not there.
+    pub(crate) fn diff(
+        &self,
+        new: &Self,
+        to: Destination,
+        mut emit: impl FnMut(Edit, &Set, Element),
+    ) {
+        let (door, key) = (Door::of(to), Packer::frontend(to));
+        let verdict = |old: &Option<Labelled>, new: &Option<Labelled>| {
+            let edit = match (old, new) {
+                (Some(_), None) => Edit::Delete,
+                (None, Some(_)) => Edit::Add,
+                _ if old != new => Edit::Replace,
+                _ => return None,
+            };
+            let (verdict, comment) = new.clone().or_else(|| old.clone())?;
+            Some((edit, Element { value: Value::Verdict(verdict), comment, ..plain(key.clone()) }))
+        };
+        let mut frontend = verdict(&self.verdict, &new.verdict);
+        if let Some((edit, element)) = frontend.take_if(|(edit, _)| *edit == Edit::Delete) {
+            emit(edit, &Set::Frontends(door), element);
+        }
+
+        self.diff_guard(new, &key, &mut emit);
+        let maps = Scope::BOTH.into_iter().enumerate().flat_map(|(index, scope)| {
+            [
+                (Set::Backends(door, scope), &self.slots[index], &new.slots[index]),
+                (Set::Pinned(door, scope), &self.pins[index], &new.pins[index]),
+            ]
+        });
+        let numbered = |&(number, backend): &(u32, Backend)| Element {
+            value: Value::Bytes(Packer::backend(backend).0),
+            ..plain(key.clone().number(number))
+        };
+        for (map, old, new) in maps.clone() {
+            for item in new {
+                match find(old, item.0) {
+                    None => emit(Edit::Add, &map, numbered(item)),
+                    Some(old) if old != item.1 => emit(Edit::Replace, &map, numbered(item)),
+                    Some(_) => {}
+                }
+            }
+        }
+
+        if let Some((edit, element)) = verdict(&self.remember, &new.remember) {
+            emit(edit, &Set::Affinity(door), element);
+        }
+        if let Some((edit, element)) = frontend {
+            emit(edit, &Set::Frontends(door), element);
+        }
+        for (map, old, new) in maps {
+            for item in old.iter().rev().filter(|item| find(new, item.0).is_none()) {
+                emit(Edit::Delete, &map, numbered(item));
+            }
+        }
+    }
+
+    /// Ranges go before others come, because the kernel refuses an overlap.
+    fn diff_guard(&self, new: &Self, key: &Packer, emit: &mut impl FnMut(Edit, &Set, Element)) {
+        if self.restricted && !new.restricted {
+            emit(Edit::Delete, &Set::Restricted, plain(key.clone()));
+        }
+        for (edit, these, those) in [(Edit::Delete, self, new), (Edit::Add, new, self)] {
+            let lacks = |range: &&IpNet| those.allowed_sources.binary_search(range).is_err();
+            for range in these.allowed_sources.iter().filter(lacks) {
+                let key_end = key.clone().address(range.broadcast()).0;
+                let element = Element { key_end, ..plain(key.clone().address(range.network())) };
+                emit(edit, &Set::AllowedSources, element);
+            }
+        }
+        if new.restricted && !self.restricted {
+            emit(Edit::Add, &Set::Restricted, plain(key.clone()));
+        }
+    }
+}
+
+impl Listed {
+    pub(crate) fn element(self) -> (Set, Element) {
+        let (set, address) = self.set_and_address();
+        let key = Packer::default().address(address);
+        let key = if set == Set::Hairpins { key.address(address) } else { key };
+        (set, plain(key))
+    }
+}
+
+fn plain(key: Packer) -> Element {
+    Element { key: key.0, ..Element::default() }
+}
+
+fn find(items: &[(u32, Backend)], number: u32) -> Option<Backend> {
+    // Slots are dense, so this is nearly always the place.
+    let direct = items.get(number as usize).filter(|item| item.0 == number);
+    let searched = || Some(&items[items.binary_search_by_key(&number, |item| item.0).ok()?]);
+    direct.or_else(searched).map(|item| item.1)
+}

@@ -1,0 +1,136 @@
+//! The tables of all families, kept in step with the plans.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use sluice_model::{Family, Host, Name, Plan, Revision};
+use sluice_netfilter::nft::{self, Operation};
+
+use crate::table::Table;
+use crate::{Found, table};
+
+/// What the kernel holds once every [`Step`] so far has been committed.
+///
+/// If one is not, the ruleset is of no more use: read the kernel, and take over again.
+#[derive(Debug)]
+pub struct Ruleset {
+    pub(crate) tables: Vec<Table>,
+}
+
+/// Some operations. Steps are to be committed in order, and may share a commit.
+#[derive(Debug, Default)]
+pub struct Step {
+    /// The Service that they are for.
+    pub service: Option<Name>,
+    /// New chains and sets, to which nothing leads yet. They must be in an earlier commit than
+    /// `change`: a packet that is under way during a commit finds a new chain empty.
+    pub prepare: Vec<(nft::Table, Operation)>,
+    /// Best committed together, but every state between them routes correctly.
+    pub change: Vec<(nft::Table, Operation)>,
+    /// The step may not share a commit with those before it.
+    pub apart: bool,
+}
+
+impl Step {
+    /// Hands the step over, unless it is empty, and makes it ready for the next use.
+    fn send<E>(
+        &mut self,
+        service: Option<&Name>,
+        emit: &mut impl FnMut(&Self) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if !(self.prepare.is_empty() && self.change.is_empty()) {
+            self.service = service.cloned();
+            emit(self)?;
+        }
+        self.prepare.clear();
+        self.change.clear();
+        Ok(())
+    }
+}
+
+impl Ruleset {
+    /// The ruleset for `plans` on a node that has none yet.
+    pub fn new<'a>(
+        families: &[Family],
+        host: &Arc<Host>,
+        plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
+    ) -> Self {
+        let found = families.iter().copied().map(Found::nothing).collect();
+        let Ok(ruleset) = Self::take_over(found, host, plans, |_| Ok::<_, Infallible>(()));
+        ruleset
+    }
+
+    /// Passes to `emit` the steps that lead from the tables in `found` to those for `plans`. What
+    /// is already right is left as it is, and so are the clients' pins.
+    pub fn take_over<'a, E>(
+        found: Vec<Found>,
+        host: &Arc<Host>,
+        plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
+        mut emit: impl FnMut(&Step) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let mut step = Step::default();
+        let mut tables: Vec<_> =
+            found.into_iter().map(|found| Table::adopt(found, host.clone(), &mut step)).collect();
+        step.send(None, &mut emit)?;
+        for (name, plan) in plans {
+            for table in &mut tables {
+                table.put(name, None, Some(plan), &mut step);
+            }
+            step.send(Some(name), &mut emit)?;
+        }
+        for phase in [Table::sweep, Table::hook_in] {
+            tables.iter_mut().for_each(|table| phase(table, &mut step));
+            step.send(None, &mut emit)?;
+        }
+        // A packet could pass a new hook just before it fills, and an old one just after it goes.
+        step.apart = true;
+        tables.iter_mut().for_each(|table| table.retire(&mut step));
+        step.send(None, &mut emit)?;
+        Ok(Self { tables })
+    }
+
+    /// Passes to `emit` the steps for these changes. No other Service is looked at.
+    pub fn update<E>(
+        &mut self,
+        host: &Arc<Host>,
+        revisions: &[Revision],
+        mut emit: impl FnMut(&Step) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut step = Step::default();
+        for table in self.tables.iter_mut().filter(|table| table.host != *host) {
+            table.set_host(host, &mut step);
+        }
+        step.send(None, &mut emit)?;
+        // Removals come last, so that a frontend can pass from one Service to another.
+        let mut removals = Vec::new();
+        for Revision { name, old, new } in revisions {
+            for (index, table) in self.tables.iter_mut().enumerate() {
+                let dropped = table.put(name, old.as_deref(), new.as_deref(), &mut step);
+                removals.extend((!dropped.is_empty()).then_some((name, index, dropped)));
+            }
+            step.send(Some(name), &mut emit)?;
+        }
+        for (name, index, dropped) in removals {
+            dropped.into_iter().for_each(|it| self.tables[index].remove(name, it, &mut step));
+            step.send(Some(name), &mut emit)?;
+        }
+        Ok(())
+    }
+
+    /// Whether there are chains or sets that nothing needs.
+    pub fn has_garbage(&self) -> bool {
+        self.tables.iter().any(|table| !table.garbage.is_empty())
+    }
+
+    /// The step that removes the chains and sets that were already unused at the last call.
+    pub fn collect_garbage(&mut self) -> Step {
+        let collect = |ours: &mut Table| {
+            let family = ours.family;
+            ours.garbage.collect().into_iter().map(move |operation| (table(family), operation))
+        };
+        Step { change: self.tables.iter_mut().flat_map(collect).collect(), ..Step::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests;

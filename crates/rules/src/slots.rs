@@ -1,0 +1,48 @@
+//! Endpoints sit in numbered slots, from which the packet path draws at random.
+
+use sluice_model::Backend;
+
+/// The power of two below which slots are drawn. Changing it changes a verdict, which makes the
+/// kernel check the whole table, so it changes rarely.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Class(u32);
+
+impl Class {
+    /// Spares a Service of one to four replicas any change of class in a rollout.
+    const SMALLEST: u32 = 4;
+    /// More than half of the slots are full, so all of these miss less than once in 4,096.
+    const TRIES: usize = 12;
+
+    /// `None` if there are no endpoints.
+    pub(crate) fn of(endpoints: usize) -> Option<Self> {
+        (endpoints > 0).then(|| Self((endpoints as u32).next_power_of_two().max(Self::SMALLEST)))
+    }
+
+    pub(crate) fn size(self) -> u32 {
+        self.0
+    }
+
+    /// The moduli to draw with, until a draw finds an endpoint.
+    ///
+    /// A commit may have emptied slots since the packet read its class. Slot 0 is always full, but
+    /// a look-up can miss an element at the moment it is replaced, so it is tried twice.
+    pub(crate) fn draws(self) -> impl Iterator<Item = u32> {
+        std::iter::repeat_n(self.0, Self::TRIES).chain([self.0 / 2, 1, 1])
+    }
+}
+
+/// Puts `wanted`, which is sorted and distinct, into slots from 0 up, moving as few as can be.
+pub(crate) fn arrange(held: &[(u32, Backend)], wanted: &[Backend]) -> Box<[Backend]> {
+    let mut slots = vec![None; wanted.len()];
+    let mut seated = vec![false; wanted.len()];
+    for &(number, backend) in held {
+        if let Some(slot @ None) = slots.get_mut(number as usize)
+            && let Ok(index) = wanted.binary_search(&backend)
+            && !seated[index]
+        {
+            (*slot, seated[index]) = (Some(backend), true);
+        }
+    }
+    let mut standing = wanted.iter().zip(seated).filter(|(_, seated)| !seated).map(|(&it, _)| it);
+    slots.into_iter().filter_map(|slot| slot.or_else(|| standing.next())).collect()
+}
