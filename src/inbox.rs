@@ -33,6 +33,17 @@ impl Inbox {
         result
     }
 
+    /// Waits for work until `deadline`, or for ever, and returns since when it has been waiting.
+    pub(crate) fn wait(&self, deadline: Option<Instant>) -> Option<Instant> {
+        let mut state = self.state.lock();
+        let idle = |state: &mut State| state.waiting_since.is_none();
+        match deadline {
+            Some(deadline) => _ = self.news.wait_while_until(&mut state, idle, deadline),
+            None => self.news.wait_while(&mut state, idle),
+        }
+        state.waiting_since
+    }
+
     /// Takes what has changed.
     pub(crate) fn take(&self) -> Changes {
         let mut state = self.state.lock();

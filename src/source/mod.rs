@@ -4,8 +4,9 @@ mod api;
 mod manifests;
 
 use std::convert::Infallible;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use sluice_config::Settings;
 
 use self::api::ApiSource;
 use self::manifests::ManifestSource;
@@ -18,19 +19,15 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    /// The cluster that `kubeconfig` names, or else the one that this pod is in. `master` replaces
-    /// the server's URL. Nothing is sent yet.
-    pub(crate) async fn api(
-        kubeconfig: Option<&Path>,
-        master: Option<&http::Uri>,
-        node_name: &str,
-    ) -> anyhow::Result<Self> {
-        ApiSource::connect(kubeconfig, master, node_name).await.map(Self::Api)
-    }
-
-    /// Files, folders, and `-` for standard input. Nothing is read yet.
-    pub(crate) fn manifests(paths: &[PathBuf], node_name: &str) -> anyhow::Result<Self> {
-        ManifestSource::new(paths, node_name).map(Self::Manifests)
+    /// The manifests if there are any, else the cluster that the kubeconfig names, else the one
+    /// that this pod is in. Nothing is read or sent yet.
+    pub(crate) async fn open(settings: &Settings) -> anyhow::Result<Self> {
+        let Settings { manifests, kubeconfig, node_name, .. } = settings;
+        if manifests.is_empty() {
+            ApiSource::connect(kubeconfig.as_deref(), None, node_name).await.map(Self::Api)
+        } else {
+            ManifestSource::new(manifests, node_name).map(Self::Manifests)
+        }
     }
 
     /// One complete read. Errors are returned, not retried.

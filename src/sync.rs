@@ -1,0 +1,130 @@
+//! The sync thread: takes what has changed, writes it to the kernel, and then tells the rest.
+
+mod pace;
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::Arc;
+use std::time::Instant;
+use std::{mem, thread};
+
+use sluice_config::Settings;
+use sluice_model::{Changes, Name, Planner, Revision};
+use tracing::{debug, error, info, warn};
+
+use self::pace::{Next, Pace};
+use crate::health::Health;
+use crate::inbox::Inbox;
+use crate::kernel::{Kernel, Written};
+use crate::sysctl;
+
+pub(crate) struct Syncer {
+    settings: Settings,
+    inbox: Arc<Inbox>,
+    planner: Planner,
+    kernel: Kernel,
+    pace: Pace,
+    /// The revisions of syncs that have failed, each from the last plan that was committed.
+    uncommitted: BTreeMap<Name, Revision>,
+    has_synced: bool,
+    health: Arc<Health>,
+}
+
+impl Syncer {
+    pub(crate) fn new(
+        settings: Settings,
+        kernel: Kernel,
+        inbox: Arc<Inbox>,
+        health: Arc<Health>,
+    ) -> Self {
+        Self {
+            planner: Planner::new(&settings.routing),
+            pace: Pace::new(settings.min_sync_period),
+            uncommitted: BTreeMap::new(),
+            has_synced: false,
+            settings,
+            inbox,
+            kernel,
+            health,
+        }
+    }
+
+    pub(crate) fn run(mut self) {
+        loop {
+            let now = Instant::now();
+            match self.pace.next(now, self.kernel.has_garbage()) {
+                Next::Sync => {
+                    let succeeded = self.sync();
+                    self.pace.synced(Instant::now(), succeeded);
+                }
+                Next::CollectGarbage => {
+                    if let Err(error) = self.kernel.collect_garbage() {
+                        warn!("cannot remove unused chains, which do no harm: {error}");
+                    }
+                }
+                Next::Hold(until) => thread::sleep(until - now),
+                Next::AwaitChange(until) => {
+                    if let Some(since) = self.inbox.wait(until) {
+                        self.health.queued(since);
+                        self.pace.changed();
+                    }
+                }
+            }
+        }
+    }
+
+    fn sync(&mut self) -> bool {
+        let started = Instant::now();
+        let Changes { services, node, service_cidrs, mut problems, .. } = self.inbox.take();
+        self.health.set_node(node.as_ref());
+        let routing = &self.settings.routing;
+        let revisions =
+            self.planner.update(routing, node.as_ref(), &service_cidrs, services, &mut problems);
+        problems.iter().for_each(|problem| warn!("{problem}"));
+
+        let result = self.kernel.sync(&self.planner, &revisions);
+        self.remember(revisions);
+        match result {
+            Ok(written) => {
+                let committed = Vec::from_iter(mem::take(&mut self.uncommitted).into_values());
+                self.publish(&committed);
+                self.log(&committed, written, started);
+                if !mem::replace(&mut self.has_synced, true) {
+                    sysctl::apply(&self.settings.conntrack);
+                }
+                true
+            }
+            Err(error) => {
+                error!("cannot write the rules, and will try again: {error}");
+                false
+            }
+        }
+    }
+
+    fn remember(&mut self, revisions: Vec<Revision>) {
+        for revision in revisions {
+            match self.uncommitted.entry(revision.name.clone()) {
+                Entry::Occupied(mut earlier) => earlier.get_mut().new = revision.new,
+                Entry::Vacant(place) => _ = place.insert(revision),
+            }
+        }
+    }
+
+    /// Whatever speaks for the node learns of a change here, once it is in the kernel.
+    fn publish(&self, committed: &[Revision]) {
+        let checks = (committed.iter())
+            .map(|it| (it.name.clone(), it.new.as_ref().and_then(|plan| plan.health_check())));
+        self.health.commit(self.planner.host(), checks);
+        self.health.synced();
+    }
+
+    fn log(&self, committed: &[Revision], written: Written, started: Instant) {
+        let (services, took) = (committed.len(), started.elapsed());
+        let Written { operations, commits } = written;
+        if !self.has_synced || self.pace.is_retrying() {
+            info!(services, operations, commits, ?took, "the rules are in force");
+        } else {
+            debug!(services, operations, commits, ?took, "synced");
+        }
+    }
+}
