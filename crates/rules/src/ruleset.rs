@@ -133,4 +133,6 @@ impl Ruleset {
 }
 
 #[cfg(test)]
+mod fake;
+#[cfg(test)]
 mod tests;

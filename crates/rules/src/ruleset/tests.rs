@@ -1,1 +1,243 @@
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::num::{NonZeroU16, NonZeroU32};
 
+use ipnet::IpNet;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use sluice_model::{
+    Conditions, Endpoint, Node, PerFamily, Place, Planner, PodDetection, Policy, Protocol, Routing,
+    Service, ServicePort, Slice, SlicePort, Snapshot,
+};
+
+use super::fake::Fake;
+use super::*;
+
+fn ip(family: Family, net: u8, host: u16) -> IpAddr {
+    match family {
+        Family::V4 => Ipv4Addr::new(10, net, (host >> 8) as u8, host as u8).into(),
+        Family::V6 => Ipv6Addr::new(0xfd00, net.into(), 0, 0, 0, 0, 0, host).into(),
+    }
+}
+
+fn range(text: &str) -> IpNet {
+    text.parse().unwrap()
+}
+
+fn service(number: u16) -> Service {
+    let port = NonZeroU16::new(80).unwrap();
+    Service {
+        cluster_ips: PerFamily::from_fn(|family| Some(ip(family, 96, number))),
+        ports: [ServicePort {
+            name: "http".into(),
+            protocol: Protocol::Tcp,
+            port,
+            node_port: None,
+        }]
+        .into(),
+        ..Service::default()
+    }
+}
+
+/// With a NodePort and a load balancer, which other Services may ask for too.
+fn exposed(number: u16, address: u16) -> Service {
+    let mut service = service(number);
+    service.ports[0].node_port = NonZeroU16::new(30_000 + address);
+    service.load_balancer_ips = Family::BOTH.map(|family| ip(family, 200, address)).into();
+    service
+}
+
+/// Each endpoint is a host number, whether it is on this node, and whether it is ready.
+fn snapshot(service: Service, endpoints: &[(u16, bool, bool)]) -> Snapshot {
+    let slice = |family| {
+        let endpoint = |&(host, here, ready): &(u16, bool, bool)| Endpoint {
+            address: ip(family, 244, host),
+            conditions: Conditions { ready, serving: true, terminating: !ready },
+            node: if here { Place::Here } else { Place::Elsewhere },
+            node_hint: Place::Unstated,
+            zone_hint: None,
+        };
+        let port = NonZeroU16::new(8080).unwrap();
+        Arc::new(Slice {
+            service: Name::new("", ""),
+            family,
+            ports: [SlicePort { name: "http".into(), protocol: Protocol::Tcp, port }].into(),
+            endpoints: endpoints.iter().map(endpoint).collect(),
+            zone_hints: Box::default(),
+        })
+    };
+    Snapshot { service: Some(service.into()), slices: Family::BOTH.map(slice).into() }
+}
+
+/// A planner, and a ruleset that follows it.
+struct Daemon {
+    node: Node,
+    planner: Planner,
+    ruleset: Ruleset,
+}
+
+fn routing() -> Routing {
+    Routing { pod_detection: PodDetection::NodeCidr, ..Routing::default() }
+}
+
+impl Daemon {
+    fn start(kernel: &mut Fake) -> Self {
+        let planner = Planner::new(&routing());
+        let ruleset = take_over(&planner, kernel);
+        Self { node: Node::default(), planner, ruleset }
+    }
+
+    fn plan(&mut self, changed: Vec<(&str, Snapshot)>) -> Vec<Revision> {
+        let changed = changed.into_iter().map(|(name, it)| (Name::new("shop", name), it)).collect();
+        let cidrs = [range("10.96.0.0/16"), range("fd00:60::/108")];
+        self.planner.update(&routing(), Some(&self.node), &cidrs, changed, &mut Vec::new())
+    }
+
+    fn sync(&mut self, changed: Vec<(&str, Snapshot)>, mut each: impl FnMut(&Step)) {
+        let revisions = self.plan(changed);
+        let Ok(()) = self.ruleset.update(self.planner.host(), &revisions, |step| {
+            each(step);
+            Ok::<_, Infallible>(())
+        });
+    }
+}
+
+fn take_over(planner: &Planner, kernel: &mut Fake) -> Ruleset {
+    let found = Family::BOTH.map(|family| kernel.read(family)).into();
+    let Ok(ruleset) = Ruleset::take_over(found, planner.host(), planner.plans(), |step| {
+        kernel.apply(step);
+        Ok::<_, Infallible>(())
+    });
+    ruleset
+}
+
+#[test]
+fn one_service_of_each_shape() {
+    let mut daemon = Daemon::start(&mut Fake::default());
+    daemon.node.primary_ips.v4 = Some(ip(Family::V4, 0, 1));
+    daemon.node.pod_cidrs = vec![range("10.244.0.0/24"), range("fd00:f4::/64")];
+    let pods = [(1, true, true), (257, false, true), (258, false, false)];
+    let ranges = Some([range("192.0.2.0/24"), range("2001:db8::1/128")].into());
+    let guarded =
+        Service { external_policy: Policy::Local, source_ranges: ranges, ..exposed(2, 2) };
+    let local = Service { internal_policy: Policy::Local, ..service(4) };
+    daemon.plan(vec![
+        ("plain", snapshot(exposed(1, 1), &pods)),
+        ("guarded", snapshot(guarded, &pods)),
+        ("sticky", snapshot(Service { affinity: NonZeroU32::new(600), ..service(3) }, &pods)),
+        ("elsewhere", snapshot(local, &pods[1..])),
+        ("empty", snapshot(service(5), &[])),
+        ("delegated", snapshot(Service { delegated: true, ..service(6) }, &[])),
+    ]);
+    let print = |family, write: fn(&Ruleset, &mut dyn std::io::Write) -> std::io::Result<()>| {
+        let mut out = Vec::new();
+        let ruleset = Ruleset::new(&[family], daemon.planner.host(), daemon.planner.plans());
+        write(&ruleset, &mut out).unwrap();
+        String::from_utf8(out).unwrap()
+    };
+    insta::assert_snapshot!("text", print(Family::V4, Ruleset::write_text));
+    insta::assert_snapshot!("json", print(Family::V6, Ruleset::write_json));
+}
+
+#[test]
+fn one_endpoint_of_thousands_costs_a_few_elements_and_no_verdict() {
+    let mut daemon = Daemon::start(&mut Fake::default());
+    let all = Vec::from_iter((0..5000).map(|host| (host, false, true)));
+    let mut operations = |endpoints: &[_]| {
+        let mut count = 0;
+        daemon.sync(vec![("large", snapshot(service(1), endpoints))], |step| {
+            count += step.prepare.len() + step.change.len();
+        });
+        count / Family::BOTH.len()
+    };
+    operations(&all);
+    assert_eq!(operations(&all[1..]), 2, "the last slot fills the hole");
+    assert_eq!(operations(&all), 1);
+    assert_eq!(operations(&Vec::from_iter(all.iter().rev().copied())), 0);
+}
+
+#[test]
+fn text_from_objects_stays_one_word() {
+    let mut daemon = Daemon::start(&mut Fake::default());
+    let sticky = Service { affinity: NonZeroU32::new(1), ..service(1) };
+    daemon.sync(vec![("a\" }\nflush ruleset", snapshot(sticky, &[(1, true, true)]))], |_| {});
+    let mut out = Vec::new();
+    daemon.ruleset.write_text(&mut out).unwrap();
+    let text = String::from_utf8(out).unwrap();
+    assert!(text.contains("shop/a____flush_ruleset") && !text.contains("flush ruleset"), "{text}");
+}
+
+fn any_snapshot(number: u16) -> impl Strategy<Value = Snapshot> {
+    let policy = || prop_oneof![Just(Policy::Cluster), Just(Policy::Local)];
+    let ranges = ["192.0.2.0/24", "192.0.2.128/25", "192.0.0.0/8", "2001:db8::/32"].map(range);
+    let parts = (
+        prop::option::of(0..2_u16),
+        (policy(), policy(), 0..3_u32, prop::bool::weighted(0.1)),
+        prop::option::of(prop::sample::subsequence(ranges.to_vec(), 0..3)),
+        prop::collection::vec((0..12_u16, any::<bool>(), prop::bool::weighted(0.8)), 0..9),
+    );
+    let present = parts.prop_map(move |(address, settings, ranges, endpoints)| {
+        let (internal_policy, external_policy, affinity, delegated) = settings;
+        let service = Service {
+            internal_policy,
+            external_policy,
+            delegated,
+            affinity: NonZeroU32::new(affinity),
+            source_ranges: ranges.map(Vec::into_boxed_slice),
+            ..address.map_or(service(number), |address| exposed(number, address))
+        };
+        snapshot(service, &endpoints)
+    });
+    prop_oneof![1 => Just(Snapshot::default()), 5 => present]
+}
+
+fn any_change() -> impl Strategy<Value = Vec<(&'static str, Snapshot)>> {
+    let maybe = |name, number| prop::option::of((Just(name), any_snapshot(number)));
+    [maybe("a", 1), maybe("b", 2), maybe("c", 3)].prop_map(|it| it.into_iter().flatten().collect())
+}
+
+fn fresh(planner: &Planner) -> Fake {
+    let mut kernel = Fake::default();
+    take_over(planner, &mut kernel);
+    kernel.canonical()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_history_ends_as_a_fresh_compile_does(
+        history in prop::collection::vec((any_change(), 0..3_u8, any::<bool>()), 1..6),
+    ) {
+        let mut kernel = Fake::default();
+        let mut daemon = Daemon::start(&mut kernel);
+        for (change, pod_cidrs, collect) in history {
+            daemon.node.pod_cidrs = (0..pod_cidrs).map(|n| range(&format!("10.244.{n}.0/24"))).collect();
+            daemon.sync(change, |step| kernel.apply(step));
+            if collect {
+                kernel.apply(&daemon.ruleset.collect_garbage());
+            }
+        }
+        while daemon.ruleset.has_garbage() {
+            kernel.apply(&daemon.ruleset.collect_garbage());
+        }
+        prop_assert_eq!(kernel.canonical(), fresh(&daemon.planner));
+    }
+
+    #[test]
+    fn a_sync_that_is_cut_off_anywhere_is_taken_over(
+        before in any_change(), lost in any_change(), after in any_change(), mut cut in 0..60_usize,
+    ) {
+        let mut kernel = Fake::default();
+        let mut daemon = Daemon::start(&mut kernel);
+        daemon.sync(before, |step| kernel.apply(step));
+        daemon.sync(lost, |step| {
+            let change = step.change[..step.change.len().min(cut)].to_vec();
+            cut -= change.len();
+            kernel.apply(&Step { prepare: step.prepare.clone(), change, ..Step::default() });
+        });
+        daemon.plan(after);
+        take_over(&daemon.planner, &mut kernel);
+        let wanted = fresh(&daemon.planner);
+        prop_assert_eq!(kernel.canonical().without_chains(), wanted.without_chains());
+    }
+}

@@ -1,0 +1,152 @@
+//! A kernel that is as strict as the real one about references, and that can be compared.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sluice_model::Family;
+use sluice_netfilter::nft::{self, Bytes, Element, Expression, Operation, Value, Verdict};
+
+use crate::set::{Door, Scope, Set};
+use crate::{Found, Step, table};
+
+type Id = (sluice_netfilter::Family, String);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Fake {
+    chains: BTreeMap<Id, Vec<Vec<Expression>>>,
+    sets: BTreeMap<Id, BTreeMap<(Bytes, Bytes), Element>>,
+}
+
+impl Fake {
+    /// Commits each operation by itself, and checks each state on the way.
+    pub(super) fn apply(&mut self, step: &Step) {
+        for (table, operation) in step.prepare.iter().chain(&step.change) {
+            self.operate(*table, operation);
+            self.check_references();
+            self.check_slots();
+        }
+    }
+
+    /// The elements, as a new daemon would read them. It finds no chains, and writes them again.
+    pub(super) fn read(&self, family: Family) -> Found {
+        let mut found = Found::nothing(family);
+        for set in Set::fixed() {
+            self.elements(family, &set).rev().for_each(|it| found.add(&set, it.clone()));
+        }
+        found.settle();
+        found
+    }
+
+    /// The same table with each frontend's endpoints in order. Their slots depend on history.
+    pub(super) fn canonical(&self) -> Self {
+        let mut canonical = self.clone();
+        for (_, elements) in canonical.sets.iter_mut().filter(|(id, _)| id.1.ends_with("backends"))
+        {
+            let mut values: Vec<_> = (elements.values())
+                .map(|it| (frontend(&it.key).to_vec(), format!("{:?}", it.value), it.value.clone()))
+                .collect();
+            values.sort_by(|a, b| (&a.0, &a.1).cmp(&(&b.0, &b.1)));
+            elements.values_mut().zip(values).for_each(|(it, (.., value))| it.value = value);
+        }
+        canonical
+    }
+
+    pub(super) fn without_chains(&self) -> Self {
+        let mut rest = Self { sets: self.sets.clone(), ..Self::default() };
+        rest.sets.retain(|_, elements| !elements.is_empty());
+        rest
+    }
+
+    fn operate(&mut self, table: nft::Table, operation: &Operation) {
+        let id = |name: &str| (table.family, name.to_owned());
+        let key = |element: &Element| (element.key.clone(), element.key_end.clone());
+        let done = match operation {
+            Operation::AddTable => true,
+            Operation::DeleteTable => false,
+            Operation::AddSet(set) => {
+                self.sets.entry(id(&set.name)).or_default();
+                true
+            }
+            Operation::AddChain(name, _) => {
+                self.chains.entry(id(name)).or_default();
+                true
+            }
+            Operation::DeleteSet(name) => self.sets.remove(&id(name)).is_some(),
+            Operation::DeleteChain(name) => self.chains.remove(&id(name)).is_some(),
+            Operation::SetRules(name, rules) => {
+                self.chains.insert(id(name), rules.clone()).is_some()
+            }
+            Operation::AddElement(set, new) => {
+                let set = self.sets.get_mut(&id(set)).unwrap();
+                let overlaps = |old: &Element| old.key <= new.key_end && new.key <= old.key_end;
+                (new.key_end.is_empty() || !set.values().any(overlaps))
+                    && set.insert(key(new), new.clone()).is_none()
+            }
+            Operation::ReplaceElement(set, new) => {
+                let old = self.sets.get_mut(&id(set)).unwrap().insert(key(new), new.clone());
+                old.is_some_and(|old| old != *new)
+            }
+            Operation::DeleteElement(set, old) => {
+                self.sets.get_mut(&id(set)).unwrap().remove(&key(old)).is_some()
+            }
+        };
+        assert!(done, "refused or needless: {operation:?}");
+    }
+
+    fn check_references(&self) {
+        let check = |family, verdict: &Verdict| {
+            if let Verdict::Jump(chain) | Verdict::Goto(chain) = verdict {
+                assert!(self.chains.contains_key(&(family, chain.to_string())), "no chain {chain}");
+            }
+        };
+        for (&(family, _), rules) in &self.chains {
+            for expression in rules.iter().flatten() {
+                match expression {
+                    Expression::Verdict(verdict) => check(family, verdict),
+                    Expression::Member(_, _, map)
+                    | Expression::Dispatch(_, map)
+                    | Expression::Lookup { map, .. }
+                    | Expression::Update { map, .. } => {
+                        assert!(self.sets.contains_key(&(family, map.to_string())), "no set {map}");
+                    }
+                    _ => {}
+                }
+            }
+        }
+        for (&(family, _), elements) in &self.sets {
+            for element in elements.values() {
+                if let Value::Verdict(verdict) = &element.value {
+                    check(family, verdict);
+                }
+            }
+        }
+    }
+
+    /// A frontend that is routed has slot 0, to which every draw falls back.
+    fn check_slots(&self) {
+        for (family, door) in
+            Family::BOTH.into_iter().flat_map(|it| Door::BOTH.map(|door| (it, door)))
+        {
+            let firsts: BTreeSet<_> = (self.elements(family, &Set::Backends(door, Scope::Main)))
+                .filter(|it| it.key.ends_with(&[0; 4]))
+                .map(|it| frontend(&it.key))
+                .collect();
+            for element in self.elements(family, &Set::Frontends(door)) {
+                let routed = matches!(&element.value, Value::Verdict(Verdict::Jump(to)) if to != "no-endpoints");
+                assert!(!routed || firsts.contains(&element.key[..]), "no slot for {element:?}");
+            }
+        }
+    }
+
+    fn elements(
+        &self,
+        family: Family,
+        set: &Set,
+    ) -> impl DoubleEndedIterator<Item = &Element> + use<'_> {
+        let elements = self.sets.get(&(table(family).family, set.name().into_owned()));
+        elements.into_iter().flat_map(BTreeMap::values)
+    }
+}
+
+fn frontend(key_with_slot: &[u8]) -> &[u8] {
+    &key_with_slot[..key_with_slot.len() - 4]
+}
