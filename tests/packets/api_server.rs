@@ -44,7 +44,7 @@ fn no_rule_is_touched_until_both_lists_are_complete(
     let start_without = |withheld: &str| {
         let resources = ["nodes", "services", "endpointslices"];
         grant(cluster, &Vec::from_iter(resources.into_iter().filter(|it| *it != withheld)));
-        let proxy = proxy(node, cluster).arg(&kubeconfig).spawn();
+        let proxy = proxy(node, cluster).arg(&kubeconfig).arg("--v=3").spawn();
         // By the second refusal it has long had the other lists.
         let is_refusal = |line: &&str| line.contains(withheld) && line.contains("forbidden");
         let refusals = || proxy.log().lines().filter(is_refusal).count();
