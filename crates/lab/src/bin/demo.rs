@@ -95,7 +95,8 @@ fn roll_out() -> usize {
 
     let address = web.load_balancer(V4);
     println!("A client connects to {address} without pause while the pods behind it are replaced.");
-    println!("Each row gives the pods' states and the connections that each then answered.\n");
+    println!("Each row gives the pods' states and the connections that each then answered.");
+    println!("With no ready pod a terminating one serves, and 503 turns the load balancer away.\n");
     print_row(PODS.map(String::from), "health port", "failed");
 
     let traffic = client.traffic(Probe::new(Tcp, address));
