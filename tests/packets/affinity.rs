@@ -7,7 +7,8 @@ use std::{
 };
 
 use sluice_lab::{
-    Family, Frontend, Host, Lab, Node, Pod, Probe, Protocol, Service, addresses::CLIENTS,
+    Family, Frontend, Host, Lab, Manifests, Node, Pod, Probe, Protocol, Service, Source,
+    addresses::CLIENTS,
 };
 
 use crate::support::{Cluster, patient};
@@ -181,4 +182,33 @@ fn a_pin_to_another_node_does_not_break_the_local_policy() {
             assert_eq!(before, after, "a client moved although its pod is local");
         }
     }
+}
+
+#[test]
+fn pins_outlast_a_restart_and_a_full_map_stops_no_traffic() {
+    const ROOM: u32 = 65_535;
+    let (lab, manifests) = (Lab::new(), Manifests::new());
+    let node = &lab.nodes[0];
+    let pods = three_pods(&lab);
+    let web = Service::new("web", 1).affinity(HOURS);
+    manifests.apply_service(&web, &pods.each_ref().map(Pod::ready));
+    let crowd = Crowd::new(&lab, Family::V4, Protocol::Tcp);
+
+    let first = node.sluice(&manifests).start();
+    let pins = crowd.pins(&web, &[Frontend::ClusterIp]);
+    drop(first);
+    let _second = node.sluice(&manifests).start();
+    assert_eq!(crowd.pins(&web, &[Frontend::ClusterIp]), pins);
+
+    // In parts that fit the send buffer of a user namespace.
+    let strangers =
+        (0..ROOM - CROWD).map(|n| format!("172.16.{}.{} timeout 1h : 1", n >> 8, n & 255));
+    for part in Vec::from_iter(strangers).chunks(2500) {
+        let elements = part.join(",");
+        node.nft(&format!("add element ip sluice clients/default/web/tcp/80 {{ {elements} }}"));
+    }
+    assert_eq!(crowd.pins(&web, &[Frontend::ClusterIp]), pins);
+    let newcomer = patient(Protocol::Tcp, web.cluster_ip(Family::V4));
+    let tally = lab.client.tally(newcomer, 100);
+    assert_eq!((tally.failures(), tally.pods().len()), (0, 3), "{tally:?}");
 }

@@ -177,6 +177,9 @@ fn pick(door: Door, scope: Scope, class: Class) -> Vec<Rule> {
 }
 
 /// `nft` knows the type of the original port only after a test for one protocol.
+///
+/// Another Service's port may have a NodePort's number. Its clients then refresh their pin for that
+/// NodePort, or get one that names no endpoint and is dropped at its first use.
 fn affinity() -> Vec<Rule> {
     let key = [Field::OriginalDestination, Field::Protocol, Field::OriginalPort];
     let doors = [(Door::Address, &key[..]), (Door::NodePort, &key[1..])];

@@ -21,51 +21,43 @@ use crate::slots::{Class, arrange};
 /// The most that `nft` takes in a comment, and that leaves room in a chain's name.
 const LONGEST_TEXT: usize = 128;
 
-/// A Service port.
+/// A Service port. Two that differ must differ in [`identifier`](Self::identifier), or one would
+/// give up the other's chains. So the port's name is not part of it.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct PortId {
     pub(crate) service: Name,
-    name: Box<str>,
     protocol: Protocol,
     number: NonZeroU16,
 }
 
 impl PortId {
     pub(crate) fn new(service: &Name, port: &ServicePort) -> Arc<Self> {
-        let &ServicePort { ref name, protocol, port: number, .. } = port;
-        Arc::new(Self { service: service.clone(), name: name.clone(), protocol, number })
+        Arc::new(Self { service: service.clone(), protocol: port.protocol, number: port.port })
     }
 
     pub(crate) fn placeholder() -> Arc<Self> {
         let (protocol, number) = (Protocol::Tcp, NonZeroU16::MIN);
-        Arc::new(Self { service: Name::new("", ""), name: Box::default(), protocol, number })
+        Arc::new(Self { service: Name::new("", ""), protocol, number })
     }
 
     /// Part of the names of its chains and its map. Decoding admits only names that this leaves
     /// as they are.
     pub(crate) fn identifier(&self) -> String {
-        format!("{}/{}/{}", plain(self.service.as_str().chars()), self.protocol, self.number)
-    }
-
-    fn comment(&self) -> String {
-        let mut comment = plain(self.service.as_str().chars());
-        if !self.name.is_empty() && comment.len() + 1 + self.name.len() <= LONGEST_TEXT {
-            comment.extend([":", &plain(self.name.chars())]);
-        }
-        comment
+        format!("{}/{}/{}", plain(self.service.as_str()), self.protocol, self.number)
     }
 }
 
 /// Text that `nft` reads as part of one word.
-fn plain(text: impl Iterator<Item = char>) -> String {
+fn plain(text: &str) -> String {
     let is_plain = |it: char| it.is_ascii_alphanumeric() || "-./".contains(it);
-    text.map(|it| if is_plain(it) { it } else { '_' }).take(LONGEST_TEXT).collect()
+    text.chars().map(|it| if is_plain(it) { it } else { '_' }).take(LONGEST_TEXT).collect()
 }
 
 /// All that the table has for one frontend.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
     pub(crate) port: Arc<PortId>,
+    port_name: Box<str>,
     fate: Fate,
     /// The endpoints of each scope, by slot.
     slots: [Box<[Backend]>; 2],
@@ -106,6 +98,7 @@ impl Entry {
         };
         Self {
             port: id.clone(),
+            port_name: port.port.name.clone(),
             fate,
             slots: [arrange(&held.slots[0], main), arrange(&held.slots[1], local)],
             affinity: plan.service.affinity,
@@ -133,13 +126,21 @@ impl Entry {
         let numbered = |slots: &[Backend]| (0..).zip(slots.iter().copied()).collect();
         let pinned = |slots| if self.affinity.is_some() { pins(slots) } else { Vec::new() };
         Held {
-            verdict: Some((verdict, Some(self.port.comment()))),
+            verdict: Some((verdict, Some(self.comment()))),
             remember: self.remember().map(|chain| (Verdict::Goto(chain.name()), None)),
             slots: self.slots.each_ref().map(|slots| numbered(slots)),
             pins: self.slots.each_ref().map(|slots| pinned(slots)),
             restricted: self.allowed_sources.is_some(),
             allowed_sources: self.allowed_sources.as_deref().unwrap_or_default().to_vec(),
         }
+    }
+
+    fn comment(&self) -> String {
+        let mut comment = plain(self.port.service.as_str());
+        if !self.port_name.is_empty() && comment.len() + 1 + self.port_name.len() <= LONGEST_TEXT {
+            comment.extend([":", &plain(&self.port_name)]);
+        }
+        comment
     }
 
     fn first_chain(&self) -> Option<Chain> {

@@ -156,6 +156,18 @@ fn one_endpoint_of_thousands_costs_a_few_elements_and_no_verdict() {
 }
 
 #[test]
+fn a_port_that_is_renamed_keeps_its_clients() {
+    let mut kernel = Fake::default();
+    let mut daemon = Daemon::start(&mut kernel);
+    let mut sticky = Service { affinity: NonZeroU32::new(1), ..service(1) };
+    for name in ["one", "other"] {
+        sticky.ports[0].name = name.into();
+        daemon.sync(vec![("web", snapshot(sticky.clone(), &[]))], |step| kernel.apply(step));
+    }
+    assert!(!daemon.ruleset.has_garbage());
+}
+
+#[test]
 fn text_from_objects_stays_one_word() {
     let mut daemon = Daemon::start(&mut Fake::default());
     let sticky = Service { affinity: NonZeroU32::new(1), ..service(1) };
