@@ -13,6 +13,7 @@ use crate::health::Health;
 use crate::inbox::Inbox;
 use crate::interfaces;
 use crate::kernel::Kernel;
+use crate::relay::Relay;
 use crate::source::Source;
 use crate::sync::Syncer;
 
@@ -29,8 +30,11 @@ pub(crate) async fn run(settings: Settings) -> anyhow::Result<()> {
     let addresses = interfaces::follow().await?;
     let servers = tokio::spawn(health.clone().serve(settings.healthz_address, addresses));
 
+    let relay = Relay::new();
+    tokio::spawn(relay.clone().serve(crate::http::Server::new()));
+
     let inbox = Arc::new(Inbox::default());
-    let syncer = Syncer::new(settings, kernel, inbox.clone(), health);
+    let syncer = Syncer::new(settings, kernel, inbox.clone(), health, relay);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {
         let _alive = alive;

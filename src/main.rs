@@ -8,6 +8,7 @@ mod inbox;
 mod interfaces;
 mod kernel;
 mod logging;
+mod relay;
 mod source;
 mod sync;
 mod sysctl;

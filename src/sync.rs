@@ -16,6 +16,7 @@ use self::pace::{Next, Pace};
 use crate::health::Health;
 use crate::inbox::Inbox;
 use crate::kernel::{Kernel, Written};
+use crate::relay::Relay;
 use crate::sysctl;
 
 pub(crate) struct Syncer {
@@ -28,6 +29,7 @@ pub(crate) struct Syncer {
     uncommitted: BTreeMap<Name, Revision>,
     has_synced: bool,
     health: Arc<Health>,
+    relay: Arc<Relay>,
 }
 
 impl Syncer {
@@ -36,6 +38,7 @@ impl Syncer {
         kernel: Kernel,
         inbox: Arc<Inbox>,
         health: Arc<Health>,
+        relay: Arc<Relay>,
     ) -> Self {
         Self {
             planner: Planner::new(&settings.routing),
@@ -46,6 +49,7 @@ impl Syncer {
             inbox,
             kernel,
             health,
+            relay,
         }
     }
 
@@ -112,6 +116,7 @@ impl Syncer {
 
     /// Whatever speaks for the node learns of a change here, once it is in the kernel.
     fn publish(&self, committed: &[Revision]) {
+        self.relay.commit(committed);
         let checks = (committed.iter())
             .map(|it| (it.name.clone(), it.new.as_ref().and_then(|plan| plan.health_check())));
         self.health.commit(self.planner.host(), checks);

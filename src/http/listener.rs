@@ -85,6 +85,24 @@ impl Server {
         address: SocketAddr,
         handler: impl Handler,
     ) -> Result<Listener, ListenError> {
+        let pool = self.pool.clone();
+        self.open(others, address, move |stream, ends, closing| {
+            let (pool, handler) = (pool.clone(), handler.clone());
+            async move {
+                let seat = pool.admit().await;
+                tokio::spawn(serve(stream, ends, handler, seat, closing, TIMEOUTS));
+            }
+        })
+    }
+
+    /// Gives each connection to `admit`, with a token that is cancelled when the port closes. The
+    /// next is accepted when that has finished.
+    pub(crate) fn open<Admitted: Future<Output = ()> + Send + 'static>(
+        &self,
+        others: &[&Listener],
+        address: SocketAddr,
+        admit: impl Fn(TcpStream, Ends, CancellationToken) -> Admitted + Send + 'static,
+    ) -> Result<Listener, ListenError> {
         // `SO_REUSEPORT` is on only for this moment. Left on, it would let another process take a
         // share of the probes unnoticed.
         let share = |on| {
@@ -95,22 +113,21 @@ impl Server {
         let socket = Arc::new(socket);
         debug!(%address, "listening");
         let closing = CancellationToken::new();
-        let task = tokio::spawn(self.clone().accept(socket.clone(), handler, closing.clone()));
+        let task = tokio::spawn(self.clone().accept(socket.clone(), admit, closing.clone()));
         Ok(Listener { socket, task, closing: closing.drop_guard() })
     }
 
-    async fn accept(
+    async fn accept<Admitted: Future<Output = ()>>(
         self,
         socket: Arc<TcpListener>,
-        handler: impl Handler,
+        admit: impl Fn(TcpStream, Ends, CancellationToken) -> Admitted,
         closing: CancellationToken,
     ) {
         while let Some(accepted) = closing.run_until_cancelled(socket.accept()).await {
             match accepted.and_then(|(stream, peer)| prepare(stream, peer)) {
                 Ok((stream, ends)) => {
-                    let seat = self.pool.admit().await;
-                    let (handler, closing) = (handler.clone(), closing.clone());
-                    tokio::spawn(serve(stream, ends, handler, seat, closing, TIMEOUTS));
+                    let admitted = admit(stream, ends, closing.clone());
+                    admitted.await;
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => self.recover(&error).await,
@@ -122,10 +139,7 @@ impl Server {
         let errno = error.raw_os_error().map(Errno::from_raw);
         let out_of_files = matches!(errno, Some(Errno::EMFILE | Errno::ENFILE));
         if self.may_warn() {
-            warn!(
-                "cannot accept an HTTP connection, and will keep trying: {error}{}",
-                remedy(error)
-            );
+            warn!("cannot accept a connection, and will keep trying: {error}{}", remedy(error));
         }
         // The pause comes first, so that the connection accepted last gets its answer.
         sleep(ACCEPT_PAUSE).await;

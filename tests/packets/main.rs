@@ -10,6 +10,7 @@ mod dry_run;
 mod errors;
 mod frontends;
 mod health_ports;
+mod loopback;
 mod manifests;
 mod node_ports;
 mod policies;

@@ -133,6 +133,11 @@ impl Plan {
         ports
     }
 
+    /// The state of the node that it was made for.
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
     /// The policy for a frontend of this kind.
     pub fn policy(&self, kind: FrontendKind) -> Policy {
         match kind {

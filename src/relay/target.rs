@@ -1,0 +1,58 @@
+//! Where a loopback NodePort leads.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sluice_model::{Backend, Family, Name, Plan, Protocol};
+
+pub(super) struct Target {
+    pub(super) service: Name,
+    /// Those of the Cluster policy, as for all traffic from the node. Never empty.
+    backends: Arc<[Backend]>,
+    affinity: Option<Duration>,
+    /// The last choice and its time. For affinity, all of loopback is one client.
+    last: Option<(Backend, Instant)>,
+}
+
+impl Target {
+    /// The addresses on which a Service is to be relayed.
+    pub(super) fn all(service: &Name, plan: &Plan) -> Vec<(SocketAddr, Self)> {
+        let mut all = Vec::new();
+        let has_node_port = plan.service.ports.iter().any(|port| port.node_port.is_some());
+        let affinity = plan.service.affinity.map(|it| Duration::from_secs(it.get().into()));
+        for family in Family::BOTH {
+            let addresses = &plan.host().stacks[family].loopback_nodeports;
+            if addresses.is_empty() || !has_node_port {
+                continue;
+            }
+            for port in plan.ports(family) {
+                let mut destinations = port.frontends.iter().map(|it| it.destination);
+                let node_port = destinations.find(|to| to.is_node_port());
+                let Some(to) = node_port.filter(|to| to.protocol == Protocol::Tcp) else {
+                    continue;
+                };
+                let backends = Arc::<[_]>::from(port.cluster.backends);
+                all.extend(addresses.iter().filter(|_| !backends.is_empty()).map(|&address| {
+                    let (service, backends) = (service.clone(), backends.clone());
+                    ((address, to.port).into(), Self { service, backends, affinity, last: None })
+                }));
+            }
+        }
+        all
+    }
+
+    pub(super) fn inherit(&mut self, earlier: Self) {
+        self.last = earlier.last.filter(|_| earlier.service == self.service);
+    }
+
+    pub(super) fn choose(&mut self, now: Instant) -> Backend {
+        let pinned = self.last.zip(self.affinity).filter(|((backend, since), timeout)| {
+            now - *since < *timeout && self.backends.binary_search(backend).is_ok()
+        });
+        let random = || self.backends[fastrand::usize(..self.backends.len())];
+        let backend = pinned.map_or_else(random, |((backend, _), _)| backend);
+        self.last = Some((backend, now));
+        backend
+    }
+}
