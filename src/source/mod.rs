@@ -22,9 +22,11 @@ impl Source {
     /// The manifests if there are any, else the cluster that the kubeconfig names, else the one
     /// that this pod is in. Nothing is read or sent yet.
     pub(crate) async fn open(settings: &Settings) -> anyhow::Result<Self> {
-        let Settings { manifests, kubeconfig, node_name, .. } = settings;
+        let Settings { manifests, kubeconfig, master, node_name, .. } = settings;
         if manifests.is_empty() {
-            ApiSource::connect(kubeconfig.as_deref(), None, node_name).await.map(Self::Api)
+            ApiSource::connect(kubeconfig.as_deref(), master.as_ref(), node_name)
+                .await
+                .map(Self::Api)
         } else {
             ManifestSource::new(manifests, node_name).map(Self::Manifests)
         }

@@ -35,6 +35,25 @@ pub(crate) fn parse(text: &str) -> Result<Duration, Invalid> {
     Ok(Duration::from_nanos(nanos.unsigned_abs()))
 }
 
+/// As Go prints it.
+pub(crate) fn print(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    if seconds == 0 {
+        return if duration.is_zero() { "0s".into() } else { format!("{duration:?}") };
+    }
+    let rest = match Duration::new(seconds % 60, duration.subsec_nanos()) {
+        rest if rest.subsec_nanos() == 0 => rest.as_secs().to_string(),
+        rest => {
+            format!("{}.{:09}", rest.as_secs(), rest.subsec_nanos()).trim_end_matches('0').into()
+        }
+    };
+    match (seconds / 3600, seconds / 60 % 60) {
+        (0, 0) => format!("{rest}s"),
+        (0, minutes) => format!("{minutes}m{rest}s"),
+        (hours, minutes) => format!("{hours}h{minutes}m{rest}s"),
+    }
+}
+
 /// Takes one number and its unit, and gives them in nanoseconds, rounded down.
 fn term(rest: &mut &str) -> Result<u128, Invalid> {
     let whole = take(rest, |c| c.is_ascii_digit());
@@ -127,6 +146,7 @@ mod tests {
             let (s, fraction) = (duration.as_secs(), duration.subsec_nanos());
             let text = format!("{}h{}m{}.{fraction:09}s", s / 3600, s / 60 % 60, s % 60);
             prop_assert_eq!(parse(&text), Ok(duration));
+            prop_assert_eq!(parse(&print(duration)), Ok(duration));
         }
 
         #[test]

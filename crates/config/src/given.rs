@@ -2,40 +2,106 @@
 //! from "given the default value".
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use sluice_model::{InterfaceName, MarkBit};
 
-use crate::duration;
-use crate::values::{self, ClusterCidrs, ListenAddress, NodePortEntries};
+use crate::values::{self, ClusterCidrs, DetectLocal, ListenAddress, NodePortEntries, OrEmpty};
+use crate::{LogFormat, Mode, duration};
+
+/// Makes a flag boolean as Go does: `--flag` or `--flag=false`, but not `--flag false`.
+pub(crate) trait Switch {
+    fn switch(self) -> Self;
+}
+
+impl Switch for clap::Arg {
+    fn switch(self) -> Self {
+        (self.value_name("BOOL").value_parser(values::boolean))
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value("true")
+    }
+}
 
 #[derive(Clone, Debug, Default, Args)]
 pub(crate) struct Given {
     /// Read objects from a manifest, a folder of them or - (standard input) instead of a cluster,
     /// and follow edits; repeatable
-    #[arg(short, long, value_name = "PATH", help_heading = "Source")]
+    #[arg(short, long, help_heading = "Source")]
+    #[arg(value_name = "PATH")]
     pub(crate) filename: Vec<PathBuf>,
 
     /// How to reach the API server [default: the pod's service account]
-    #[arg(long, value_name = "PATH", help_heading = "Source")]
+    #[arg(long, help_heading = "Source")]
+    #[arg(value_name = "PATH")]
     pub(crate) kubeconfig: Option<OsString>,
 
+    /// The API server's address, in place of the kubeconfig's
+    #[arg(long, help_heading = "Source")]
+    #[arg(value_name = "URL", value_parser = values::or_empty(values::server))]
+    pub(crate) master: Option<OrEmpty<http::Uri>>,
+
     /// The name of this machine's Node [default: the host name]
-    #[arg(long, value_name = "NAME", help_heading = "Source")]
+    #[arg(long, help_heading = "Source")]
+    #[arg(value_name = "NAME")]
     pub(crate) hostname_override: Option<String>,
+
+    /// The mode of kube-proxy whose defaults to keep: iptables, ipvs or nftables [default: nftables,
+    /// or iptables with --config]
+    #[arg(long, help_heading = "Routing")]
+    #[arg(value_name = "MODE", value_parser = values::or_empty(values::mode))]
+    pub(crate) proxy_mode: Option<OrEmpty<Mode>>,
 
     /// The range of pod addresses, at most one for each family; traffic to a ClusterIP from
     /// elsewhere is masqueraded
-    #[arg(long, value_name = "CIDR[,CIDR]", help_heading = "Routing")]
-    #[arg(value_parser = values::cluster_cidrs)]
+    #[arg(long, help_heading = "Routing")]
+    #[arg(value_name = "CIDR[,CIDR]", value_parser = values::cluster_cidrs)]
     pub(crate) cluster_cidr: Option<ClusterCidrs>,
 
+    /// How traffic from pods is told apart: ClusterCIDR, NodeCIDR, BridgeInterface or
+    /// InterfaceNamePrefix [default: ClusterCIDR]
+    #[arg(long, help_heading = "Routing")]
+    #[arg(value_name = "MODE", value_parser = values::or_empty(values::detect_local))]
+    pub(crate) detect_local_mode: Option<OrEmpty<DetectLocal>>,
+
+    /// The pods' bridge, for BridgeInterface
+    #[arg(long, help_heading = "Routing", hide_short_help = true)]
+    #[arg(value_name = "NAME", value_parser = values::or_empty(values::interface))]
+    pub(crate) pod_bridge_interface: Option<OrEmpty<InterfaceName>>,
+
+    /// How the names of the pods' interfaces start, for InterfaceNamePrefix
+    #[arg(long, help_heading = "Routing", hide_short_help = true)]
+    #[arg(value_name = "PREFIX", value_parser = values::or_empty(values::interface))]
+    pub(crate) pod_interface_name_prefix: Option<OrEmpty<InterfaceName>>,
+
     /// Where NodePorts are open: any of primary, all, localhost and CIDRs, separated by commas
-    /// [default: primary]
-    #[arg(long, value_name = "LIST", help_heading = "Routing")]
-    #[arg(value_parser = values::nodeport_entries)]
+    /// [default: primary, or as --proxy-mode has it]
+    #[arg(long, help_heading = "Routing")]
+    #[arg(value_name = "LIST", value_parser = values::nodeport_entries)]
     pub(crate) nodeport_addresses: Vec<NodePortEntries>,
+
+    /// Whether the iptables mode opens NodePorts on loopback [default: true]
+    #[arg(long, help_heading = "Routing", hide_short_help = true)]
+    #[arg(switch())]
+    pub(crate) iptables_localhost_nodeports: Option<bool>,
+
+    /// Stands in for the Node's primary address; binds nothing
+    #[arg(long, help_heading = "Routing", hide_short_help = true)]
+    #[arg(value_name = "IP", value_parser = values::or_empty(values::ip))]
+    pub(crate) bind_address: Option<OrEmpty<IpAddr>>,
+
+    /// Masquerade all traffic to ClusterIPs
+    #[arg(long, help_heading = "Routing")]
+    #[arg(switch())]
+    pub(crate) masquerade_all: Option<bool>,
+
+    /// The bit of the packet mark that asks for masquerade [default: 14]
+    #[arg(long = "iptables-masquerade-bit", help_heading = "Routing", hide_short_help = true)]
+    #[arg(value_name = "BIT", value_parser = values::mark_bit)]
+    pub(crate) masquerade_bit: Option<MarkBit>,
 
     /// The least time between two writes to the kernel; changes merge meanwhile [default: 10ms]
     #[arg(long, visible_alias = "iptables-min-sync-period", help_heading = "Sync")]
@@ -47,22 +113,93 @@ pub(crate) struct Given {
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) sync_period: Option<Duration>,
 
+    /// --min-sync-period, in the ipvs mode only
+    #[arg(long, help_heading = "Sync", hide_short_help = true)]
+    #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
+    pub(crate) ipvs_min_sync_period: Option<Duration>,
+
+    /// --sync-period, in the ipvs mode only
+    #[arg(long, help_heading = "Sync", hide_short_help = true)]
+    #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
+    pub(crate) ipvs_sync_period: Option<Duration>,
+
     /// Raise the size of the conntrack table to this many entries for each CPU; 0 leaves it alone
     /// [default: 32768]
-    #[arg(long, value_name = "COUNT", value_parser = values::count, help_heading = "Kernel")]
+    #[arg(long, help_heading = "Kernel")]
+    #[arg(value_name = "COUNT", value_parser = values::count)]
     pub(crate) conntrack_max_per_core: Option<u32>,
 
     /// The least size to raise it to, however few the CPUs [default: 131072]
-    #[arg(long, value_name = "COUNT", value_parser = values::count, help_heading = "Kernel")]
+    #[arg(long, help_heading = "Kernel", hide_short_help = true)]
+    #[arg(value_name = "COUNT", value_parser = values::count)]
     pub(crate) conntrack_min: Option<u32>,
 
+    /// How long an idle TCP connection is tracked; 0 leaves it alone [default: 24h]
+    #[arg(long, help_heading = "Kernel", hide_short_help = true)]
+    #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
+    pub(crate) conntrack_tcp_timeout_established: Option<Duration>,
+
+    /// The same for a half-closed one [default: 1h]
+    #[arg(long, help_heading = "Kernel", hide_short_help = true)]
+    #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
+    pub(crate) conntrack_tcp_timeout_close_wait: Option<Duration>,
+
+    /// The same for an unanswered UDP flow [default: 0]
+    #[arg(long, help_heading = "Kernel", hide_short_help = true)]
+    #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
+    pub(crate) conntrack_udp_timeout: Option<Duration>,
+
+    /// The same for an answered one [default: 0]
+    #[arg(long, help_heading = "Kernel", hide_short_help = true)]
+    #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
+    pub(crate) conntrack_udp_timeout_stream: Option<Duration>,
+
+    /// Track TCP packets that are outside the window
+    #[arg(long, help_heading = "Kernel", hide_short_help = true)]
+    #[arg(switch())]
+    pub(crate) conntrack_tcp_be_liberal: Option<bool>,
+
+    /// This process's OOM score adjustment [default: -999]
+    #[arg(long, help_heading = "Kernel", hide_short_help = true)]
+    #[arg(value_name = "SCORE", value_parser = values::oom_score)]
+    pub(crate) oom_score_adj: Option<i16>,
+
     /// Where /healthz and /livez listen, or "off" [default: 0.0.0.0:10256]
-    #[arg(long, value_name = "IP[:PORT]", help_heading = "Monitoring")]
-    #[arg(value_parser = values::listen_address)]
+    #[arg(long, help_heading = "Monitoring")]
+    #[arg(value_name = "IP[:PORT]", value_parser = values::listen_address)]
     pub(crate) healthz_bind_address: Option<ListenAddress>,
 
+    /// Where /metrics listens, or "off" [default: 127.0.0.1:10249]
+    #[arg(long, help_heading = "Monitoring")]
+    #[arg(value_name = "IP[:PORT]", value_parser = values::listen_address)]
+    pub(crate) metrics_bind_address: Option<ListenAddress>,
+
+    /// The port of a --healthz-bind-address that has none; 0 is off
+    #[arg(long, help_heading = "Monitoring", hide_short_help = true)]
+    #[arg(value_name = "PORT")]
+    pub(crate) healthz_port: Option<u16>,
+
+    /// The port of a --metrics-bind-address that has none; 0 is off
+    #[arg(long, help_heading = "Monitoring", hide_short_help = true)]
+    #[arg(value_name = "PORT")]
+    pub(crate) metrics_port: Option<u16>,
+
+    /// Exit if either address cannot be bound, instead of trying again
+    #[arg(long, help_heading = "Monitoring", hide_short_help = true)]
+    #[arg(switch())]
+    pub(crate) bind_address_hard_fail: Option<bool>,
+
     /// How much to log: 3 adds each change, 5 every detail, 6 and up the libraries too [default: 0]
-    #[arg(short = 'v', long = "v", value_name = "LEVEL", help_heading = "Monitoring")]
-    #[arg(value_parser = values::count)]
+    #[arg(short = 'v', long = "v", help_heading = "Monitoring")]
+    #[arg(value_name = "LEVEL", value_parser = values::count)]
     pub(crate) verbosity: Option<u32>,
+
+    /// text or json [default: text]
+    #[arg(long, help_heading = "Monitoring")]
+    #[arg(value_name = "FORMAT", value_parser = values::or_empty(values::log_format))]
+    pub(crate) logging_format: Option<OrEmpty<LogFormat>>,
+
+    /// The servers' default addresses are IPv6 ones, as a file's IPv6 `bindAddress` asks.
+    #[arg(skip)]
+    pub(crate) listens_on_ipv6: bool,
 }

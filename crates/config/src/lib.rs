@@ -7,7 +7,8 @@ mod arguments;
 mod duration;
 mod given;
 mod settings;
+mod v1alpha1;
 mod values;
 
 pub use arguments::{Action, Arguments, Format};
-pub use settings::{Conntrack, Error, Settings};
+pub use settings::{Conntrack, Error, LogFormat, Mode, Settings};

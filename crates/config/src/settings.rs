@@ -1,27 +1,35 @@
 //! The settings in force: complete, and consistent with one another.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sluice_model::{PodDetection, Routing};
+use sluice_model::{InterfaceName, NodePortAddresses, PodDetection, Routing};
 
 use crate::given::Given;
-use crate::values::NodePortEntries;
+use crate::values::{DetectLocal, NodePortEntries, OrEmpty};
 
 const MIN_SYNC_PERIOD: Duration = Duration::from_millis(10);
 const SYNC_PERIOD: Duration = Duration::from_secs(30);
-const HEALTHZ_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 10256);
+const HEALTHZ_PORT: u16 = 10256;
+const METRICS_PORT: u16 = 10249;
+const OOM_SCORE_ADJ: i16 = -999;
 
 /// Everything that the operator can set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// The name of this machine's Node.
     pub node_name: String,
+    /// That name was given, rather than taken from the host.
+    pub overrides_host_name: bool,
     /// Files, folders and `-` to read objects from. If there are none, they come from a cluster.
     pub manifests: Vec<PathBuf>,
     /// How to reach the API server; `None` for the pod's service account.
     pub kubeconfig: Option<PathBuf>,
+    /// The API server's address, in place of the kubeconfig's.
+    pub master: Option<http::Uri>,
+    /// The mode of kube-proxy whose defaults are kept. The rules are nftables in all of them.
+    pub mode: Mode,
     /// What decides a packet's way.
     pub routing: Routing,
     /// The least time from the end of one sync to the start of the next.
@@ -30,24 +38,92 @@ pub struct Settings {
     pub sync_period: Duration,
     /// Where `/healthz` and `/livez` listen, if anywhere.
     pub healthz_address: Option<SocketAddr>,
-    /// The size of the conntrack table.
+    /// Where `/metrics` listens, if anywhere.
+    pub metrics_address: Option<SocketAddr>,
+    /// Exit if one of those two cannot be bound.
+    pub bind_hard_fail: bool,
+    /// This process's `oom_score_adj`.
+    pub oom_score_adj: i16,
+    /// The kernel's connection tracking.
     pub conntrack: Conntrack,
     /// How much to log, on the scale of Kubernetes' `-v`.
     pub verbosity: u32,
+    /// The form of a log line.
+    pub log_format: LogFormat,
 }
 
-/// The kernel's connection tracking settings.
+/// One of kube-proxy's modes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// NodePorts are on all addresses, and on loopback.
+    Iptables,
+    /// NodePorts are on all addresses.
+    Ipvs,
+    /// NodePorts are on the primary addresses.
+    Nftables,
+}
+
+impl Mode {
+    pub(crate) const ALL: [Self; 3] = [Self::Iptables, Self::Ipvs, Self::Nftables];
+
+    /// Its name, which is also that of its section in a file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Iptables => "iptables",
+            Self::Ipvs => "ipvs",
+            Self::Nftables => "nftables",
+        }
+    }
+}
+
+/// The form of a log line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    /// For people.
+    Text,
+    /// One object a line.
+    Json,
+}
+
+impl LogFormat {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Text => "text",
+            Self::Json => "json",
+        }
+    }
+}
+
+/// The kernel's connection tracking settings. A timeout of zero is left alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Conntrack {
     /// Entries for each CPU; 0 leaves the table's size alone.
     pub max_per_core: u32,
     /// The least size, however few the CPUs.
     pub min: u32,
+    /// How long an idle TCP connection is tracked.
+    pub tcp_established: Duration,
+    /// How long a half-closed one is.
+    pub tcp_close_wait: Duration,
+    /// How long an unanswered UDP flow is.
+    pub udp: Duration,
+    /// How long an answered one is.
+    pub udp_stream: Duration,
+    /// Track TCP packets outside the window; `false` leaves that alone.
+    pub tcp_be_liberal: bool,
 }
 
 impl Default for Conntrack {
     fn default() -> Self {
-        Self { max_per_core: 32_768, min: 131_072 }
+        Self {
+            max_per_core: 32_768,
+            min: 131_072,
+            tcp_established: Duration::from_hours(24),
+            tcp_close_wait: Duration::from_hours(1),
+            udp: Duration::ZERO,
+            udp_stream: Duration::ZERO,
+            tcp_be_liberal: false,
+        }
     }
 }
 
@@ -56,8 +132,8 @@ impl Default for Conntrack {
 pub enum Error {
     /// Two sources of objects.
     #[error(
-        "--filename and --kubeconfig are both given, but objects come either from manifests or \
-         from a cluster; remove one of them"
+        "--filename is given with --kubeconfig or --master, but objects come either from manifests \
+         or from a cluster; remove one of them"
     )]
     TwoSources,
     /// Nothing to call the Node by.
@@ -69,13 +145,22 @@ pub enum Error {
          dots and hyphens; give the name that `kubectl get nodes` shows"
     )]
     BadNodeName(String),
+    /// A way to detect pods that lacks its argument.
+    #[error("--detect-local-mode (detectLocalMode) is {mode}, which needs a name; give {needs}")]
+    NoInterface {
+        /// The way.
+        mode: &'static str,
+        /// The flag and field that it needs.
+        needs: &'static str,
+    },
     /// A sync period of zero.
     #[error("--sync-period is 0, so every change would be overdue; give a period such as 30s")]
     ZeroSyncPeriod,
     /// A rate limit that would make changes overdue.
     #[error(
-        "--min-sync-period ({min:?}) is longer than --sync-period ({period:?}), so changes would \
-         be held until they are overdue; lower the first or raise the second"
+        "--min-sync-period (minSyncPeriod) is {min:?} and --sync-period (syncPeriod) only \
+         {period:?}, so changes would be held until they are overdue; lower the first or raise the \
+         second"
     )]
     PeriodsCrossed {
         /// `--min-sync-period`.
@@ -88,23 +173,35 @@ pub enum Error {
 impl Settings {
     pub(crate) fn resolve(given: &Given, host_name: &str) -> Result<Self, Error> {
         let kubeconfig = given.kubeconfig.as_ref().filter(|path| !path.is_empty());
-        if kubeconfig.is_some() && !given.filename.is_empty() {
+        let master = given.master.clone().flatten();
+        let mode = given.proxy_mode.flatten().unwrap_or(Mode::Nftables);
+        if (kubeconfig.is_some() || master.is_some()) && !given.filename.is_empty() {
             return Err(Error::TwoSources);
         }
-        let (min_sync_period, sync_period) = periods(given)?;
+        let (min_sync_period, sync_period) = periods(given, mode)?;
+        let (any, loopback): (IpAddr, IpAddr) = match given.listens_on_ipv6 {
+            false => (Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::LOCALHOST.into()),
+            true => (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into()),
+        };
+        let healthz = SocketAddr::new(any, given.healthz_port.unwrap_or(HEALTHZ_PORT));
+        let metrics = SocketAddr::new(loopback, given.metrics_port.unwrap_or(METRICS_PORT));
         Ok(Self {
             node_name: node_name(given, host_name)?,
+            overrides_host_name: given.hostname_override.as_ref().is_some_and(|it| !it.is_empty()),
             manifests: given.filename.clone(),
             kubeconfig: kubeconfig.map(PathBuf::from),
-            routing: routing(given),
+            master,
+            mode,
+            routing: routing(given, mode)?,
             min_sync_period,
             sync_period,
-            healthz_address: given
-                .healthz_bind_address
-                .unwrap_or_default()
-                .resolve(HEALTHZ_ADDRESS),
+            healthz_address: given.healthz_bind_address.unwrap_or_default().resolve(healthz),
+            metrics_address: given.metrics_bind_address.unwrap_or_default().resolve(metrics),
+            bind_hard_fail: given.bind_address_hard_fail.unwrap_or(false),
+            oom_score_adj: given.oom_score_adj.unwrap_or(OOM_SCORE_ADJ),
             conntrack: conntrack(given),
             verbosity: given.verbosity.unwrap_or(0),
+            log_format: given.logging_format.flatten().unwrap_or(LogFormat::Text),
         })
     }
 }
@@ -125,9 +222,12 @@ fn node_name(given: &Given, host_name: &str) -> Result<String, Error> {
     }
 }
 
-fn periods(given: &Given) -> Result<(Duration, Duration), Error> {
-    let period = given.sync_period.unwrap_or(SYNC_PERIOD);
-    let min = given.min_sync_period.unwrap_or(MIN_SYNC_PERIOD.min(period));
+fn periods(given: &Given, mode: Mode) -> Result<(Duration, Duration), Error> {
+    let if_ipvs = |period: Option<Duration>| period.filter(|_| mode == Mode::Ipvs);
+    let period = if_ipvs(given.ipvs_sync_period).or(given.sync_period).unwrap_or(SYNC_PERIOD);
+    let min = if_ipvs(given.ipvs_min_sync_period)
+        .or(given.min_sync_period)
+        .unwrap_or(MIN_SYNC_PERIOD.min(period));
     if period.is_zero() {
         Err(Error::ZeroSyncPeriod)
     } else if min > period {
@@ -137,14 +237,57 @@ fn periods(given: &Given) -> Result<(Duration, Duration), Error> {
     }
 }
 
-fn routing(given: &Given) -> Routing {
+fn routing(given: &Given, mode: Mode) -> Result<Routing, Error> {
     let default = Routing::default();
-    Routing {
-        pod_detection: PodDetection::ClusterCidr(given.cluster_cidr.unwrap_or_default()),
-        nodeport_addresses: NodePortEntries::sum(&given.nodeport_addresses)
-            .unwrap_or(default.nodeport_addresses),
-        ..default
+    Ok(Routing {
+        pod_detection: pod_detection(given)?,
+        nodeport_addresses: nodeport_addresses(given, mode),
+        node_ip: given.bind_address.flatten().filter(|ip| !ip.is_unspecified()),
+        masquerade_all: given.masquerade_all.unwrap_or(default.masquerade_all),
+        masquerade_bit: given.masquerade_bit.unwrap_or(default.masquerade_bit),
+    })
+}
+
+fn pod_detection(given: &Given) -> Result<PodDetection, Error> {
+    let mode = given.detect_local_mode.flatten().unwrap_or(DetectLocal::ClusterCidr);
+    let name = |name: &Option<OrEmpty<InterfaceName>>, needs| {
+        name.clone().flatten().ok_or(Error::NoInterface { mode: mode.name(), needs })
+    };
+    Ok(match mode {
+        DetectLocal::ClusterCidr => {
+            PodDetection::ClusterCidr(given.cluster_cidr.unwrap_or_default())
+        }
+        DetectLocal::NodeCidr => PodDetection::NodeCidr,
+        DetectLocal::BridgeInterface => PodDetection::BridgeInterface(name(
+            &given.pod_bridge_interface,
+            "--pod-bridge-interface (detectLocal.bridgeInterface)",
+        )?),
+        DetectLocal::InterfaceNamePrefix => PodDetection::InterfaceNamePrefix(name(
+            &given.pod_interface_name_prefix,
+            "--pod-interface-name-prefix (detectLocal.interfaceNamePrefix)",
+        )?),
+    })
+}
+
+fn nodeport_addresses(given: &Given, mode: Mode) -> NodePortAddresses {
+    let on_loopback = mode == Mode::Iptables && given.iptables_localhost_nodeports != Some(false);
+    let Some(mut addresses) = NodePortEntries::sum(&given.nodeport_addresses) else {
+        let primary = mode == Mode::Nftables;
+        return NodePortAddresses {
+            primary,
+            all: !primary,
+            localhost: on_loopback,
+            ranges: vec![],
+        };
+    };
+    // In the iptables mode a wide range such as 0.0.0.0/0 takes in loopback too.
+    let localhost = IpAddr::from(Ipv4Addr::LOCALHOST);
+    let ranges = &mut addresses.ranges;
+    let covered = ranges.iter().any(|range| range.contains(&localhost));
+    if on_loopback && covered && !ranges.contains(&localhost.into()) {
+        ranges.push(localhost.into());
     }
+    addresses
 }
 
 fn conntrack(given: &Given) -> Conntrack {
@@ -152,5 +295,10 @@ fn conntrack(given: &Given) -> Conntrack {
     Conntrack {
         max_per_core: given.conntrack_max_per_core.unwrap_or(default.max_per_core),
         min: given.conntrack_min.unwrap_or(default.min),
+        tcp_established: given.conntrack_tcp_timeout_established.unwrap_or(default.tcp_established),
+        tcp_close_wait: given.conntrack_tcp_timeout_close_wait.unwrap_or(default.tcp_close_wait),
+        udp: given.conntrack_udp_timeout.unwrap_or(default.udp),
+        udp_stream: given.conntrack_udp_timeout_stream.unwrap_or(default.udp_stream),
+        tcp_be_liberal: given.conntrack_tcp_be_liberal.unwrap_or(default.tcp_be_liberal),
     }
 }

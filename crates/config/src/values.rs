@@ -5,7 +5,9 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::IpNet;
-use sluice_model::{Family, NodePortAddresses, PerFamily};
+use sluice_model::{Family, InterfaceName, MarkBit, NodePortAddresses, PerFamily};
+
+use crate::{LogFormat, Mode};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Invalid {
@@ -25,6 +27,87 @@ pub(crate) enum Invalid {
     ListenAddress,
     #[error("no probe could find port 0; give another port, or write off")]
     PortZero,
+    #[error("not an IP address; write one such as 192.168.0.7, without a port")]
+    Ip,
+    #[error("not a server's address; write one such as https://192.168.0.1:6443")]
+    Server,
+    #[error("not a bit of the packet mark; write a number from 0 to 31")]
+    MarkBit,
+    #[error("not a whole number from -1000 to 1000")]
+    OomScore,
+    #[error("not an interface's name; write 1 to 15 plain characters, without a wildcard")]
+    Interface,
+    #[error("unknown; write one of {0}")]
+    Choice(String),
+}
+
+/// `None` if the value is empty.
+pub(crate) type OrEmpty<T> = Option<T>;
+
+pub(crate) fn or_empty<T>(
+    parse: fn(&str) -> Result<T, Invalid>,
+) -> impl Fn(&str) -> Result<OrEmpty<T>, Invalid> + Clone {
+    move |text| Some(text.trim()).filter(|text| !text.is_empty()).map(parse).transpose()
+}
+
+fn choice<T: Copy>(text: &str, all: &[T], name: fn(T) -> &'static str) -> Result<T, Invalid> {
+    let found = all.iter().copied().find(|&it| name(it).eq_ignore_ascii_case(text));
+    found.ok_or_else(|| Invalid::Choice(Vec::from_iter(all.iter().copied().map(name)).join(", ")))
+}
+
+pub(crate) fn mode(text: &str) -> Result<Mode, Invalid> {
+    choice(text, &Mode::ALL, Mode::name)
+}
+
+pub(crate) fn log_format(text: &str) -> Result<LogFormat, Invalid> {
+    choice(text, &[LogFormat::Text, LogFormat::Json], LogFormat::name)
+}
+
+/// [`sluice_model::PodDetection`] without its argument.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum DetectLocal {
+    ClusterCidr,
+    NodeCidr,
+    BridgeInterface,
+    InterfaceNamePrefix,
+}
+
+impl DetectLocal {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::ClusterCidr => "ClusterCIDR",
+            Self::NodeCidr => "NodeCIDR",
+            Self::BridgeInterface => "BridgeInterface",
+            Self::InterfaceNamePrefix => "InterfaceNamePrefix",
+        }
+    }
+}
+
+pub(crate) fn detect_local(text: &str) -> Result<DetectLocal, Invalid> {
+    use DetectLocal::*;
+    choice(text, &[ClusterCidr, NodeCidr, BridgeInterface, InterfaceNamePrefix], DetectLocal::name)
+}
+
+pub(crate) fn ip(text: &str) -> Result<IpAddr, Invalid> {
+    text.parse().map(|ip: IpAddr| ip.to_canonical()).map_err(|_| Invalid::Ip)
+}
+
+pub(crate) fn server(text: &str) -> Result<http::Uri, Invalid> {
+    let url = if text.contains("://") { text.to_owned() } else { format!("https://{text}") };
+    let is_web = |url: &http::Uri| matches!(url.scheme_str(), Some("http" | "https"));
+    url.parse().ok().filter(is_web).ok_or(Invalid::Server)
+}
+
+pub(crate) fn mark_bit(text: &str) -> Result<MarkBit, Invalid> {
+    text.parse().ok().and_then(MarkBit::new).ok_or(Invalid::MarkBit)
+}
+
+pub(crate) fn oom_score(text: &str) -> Result<i16, Invalid> {
+    text.parse().ok().filter(|score| (-1000..=1000).contains(score)).ok_or(Invalid::OomScore)
+}
+
+pub(crate) fn interface(text: &str) -> Result<InterfaceName, Invalid> {
+    InterfaceName::new(text).ok_or(Invalid::Interface)
 }
 
 /// The spellings of Go's `strconv.ParseBool`.
@@ -125,10 +208,12 @@ pub(crate) fn listen_address(text: &str) -> Result<ListenAddress, Invalid> {
 }
 
 impl ListenAddress {
+    /// A `default` with port 0 turns off a server that is given no port.
     pub(crate) fn resolve(self, default: SocketAddr) -> Option<SocketAddr> {
         match self {
-            Self::Default => Some(default),
             Self::Off => None,
+            Self::Default | Self::Ip(_) if default.port() == 0 => None,
+            Self::Default => Some(default),
             Self::Ip(ip) => Some((ip, default.port()).into()),
             Self::Full(address) => Some(address),
         }

@@ -5,7 +5,7 @@ use clap::error::ErrorKind;
 use sluice_model::{NodePortAddresses, PerFamily, PodDetection, Routing};
 
 use super::*;
-use crate::Conntrack;
+use crate::{Conntrack, LogFormat, Mode};
 
 fn arguments(line: &str) -> Result<Arguments, clap::Error> {
     Arguments::try_parse_from(["sluice"].into_iter().chain(line.split_whitespace()))
@@ -32,7 +32,14 @@ fn defaults() {
         min_sync_period: Duration::from_millis(10),
         sync_period: Duration::from_secs(30),
         healthz_address: "0.0.0.0:10256".parse().ok(),
-        conntrack: Conntrack { max_per_core: 32_768, min: 131_072 },
+        conntrack: Conntrack { max_per_core: 32_768, min: 131_072, ..Conntrack::default() },
+        overrides_host_name: false,
+        master: None,
+        mode: Mode::Nftables,
+        metrics_address: "127.0.0.1:10249".parse().ok(),
+        bind_hard_fail: false,
+        oom_score_adj: -999,
+        log_format: LogFormat::Text,
         verbosity: 0,
     };
     assert_eq!(settings(""), expected);
