@@ -6,13 +6,17 @@ use std::thread;
 use anyhow::{Context, bail};
 use sluice_config::Settings;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinSet;
 use tracing::info;
 
+use crate::events::Events;
 use crate::health::Health;
+use crate::http::Server;
 use crate::inbox::Inbox;
 use crate::interfaces;
 use crate::kernel::Kernel;
+use crate::metrics::{self, Metrics};
 use crate::relay::Relay;
 use crate::source::Source;
 use crate::sync::Syncer;
@@ -21,20 +25,32 @@ use crate::sync::Syncer;
 pub(crate) async fn run(settings: Settings) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let source = Source::open(&settings).await?;
+    let mut source = Source::open(&settings).await?;
     let kernel = Kernel::open()?;
     info!("sluice {} starts on node {}", env!("CARGO_PKG_VERSION"), settings.node_name);
+
+    let inbox = Arc::new(Inbox::default());
+    let metrics = Metrics::new(kernel.families());
+    source.count_requests(&metrics);
+    let events =
+        Events::start(source.client(), &settings.node_name, inbox.clone(), metrics.clone());
 
     let needs_node = source.client().is_some();
     let health = Health::new(settings.sync_period, needs_node, kernel.families());
     let addresses = interfaces::follow().await?;
-    let servers = tokio::spawn(health.clone().serve(settings.healthz_address, addresses));
+    let server = Server::new();
+    let health_ports =
+        tokio::spawn(health.clone().serve_services(server.clone(), addresses, events.clone()));
+    let mut own_ports = JoinSet::new();
+    let (address, hard_fail) = (settings.healthz_address, settings.bind_hard_fail);
+    own_ports.spawn(health.clone().serve_node(server.clone(), address, hard_fail, metrics.clone()));
+    let in_force = watch::channel(Arc::new(settings.clone())).1;
+    own_ports.spawn(metrics::Port::new(metrics.clone(), inbox.clone(), in_force).serve(server));
 
     let relay = Relay::new();
-    tokio::spawn(relay.clone().serve(crate::http::Server::new()));
+    tokio::spawn(relay.clone().serve(Server::new()));
 
-    let inbox = Arc::new(Inbox::default());
-    let syncer = Syncer::new(settings, kernel, inbox.clone(), health, relay);
+    let syncer = Syncer::new(settings, kernel, inbox.clone(), health, relay, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {
         let _alive = alive;
@@ -45,7 +61,8 @@ pub(crate) async fn run(settings: Settings) -> anyhow::Result<()> {
     tokio::select! {
         Err(error) = source.follow(inbox) => return Err(error),
         _ = died => bail!("the sync thread has crashed"),
-        _ = servers => bail!("the health servers have crashed"),
+        _ = health_ports => bail!("the health servers have crashed"),
+        Some(ended) = own_ports.join_next() => match ended.context("a server has crashed")?? {},
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

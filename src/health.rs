@@ -7,6 +7,7 @@ mod ports;
 mod status;
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,13 +16,13 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use sluice_model::{Family, HealthCheck, Host, Name, Node};
 use tokio::sync::{Notify, watch};
-use tokio::time::sleep;
-use tracing::{info, warn};
 
-use crate::http::{Listener, Server, wildcard};
+use crate::events::Events;
+use crate::http::{FixedPort, Server};
+use crate::metrics::Metrics;
 use answers::NodeProbes;
 use checks::Checks;
-use ports::Ports;
+use ports::{Failure, Ports};
 use status::Status;
 
 /// How soon an address that could not be bound is tried again.
@@ -76,41 +77,28 @@ impl Health {
         }
     }
 
-    /// Runs `/healthz`, `/livez` and the health ports; never returns.
-    pub(crate) async fn serve(
+    /// Runs `/healthz` and `/livez`. It returns only if it must not retry a port that is taken.
+    pub(crate) async fn serve_node(
         self: Arc<Self>,
-        healthz: Option<SocketAddr>,
+        server: Server,
+        address: Option<SocketAddr>,
+        hard_fail: bool,
+        metrics: Arc<Metrics>,
+    ) -> anyhow::Result<Infallible> {
+        let (paths, flag) = ("/healthz and /livez", "--healthz-bind-address");
+        let port = FixedPort { paths, flag, address, hard_fail };
+        port.serve(&server, &self.families, NodeProbes(self.clone(), metrics)).await
+    }
+
+    /// Runs the Services' health ports; never returns.
+    pub(crate) async fn serve_services(
+        self: Arc<Self>,
+        server: Server,
         addresses: watch::Receiver<BTreeSet<IpAddr>>,
+        events: Arc<Events>,
     ) {
-        let server = Server::new();
-        let ports = Ports::new(self.clone(), server.clone(), |failure| warn!("{failure}"));
-        let healthz = healthz.into_iter().flat_map(|address| self.in_every_family(address));
-        let opening = healthz.map(|address| self.open_healthz(&server, address));
-        tokio::join!(futures_util::future::join_all(opening), ports.run(addresses));
-    }
-
-    /// To kube-proxy, as to any Go program, either wildcard stands for both.
-    fn in_every_family(&self, address: SocketAddr) -> BTreeSet<SocketAddr> {
-        let others = self.families.iter().filter(|_| address.ip().is_unspecified());
-        others.map(|&family| (wildcard(family), address.port()).into()).chain([address]).collect()
-    }
-
-    async fn open_healthz(self: &Arc<Self>, server: &Server, address: SocketAddr) -> Listener {
-        let mut reported = false;
-        loop {
-            match server.listen(address, NodeProbes(self.clone())) {
-                Ok(listener) => {
-                    info!("serving /healthz and /livez on {address}");
-                    return listener;
-                }
-                Err(_) if reported => {}
-                Err(error) => {
-                    reported = true;
-                    warn!("--healthz-bind-address: {error}; retrying");
-                }
-            }
-            sleep(RETRY).await;
-        }
+        let report = |it: Failure| events.health_port_failed(&it.service, &it.to_string());
+        Ports::new(self, server, report).run(addresses).await;
     }
 }
 
@@ -134,7 +122,8 @@ mod tests {
         let squatter = node.netns().run(|| TcpListener::bind(address)).unwrap();
 
         let health = Health::new(Duration::from_secs(30), false, &Family::BOTH);
-        let serving = health.clone().serve(Some(address), watch::channel(BTreeSet::new()).1);
+        let serving =
+            health.clone().serve_node(Server::new(), Some(address), false, Metrics::new(&[]));
         let stop = CancellationToken::new();
         let serving = stop.clone().run_until_cancelled_owned(serving);
         let _stop = stop.drop_guard();

@@ -4,6 +4,7 @@
 //! service if they do not answer. So a new connection is always let in, and an old one pays for it.
 
 mod connection;
+mod fixed;
 mod listener;
 mod pool;
 
@@ -14,6 +15,7 @@ use ::http::{HeaderValue, StatusCode};
 use bytes::Bytes;
 use http_body_util::Full;
 
+pub(crate) use fixed::FixedPort;
 pub(crate) use listener::{ListenError, Listener, Server, wildcard};
 
 /// A request's head. Bodies are not read.

@@ -2,12 +2,14 @@
 
 mod daemon;
 mod dry_run;
+mod events;
 mod health;
 mod http;
 mod inbox;
 mod interfaces;
 mod kernel;
 mod logging;
+mod metrics;
 mod relay;
 mod source;
 mod sync;

@@ -13,9 +13,11 @@ use sluice_model::{Changes, Name, Planner, Revision};
 use tracing::{debug, error, info, warn};
 
 use self::pace::{Next, Pace};
+use crate::events::Events;
 use crate::health::Health;
 use crate::inbox::Inbox;
 use crate::kernel::{Kernel, Written};
+use crate::metrics::{Metrics, SyncMeter};
 use crate::relay::Relay;
 use crate::sysctl;
 
@@ -30,6 +32,8 @@ pub(crate) struct Syncer {
     has_synced: bool,
     health: Arc<Health>,
     relay: Arc<Relay>,
+    meter: SyncMeter,
+    events: Arc<Events>,
 }
 
 impl Syncer {
@@ -39,6 +43,8 @@ impl Syncer {
         inbox: Arc<Inbox>,
         health: Arc<Health>,
         relay: Arc<Relay>,
+        metrics: Arc<Metrics>,
+        events: Arc<Events>,
     ) -> Self {
         Self {
             planner: Planner::new(&settings.routing),
@@ -50,6 +56,8 @@ impl Syncer {
             kernel,
             health,
             relay,
+            meter: SyncMeter::new(metrics),
+            events,
         }
     }
 
@@ -59,10 +67,12 @@ impl Syncer {
             match self.pace.next(now, self.kernel.has_garbage()) {
                 Next::Sync => {
                     let succeeded = self.sync();
+                    self.meter.ended(now.elapsed(), succeeded);
                     self.pace.synced(Instant::now(), succeeded);
                 }
                 Next::CollectGarbage => {
                     if let Err(error) = self.kernel.collect_garbage() {
+                        self.meter.cleanup_failed();
                         warn!("cannot remove unused chains, which do no harm: {error}");
                     }
                 }
@@ -79,12 +89,14 @@ impl Syncer {
 
     fn sync(&mut self) -> bool {
         let started = Instant::now();
-        let Changes { services, node, service_cidrs, mut problems, .. } = self.inbox.take();
+        let changes = self.inbox.take();
+        self.meter.taken(&changes);
+        let Changes { services, node, service_cidrs, mut problems, .. } = changes;
         self.health.set_node(node.as_ref());
         let routing = &self.settings.routing;
         let revisions =
             self.planner.update(routing, node.as_ref(), &service_cidrs, services, &mut problems);
-        problems.iter().for_each(|problem| warn!("{problem}"));
+        problems.into_iter().for_each(|problem| self.events.problem(problem));
 
         let result = self.kernel.sync(&self.planner, &revisions);
         self.remember(revisions);
@@ -115,11 +127,12 @@ impl Syncer {
     }
 
     /// Whatever speaks for the node learns of a change here, once it is in the kernel.
-    fn publish(&self, committed: &[Revision]) {
+    fn publish(&mut self, committed: &[Revision]) {
         self.relay.commit(committed);
         let checks = (committed.iter())
             .map(|it| (it.name.clone(), it.new.as_ref().and_then(|plan| plan.health_check())));
         self.health.commit(self.planner.host(), checks);
+        self.meter.commit(committed);
         self.health.synced();
     }
 

@@ -13,6 +13,7 @@ use sluice_model::{Family, Name};
 use super::Health;
 use super::status::Status;
 use crate::http::{self, Ends, Handler, Request, Response};
+use crate::metrics::Metrics;
 
 const WEIGHT: HeaderName = HeaderName::from_static("x-load-balancing-endpoint-weight");
 /// Go's zero time, 0001-01-01.
@@ -20,7 +21,7 @@ const NEVER: Timestamp = Timestamp::constant(-62_135_596_800, 0);
 
 /// Serves `/healthz` and `/livez`.
 #[derive(Clone)]
-pub(super) struct NodeProbes(pub(super) Arc<Health>);
+pub(super) struct NodeProbes(pub(super) Arc<Health>, pub(super) Arc<Metrics>);
 
 impl Handler for NodeProbes {
     async fn answer(&self, request: Request, _: Ends) -> Response {
@@ -30,7 +31,13 @@ impl Handler for NodeProbes {
             _ => return http::not_found(),
         };
         let status = *self.0.status.lock();
-        node_answer(question, &status, &self.0.families, Instant::now(), Timestamp::now())
+        let answer =
+            node_answer(question, &status, &self.0.families, Instant::now(), Timestamp::now());
+        match question {
+            Question::Healthz => self.1.healthz_answered(answer.status()),
+            Question::Livez => self.1.livez_answered(answer.status()),
+        }
+        answer
     }
 }
 

@@ -11,6 +11,7 @@ use sluice_config::Settings;
 use self::api::ApiSource;
 use self::manifests::ManifestSource;
 use crate::inbox::Inbox;
+use crate::metrics::Metrics;
 
 /// Fills the [`Inbox`] and keeps it current.
 pub(crate) enum Source {
@@ -46,6 +47,13 @@ impl Source {
         match self {
             Self::Api(source) => source.follow(inbox).await,
             Self::Manifests(source) => source.follow(inbox).await,
+        }
+    }
+
+    /// Has `metrics` count the requests to the API server.
+    pub(crate) fn count_requests(&mut self, metrics: &Arc<Metrics>) {
+        if let Self::Api(source) = self {
+            source.count_requests(metrics);
         }
     }
 

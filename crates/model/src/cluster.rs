@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use jiff::Timestamp;
 
-use crate::{Key, Kind, Name, Node, Object, Problem, Service, Slice};
+use crate::{Family, Key, Kind, Name, Node, Object, Problem, Service, Slice};
 
 /// News of one object.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,8 +86,8 @@ pub struct Changes {
     pub service_cidrs: Vec<IpNet>,
     /// The problems that are new.
     pub problems: Vec<Problem>,
-    /// [`Update::triggered`] of each changed slice, under its Service's name.
-    pub triggers: Vec<(Name, Timestamp)>,
+    /// [`Update::triggered`] of each changed slice, with its Service and its family.
+    pub triggers: Vec<(Name, Family, Timestamp)>,
     /// How many changes to Services were merged into this.
     pub service_updates: u64,
     /// How many changes to slices were merged into this.
@@ -131,7 +131,9 @@ impl Cluster {
             (Content::Present(Object::Slice(slice)), _) => {
                 // A slice without a Service causes no sync, so its times would only pile up.
                 let triggered = triggered.filter(|_| self.service(&slice.service).is_some());
-                self.pending.triggers.extend(triggered.map(|time| (slice.service.clone(), time)));
+                self.pending
+                    .triggers
+                    .extend(triggered.map(|time| (slice.service.clone(), slice.family, time)));
                 self.set_slice(name, Some(slice));
             }
             (Content::Absent, Kind::EndpointSlice) => self.set_slice(name, None),
@@ -213,7 +215,8 @@ impl Cluster {
         self.problems.values().flatten()
     }
 
-    fn service(&self, name: &Name) -> Option<&Service> {
+    /// A Service as last heard of.
+    pub fn service(&self, name: &Name) -> Option<&Service> {
         self.services.get(name)?.service.as_deref()
     }
 

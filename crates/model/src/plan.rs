@@ -133,6 +133,11 @@ impl Plan {
         ports
     }
 
+    /// Whether another Service has won any of its destinations.
+    pub fn has_lost(&self) -> bool {
+        !self.lost.is_empty()
+    }
+
     /// The state of the node that it was made for.
     pub fn host(&self) -> &Host {
         &self.host

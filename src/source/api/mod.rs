@@ -19,6 +19,7 @@ use tokio::task::JoinSet;
 
 use self::reflector::{Reflector, Timing};
 use crate::inbox::Inbox;
+use crate::metrics::Metrics;
 
 pub(crate) struct ApiSource {
     client: kube::Client,
@@ -38,6 +39,10 @@ impl ApiSource {
         let server = config.cluster_url.to_string().into();
         let client = connect::client(config)?;
         Ok(Self { client, server, node_name: node_name.into(), timing: Timing::DEFAULT })
+    }
+
+    pub(super) fn count_requests(&mut self, metrics: &Arc<Metrics>) {
+        self.client = metrics.count_requests(self.client(), &self.server);
     }
 
     pub(super) fn client(&self) -> kube::Client {

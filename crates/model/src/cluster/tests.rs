@@ -113,7 +113,7 @@ fn only_slices_that_cause_a_sync_leave_a_trigger_time() {
     cluster.apply(service("a"));
     cluster.apply(slice("2", "a"));
     assert_eq!(cluster.pending_updates(), (1, 2));
-    assert_eq!(cluster.take_changes().triggers, [(name("a"), Timestamp::UNIX_EPOCH)]);
+    assert_eq!(cluster.take_changes().triggers, [(name("a"), Family::V4, Timestamp::UNIX_EPOCH)]);
 }
 
 #[test]

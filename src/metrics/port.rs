@@ -1,0 +1,102 @@
+//! The answers of port 10249.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use ::http::header::CONTENT_TYPE;
+use ::http::{HeaderValue, StatusCode};
+use prometheus::TextEncoder;
+use serde_json::json;
+use sluice_config::Settings;
+use sluice_model::{Cluster, Reason};
+use tokio::sync::{Mutex, watch};
+use tokio::task::spawn_blocking;
+
+use super::{Metrics, process};
+use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
+use crate::inbox::Inbox;
+
+/// The classic format, which every Prometheus reads. OpenMetrics has no place for a gauge and a
+/// counter that both end in `_total`, and writes kube-proxy's `le="1"` as `le="1.0"`.
+const FORMAT: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+
+#[derive(Clone)]
+pub(crate) struct Port {
+    metrics: Arc<Metrics>,
+    inbox: Arc<Inbox>,
+    settings: watch::Receiver<Arc<Settings>>,
+    /// One scrape at a time, so that many cannot take the CPU from syncs and probes.
+    turn: Arc<Mutex<()>>,
+}
+
+impl Port {
+    pub(crate) fn new(
+        metrics: Arc<Metrics>,
+        inbox: Arc<Inbox>,
+        settings: watch::Receiver<Arc<Settings>>,
+    ) -> Self {
+        Self { metrics, inbox, settings, turn: Arc::default() }
+    }
+
+    /// It returns only if it must not retry a port that is taken.
+    pub(crate) async fn serve(self, server: Server) -> anyhow::Result<Infallible> {
+        let Settings { metrics_address: address, bind_hard_fail: hard_fail, .. } =
+            **self.settings.borrow();
+        let port =
+            FixedPort { paths: "/metrics", flag: "--metrics-bind-address", address, hard_fail };
+        port.serve(&server, &self.metrics.families, self.clone()).await
+    }
+
+    async fn scrape(&self) -> anyhow::Result<String> {
+        let (metrics, inbox) = (self.metrics.clone(), self.inbox.clone());
+        let turn = self.turn.clone().lock_owned().await;
+        let render = move || {
+            let _turn = turn;
+            inbox.edit(|cluster| metrics.read(cluster));
+            let mut families = metrics.registry.gather();
+            families.extend(process::gather(metrics.started));
+            TextEncoder::new().encode_to_string(&families)
+        };
+        Ok(spawn_blocking(render).await??)
+    }
+}
+
+impl Handler for Port {
+    async fn answer(&self, request: Request, _: Ends) -> Response {
+        match request.uri.path() {
+            "/metrics" => match self.scrape().await {
+                Ok(text) => {
+                    let mut response = http::text(StatusCode::OK, text);
+                    response.headers_mut().insert(CONTENT_TYPE, FORMAT);
+                    response
+                }
+                Err(error) => http::text(StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
+            },
+            "/configz" => {
+                let config = self.settings.borrow().to_v1alpha1();
+                http::json(StatusCode::OK, json!({"kubeproxy.config.k8s.io": config}).to_string())
+            }
+            "/proxyMode" => http::text(StatusCode::OK, "nftables"),
+            "/healthz" => http::text(StatusCode::OK, "ok"),
+            _ => http::not_found(),
+        }
+    }
+}
+
+impl Metrics {
+    /// Sets the gauges that the sync thread cannot: they matter most when it is stuck.
+    fn read(&self, cluster: &Cluster) {
+        let (services, slices) = cluster.pending_updates();
+        self.service_changes_pending.set(services as i64);
+        self.slice_changes_pending.set(slices as i64);
+        if cluster.has_changes() {
+            self.set_to_now(&self.last_queued);
+        }
+        let faults: HashSet<_> = cluster.problems().map(|it| (&it.object, it.reason)).collect();
+        for reason in [Reason::InvalidObject, Reason::InvalidField, Reason::NoUsableSourceRange] {
+            let objects = faults.iter().filter(|(_, found)| *found == reason).count();
+            self.objects_with(reason).set(objects as i64);
+        }
+    }
+}

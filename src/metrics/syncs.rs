@@ -1,0 +1,136 @@
+//! What the sync thread reports. The work is in proportion to what changed.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use prometheus::GaugeVec;
+use sluice_model::{Changes, Family, Plan, Policy, Reason, Revision};
+
+use super::{Metrics, label};
+
+/// Bounds memory while syncs keep failing.
+const MAX_TRIGGERS: usize = 1 << 16;
+
+pub(crate) struct SyncMeter {
+    metrics: Arc<Metrics>,
+    /// When the changes were made that are not yet in the kernel.
+    triggers: Vec<(Family, Timestamp)>,
+    /// The first sync, and each after a failure, reads the tables back.
+    next_is_full: bool,
+}
+
+impl SyncMeter {
+    pub(crate) fn new(metrics: Arc<Metrics>) -> Self {
+        Self { metrics, triggers: Vec::new(), next_is_full: true }
+    }
+
+    /// A sync begins.
+    pub(crate) fn taken(&mut self, changes: &Changes) {
+        self.metrics.set_to_now(&self.metrics.last_queued);
+        self.metrics.service_changes.inc_by(changes.service_updates);
+        self.metrics.slice_changes.inc_by(changes.slice_updates);
+        // The first list brings changes of any age, which this process was not there to program.
+        let recent = changes.triggers.iter().filter(|(.., time)| *time >= self.metrics.started);
+        let room = MAX_TRIGGERS - self.triggers.len();
+        self.triggers.extend(recent.map(|&(_, family, time)| (family, time)).take(room));
+    }
+
+    /// A sync has ended. One commit serves all families, so it counts for each.
+    pub(crate) fn ended(&mut self, took: Duration, succeeded: bool) {
+        let metrics = &self.metrics;
+        let of_its_kind = match mem::replace(&mut self.next_is_full, !succeeded) {
+            true => &metrics.full_sync_duration,
+            false => &metrics.partial_sync_duration,
+        };
+        for family in metrics.each_family() {
+            metrics.sync_duration.with_label_values(&family).observe(took.as_secs_f64());
+            of_its_kind.with_label_values(&family).observe(took.as_secs_f64());
+            metrics.sync_failures.with_label_values(&family).inc_by(u64::from(!succeeded));
+        }
+    }
+
+    /// Everything taken so far is in the kernel.
+    pub(crate) fn commit(&mut self, committed: &[Revision]) {
+        let (metrics, now) = (&self.metrics, Timestamp::now());
+        metrics.set_to_now(&metrics.last_sync);
+        for (family, time) in mem::take(&mut self.triggers) {
+            // The time is from another machine's clock.
+            let took = now.duration_since(time).as_secs_f64().max(0.0);
+            metrics.programming_duration.with_label_values(&[label(family)]).observe(took);
+        }
+
+        for &family in &metrics.families {
+            let stranded = |name, policy: fn(&Plan) -> Policy| {
+                let change = change(committed, |plan| stranded_ports(plan, family, policy(plan)));
+                metrics.no_local_endpoints.with_label_values(&[label(family), name]).add(change);
+            };
+            stranded("internal", |plan| plan.service.internal_policy);
+            stranded("external", |plan| plan.service.external_policy);
+        }
+        let losers = change(committed, |plan| usize::from(plan.has_lost()));
+        metrics.objects_with(Reason::AddressConflict).add(losers);
+    }
+
+    pub(crate) fn cleanup_failed(&self) {
+        for family in self.metrics.each_family() {
+            self.metrics.cleanup_failures.with_label_values(&family).inc();
+        }
+    }
+}
+
+impl Metrics {
+    pub(super) fn set_to_now(&self, time: &GaugeVec) {
+        let now = Timestamp::now().as_duration().as_secs_f64();
+        self.each_family().for_each(|family| time.with_label_values(&family).set(now));
+    }
+}
+
+/// By how much `revisions` change the sum of `count` over all plans.
+fn change(revisions: &[Revision], count: impl Fn(&Plan) -> usize) -> i64 {
+    let count = |plan: &Option<Arc<Plan>>| plan.as_deref().map_or(0, &count) as i64;
+    revisions.iter().map(|revision| count(&revision.new) - count(&revision.old)).sum()
+}
+
+/// The ports whose traffic under `policy` is dropped, because only other nodes have endpoints.
+fn stranded_ports(plan: &Plan, family: Family, policy: Policy) -> usize {
+    if policy == Policy::Cluster {
+        return 0;
+    }
+    let ports = plan.ports(family).into_iter();
+    ports.filter(|it| it.local.backends.is_empty() && !it.cluster.backends.is_empty()).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::SignedDuration;
+    use sluice_model::Name;
+
+    use super::*;
+
+    #[test]
+    fn a_change_is_timed_once_when_it_reaches_the_kernel() {
+        let metrics = Metrics::new(&Family::BOTH);
+        let mut meter = SyncMeter::new(metrics.clone());
+        let hours = |count| metrics.started + SignedDuration::from_hours(count);
+        let trigger = |time| (Name::new("default", "web"), Family::V6, time);
+        let timed = |family| metrics.programming_duration.with_label_values(&[family]);
+
+        let triggers = [hours(-1), hours(0), hours(1)].map(trigger).into();
+        meter.taken(&Changes { triggers, ..Changes::default() });
+        meter.ended(Duration::ZERO, false);
+        assert_eq!(timed("IPv6").get_sample_count(), 0);
+        for _ in 0..2 {
+            meter.taken(&Changes::default());
+            meter.commit(&[]);
+            meter.ended(Duration::ZERO, true);
+        }
+
+        assert_eq!(["IPv4", "IPv6"].map(|family| timed(family).get_sample_count()), [0, 2]);
+        assert!((0.0..3600.0).contains(&timed("IPv6").get_sample_sum()));
+        let syncs = [&metrics.full_sync_duration, &metrics.partial_sync_duration];
+        assert_eq!(syncs.map(|it| it.with_label_values(&["IPv4"]).get_sample_count()), [2, 1]);
+        assert_eq!(metrics.sync_failures.with_label_values(&["IPv4"]).get(), 1);
+    }
+}
