@@ -10,6 +10,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tracing::info;
 
+use crate::conntrack::Conntrack;
 use crate::events::Events;
 use crate::health::Health;
 use crate::http::Server;
@@ -19,7 +20,7 @@ use crate::kernel::Kernel;
 use crate::metrics::{self, Metrics};
 use crate::relay::Relay;
 use crate::source::Source;
-use crate::sync::Syncer;
+use crate::sync::{Followers, Syncer};
 
 /// Runs until a signal or a fatal error. The rules stay in the kernel either way.
 pub(crate) async fn run(settings: Settings) -> anyhow::Result<()> {
@@ -38,6 +39,7 @@ pub(crate) async fn run(settings: Settings) -> anyhow::Result<()> {
     let needs_node = source.client().is_some();
     let health = Health::new(settings.sync_period, needs_node, kernel.families());
     let addresses = interfaces::follow().await?;
+    let conntrack = Conntrack::start(addresses.clone(), metrics.clone())?;
     let server = Server::new();
     let health_ports =
         tokio::spawn(health.clone().serve_services(server.clone(), addresses, events.clone()));
@@ -50,7 +52,8 @@ pub(crate) async fn run(settings: Settings) -> anyhow::Result<()> {
     let relay = Relay::new();
     tokio::spawn(relay.clone().serve(Server::new()));
 
-    let syncer = Syncer::new(settings, kernel, inbox.clone(), health, relay, metrics, events);
+    let followers = Followers { health, relay, conntrack };
+    let syncer = Syncer::new(settings, kernel, inbox.clone(), followers, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {
         let _alive = alive;

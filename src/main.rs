@@ -1,5 +1,6 @@
 //! sluice: a replacement for kube-proxy.
 
+mod conntrack;
 mod daemon;
 mod dry_run;
 mod events;

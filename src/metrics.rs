@@ -179,7 +179,6 @@ impl Metrics {
     }
 
     /// A pass over one family's conntrack entries has ended.
-    #[allow(dead_code)]
     pub(crate) fn conntrack_reconciled(&self, family: Family, took: Duration, deleted: u64) {
         self.conntrack_duration.with_label_values(&[label(family)]).observe(took.as_secs_f64());
         self.conntrack_deleted.with_label_values(&[label(family)]).inc_by(deleted);

@@ -13,6 +13,7 @@ use sluice_model::{Changes, Name, Planner, Revision};
 use tracing::{debug, error, info, warn};
 
 use self::pace::{Next, Pace};
+use crate::conntrack::Conntrack;
 use crate::events::Events;
 use crate::health::Health;
 use crate::inbox::Inbox;
@@ -32,8 +33,16 @@ pub(crate) struct Syncer {
     has_synced: bool,
     health: Arc<Health>,
     relay: Arc<Relay>,
+    conntrack: Conntrack,
     meter: SyncMeter,
     events: Arc<Events>,
+}
+
+/// The parts that act on what has been committed.
+pub(crate) struct Followers {
+    pub(crate) health: Arc<Health>,
+    pub(crate) relay: Arc<Relay>,
+    pub(crate) conntrack: Conntrack,
 }
 
 impl Syncer {
@@ -41,8 +50,7 @@ impl Syncer {
         settings: Settings,
         kernel: Kernel,
         inbox: Arc<Inbox>,
-        health: Arc<Health>,
-        relay: Arc<Relay>,
+        Followers { health, relay, conntrack }: Followers,
         metrics: Arc<Metrics>,
         events: Arc<Events>,
     ) -> Self {
@@ -56,6 +64,7 @@ impl Syncer {
             kernel,
             health,
             relay,
+            conntrack,
             meter: SyncMeter::new(metrics),
             events,
         }
@@ -105,8 +114,13 @@ impl Syncer {
                 let committed = Vec::from_iter(mem::take(&mut self.uncommitted).into_values());
                 self.publish(&committed);
                 self.log(&committed, written, started);
-                if !mem::replace(&mut self.has_synced, true) {
+                let is_first = !mem::replace(&mut self.has_synced, true);
+                if is_first {
                     sysctl::apply(&self.settings.conntrack);
+                }
+                // After the sysctls: a sweep can miss entries while the hash table is resized.
+                if is_first || self.pace.is_retrying() {
+                    self.conntrack.take_over(&self.planner);
                 }
                 true
             }
@@ -129,6 +143,9 @@ impl Syncer {
     /// Whatever speaks for the node learns of a change here, once it is in the kernel.
     fn publish(&mut self, committed: &[Revision]) {
         self.relay.commit(committed);
+        if self.has_synced {
+            self.conntrack.commit(&self.planner, committed);
+        }
         let checks = (committed.iter())
             .map(|it| (it.name.clone(), it.new.as_ref().and_then(|plan| plan.health_check())));
         self.health.commit(self.planner.host(), checks);

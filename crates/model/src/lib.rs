@@ -11,6 +11,7 @@ mod plan;
 mod planner;
 mod problem;
 mod select;
+mod suspects;
 
 pub use cluster::{Changes, Cluster, Content, Listing, Snapshot, Update};
 pub use decode::{
@@ -29,3 +30,4 @@ pub use plan::{Destination, Frontend, FrontendKind, HealthCheck, Plan, PortPlan}
 pub use planner::{Planner, Revision};
 pub use problem::{Problem, Reason};
 pub use select::{Backend, Basis, Candidate, Selection};
+pub use suspects::{Epoch, Flow, Suspects, Sweep};

@@ -1,5 +1,6 @@
-//! nftables over netlink. Blocking, and ignorant of Kubernetes.
+//! nftables and conntrack over netlink. Blocking, and ignorant of Kubernetes.
 
+pub mod conntrack;
 mod error;
 pub mod nft;
 mod socket;

@@ -86,10 +86,21 @@ impl Socket {
         request: &str,
         header: Header,
         filter: impl FnOnce(&mut Writer),
+        each: impl FnMut(Message<'_>) -> Result<(), Error>,
+    ) -> Result<Dump, Error> {
+        self.exchange(request, Header { flags: NLM_F_DUMP, ..header }, filter, each)
+    }
+
+    /// Sends a request that asks for a dump or an acknowledgement, and passes on each reply.
+    pub(crate) fn exchange(
+        &mut self,
+        request: &str,
+        header: Header,
+        attributes: impl FnOnce(&mut Writer),
         mut each: impl FnMut(Message<'_>) -> Result<(), Error>,
     ) -> Result<Dump, Error> {
         let mut out = Writer::default();
-        out.message(Header { flags: NLM_F_DUMP, ..header }, filter);
+        out.message(header, attributes);
         self.send(&out.bytes)?;
         // A socket runs one dump at a time, so this one is read to its end even if `each` fails.
         let mut outcome = Ok(Dump::Consistent);

@@ -1,0 +1,257 @@
+//! Which conntrack entries the committed changes have made wrong.
+//!
+//! A flow is wrong for a known cause: its endpoint was seen to go, or its frontend to open. Being
+//! unknown is not enough, since the flow may be another program's, or follow a commit that has yet
+//! to be reported. Only a take-over, before which anything may have happened, suspects the unknown.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use crate::{Backend, Destination, Family, Host, Plan, Protocol, Revision};
+
+/// Past this many departures from one frontend, all that does not serve there is suspected. That
+/// bounds the memory while sweeps fail.
+const MOST_DEPARTURES: usize = 16_384;
+
+/// What matters of a conntrack entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow {
+    /// What the client connected to.
+    pub destination: Destination,
+    /// Where its packets go: the destination itself, unless that was translated.
+    pub backend: Backend,
+    /// Whether a reply has been seen.
+    pub answered: bool,
+}
+
+impl Flow {
+    fn is_translated(&self) -> bool {
+        (self.destination.address, self.destination.port)
+            != (self.backend.address, self.backend.port)
+    }
+}
+
+/// The flows that one pass over the conntrack table looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sweep {
+    /// Their protocol.
+    pub protocol: Protocol,
+    /// Their family.
+    pub family: Family,
+}
+
+impl Sweep {
+    fn of(destination: Destination) -> Self {
+        Self { protocol: destination.protocol, family: Family::of(destination.address) }
+    }
+}
+
+/// A place in the sequence of commits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Epoch(u64);
+
+/// The clean-up that is owed.
+///
+/// Report each commit with [`revise`](Self::revise). For each sweep that is [`due`](Self::due),
+/// note the [`epoch`](Self::epoch), delete the flows that are [wrong](Self::is_wrong), and then
+/// [`clear`](Self::clear) up to that epoch. Commits may be reported at any point in between.
+#[derive(Debug, Default)]
+pub struct Suspects {
+    epoch: Epoch,
+    host: Option<Arc<Host>>,
+    owed: BTreeMap<Sweep, Owed>,
+    /// The ClusterIPs that another proxy translates, or has done. Kept only during a take-over.
+    delegated: Option<HashSet<IpAddr>>,
+}
+
+#[derive(Debug, Default)]
+struct Owed {
+    frontends: HashMap<Destination, Suspect>,
+    /// Since when ClusterIPs that no Service has are suspected. Meanwhile `frontends` is complete.
+    orphans: Option<Epoch>,
+}
+
+/// Each cause has the epoch at which it last arose.
+#[derive(Debug, Default)]
+struct Suspect {
+    /// Sorted.
+    serving: Arc<[Backend]>,
+    departed: BTreeMap<Backend, Epoch>,
+    /// Endpoints may have gone that `departed` does not name.
+    unobserved: Option<Epoch>,
+    /// Earlier flows were not translated.
+    opened: Option<Epoch>,
+}
+
+impl Suspects {
+    /// Takes in the revisions of one commit.
+    pub fn revise(&mut self, host: &Arc<Host>, revisions: &[Revision]) {
+        let before = self.advance(host);
+        let now = self.epoch;
+        // A destination can pass from one Service to another, so all revisions count together.
+        let mut old = serving(revisions.iter().filter_map(|it| it.old.as_deref()));
+        let plans = revisions.iter().filter_map(|it| it.new.as_deref());
+        self.note_delegated(plans.clone());
+        for (destination, serving) in serving(plans) {
+            let family = Family::of(destination.address);
+            let moved = destination.is_node_port()
+                && (before.as_ref())
+                    .is_some_and(|it| it.stacks[family].nodeports != host.stacks[family].nodeports);
+            let old = old.remove(&destination);
+            let opened = old.is_none() || moved;
+            self.change(destination, &old.unwrap_or_default(), serving, opened.then_some(now));
+        }
+        for (destination, old) in old {
+            self.change(destination, &old, Arc::default(), None);
+        }
+    }
+
+    /// Takes in every plan, after a commit over rules that were not known: at start, or after a
+    /// failure that may have left some changes in force.
+    pub fn take_over(&mut self, host: &Arc<Host>, plans: &[Arc<Plan>]) {
+        self.advance(host);
+        let now = Some(self.epoch);
+        self.delegated.get_or_insert_default();
+        self.note_delegated(plans.iter().map(Arc::as_ref));
+        for (destination, serving) in serving(plans.iter().map(Arc::as_ref)) {
+            let suspect = self.suspect(destination);
+            (suspect.serving, suspect.unobserved, suspect.opened) = (serving, now, now);
+        }
+        for family in Family::BOTH {
+            if !host.stacks[family].service_cidrs.is_empty() {
+                for protocol in Protocol::ALL {
+                    self.owed.entry(Sweep { protocol, family }).or_default().orphans = now;
+                }
+            }
+        }
+    }
+
+    /// The last commit that was reported.
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    /// The sweeps that may find a wrong flow.
+    pub fn due(&self) -> impl Iterator<Item = Sweep> {
+        self.owed.keys().copied()
+    }
+
+    /// Whether `flow` must go, on a node that has the addresses `own`.
+    pub fn is_wrong(&self, flow: &Flow, own: &BTreeSet<IpAddr>) -> bool {
+        let Destination { address, protocol, port } = flow.destination;
+        let sweep = Sweep::of(flow.destination);
+        let (Some(owed), Some(host)) = (self.owed.get(&sweep), &self.host) else { return false };
+        if protocol == Protocol::Tcp && flow.answered {
+            return false;
+        }
+        let stack = &host.stacks[sweep.family];
+        let node_port = || {
+            let is_open = own.contains(&address) && stack.nodeports.contains(address);
+            let node_port = Destination::node_port(sweep.family, protocol, port);
+            owed.frontends.get(&node_port).filter(|_| is_open)
+        };
+        match owed.frontends.get(&flow.destination).or_else(node_port) {
+            Some(suspect) => suspect.condemns(flow),
+            None => {
+                owed.orphans.is_some()
+                    && flow.is_translated()
+                    && stack.service_cidrs.iter().any(|range| range.contains(&address))
+                    && self.delegated.as_ref().is_some_and(|it| !it.contains(&address))
+            }
+        }
+    }
+
+    /// Forgets what a complete sweep, begun after `swept`, has dealt with.
+    pub fn clear(&mut self, sweep: Sweep, swept: Epoch) {
+        let Some(owed) = self.owed.get_mut(&sweep) else { return };
+        owed.orphans.take_if(|since| *since <= swept);
+        owed.frontends.retain(|_, suspect| {
+            suspect.departed.retain(|_, since| *since > swept);
+            suspect.unobserved.take_if(|since| *since <= swept);
+            suspect.opened.take_if(|since| *since <= swept);
+            !suspect.departed.is_empty() || suspect.unobserved.or(suspect.opened).is_some()
+        });
+        owed.frontends.shrink_to_fit();
+        if owed.frontends.is_empty() && owed.orphans.is_none() {
+            self.owed.remove(&sweep);
+        }
+        if self.owed.values().all(|owed| owed.orphans.is_none()) {
+            self.delegated = None;
+        }
+    }
+
+    /// Returns the host of the commit before.
+    fn advance(&mut self, host: &Arc<Host>) -> Option<Arc<Host>> {
+        self.epoch.0 += 1;
+        self.host.replace(host.clone())
+    }
+
+    fn note_delegated<'a>(&mut self, plans: impl Iterator<Item = &'a Plan>) {
+        let Some(delegated) = &mut self.delegated else { return };
+        for plan in plans.filter(|plan| plan.service.delegated) {
+            delegated.extend(Family::BOTH.iter().filter_map(|&it| plan.service.cluster_ips[it]));
+        }
+    }
+
+    fn change(
+        &mut self,
+        destination: Destination,
+        old: &[Backend],
+        serving: Arc<[Backend]>,
+        opened: Option<Epoch>,
+    ) {
+        let now = self.epoch;
+        let mut departed = old.iter().filter(|it| serving.binary_search(it).is_err()).peekable();
+        let is_suspected = (self.owed.get(&Sweep::of(destination)))
+            .is_some_and(|owed| owed.frontends.contains_key(&destination));
+        if !is_suspected && opened.is_none() && departed.peek().is_none() {
+            return;
+        }
+        let suspect = self.suspect(destination);
+        suspect.departed.extend(departed.map(|&backend| (backend, now)));
+        if suspect.departed.len() > MOST_DEPARTURES {
+            suspect.departed.clear();
+            suspect.unobserved = Some(now);
+        }
+        suspect.opened = opened.or(suspect.opened);
+        suspect.serving = serving;
+    }
+
+    fn suspect(&mut self, destination: Destination) -> &mut Suspect {
+        let owed = self.owed.entry(Sweep::of(destination)).or_default();
+        owed.frontends.entry(destination).or_default()
+    }
+}
+
+impl Suspect {
+    fn condemns(&self, flow: &Flow) -> bool {
+        // This comes first because an endpoint on the host network can have the very address and
+        // port of its frontend, and then its flows look untranslated.
+        if self.serving.binary_search(&flow.backend).is_ok() {
+            false
+        } else if self.departed.contains_key(&flow.backend) {
+            true
+        } else if flow.is_translated() {
+            self.unobserved.is_some()
+        } else {
+            // Whoever answers, such as a program on this node, keeps the flow.
+            self.opened.is_some() && !flow.answered
+        }
+    }
+}
+
+/// The endpoints that may keep their flows, by frontend. Policies and hints only steer new ones.
+fn serving<'a>(plans: impl Iterator<Item = &'a Plan>) -> HashMap<Destination, Arc<[Backend]>> {
+    let mut all = HashMap::new();
+    for port in plans.flat_map(|plan| Family::BOTH.into_iter().flat_map(|it| plan.ports(it))) {
+        let alive =
+            port.candidates.iter().filter(|it| it.conditions.ready || it.conditions.serving);
+        let backends: Arc<[_]> = alive.map(|candidate| candidate.backend).collect();
+        all.extend(port.frontends.iter().map(|it| (it.destination, backends.clone())));
+    }
+    all
+}
+
+#[cfg(test)]
+mod tests;

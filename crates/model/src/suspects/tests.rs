@@ -1,0 +1,232 @@
+use std::num::NonZeroU16;
+
+use ipnet::IpNet;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::Protocol::{Sctp, Tcp, Udp};
+use crate::{
+    Conditions, Endpoint, Name, Node, PerFamily, Place, Planner, Routing, Service, ServicePort,
+    Slice, SlicePort, Snapshot,
+};
+
+const READY: Conditions = Conditions { ready: true, serving: true, terminating: false };
+const DRAINING: Conditions = Conditions { ready: false, serving: true, terminating: true };
+const DEAD: Conditions = Conditions { ready: false, serving: false, terminating: true };
+const PORT: u16 = 53;
+const NODE_PORT: u16 = 30053;
+
+fn cluster_ip(number: u8) -> IpAddr {
+    [10, 96, 0, number].into()
+}
+
+fn lan(host: u8) -> IpAddr {
+    [192, 0, 2, host].into()
+}
+
+fn pod(number: u8) -> Backend {
+    Backend { address: [10, 244, 0, number].into(), port: PORT }
+}
+
+fn flow(protocol: Protocol, address: IpAddr, port: u16, backend: Backend) -> Flow {
+    Flow { destination: Destination { address, protocol, port }, backend, answered: false }
+}
+
+fn to_pod(number: u8) -> Flow {
+    flow(Udp, cluster_ip(1), PORT, pod(number))
+}
+
+fn service(number: u8) -> Service {
+    let port = |protocol: Protocol| ServicePort {
+        name: protocol.to_string().into(),
+        protocol,
+        port: NonZeroU16::new(PORT).unwrap(),
+        node_port: NonZeroU16::new(NODE_PORT).filter(|_| number == 1),
+    };
+    let cluster_ips = PerFamily { v4: Some(cluster_ip(number)), v6: None };
+    Service { cluster_ips, ports: Protocol::ALL.map(port).into(), ..Service::default() }
+}
+
+/// A node with the addresses `lan(1)`, which is its primary one, and `lan(2)`.
+struct World {
+    planner: Planner,
+    suspects: Suspects,
+    primary: IpAddr,
+}
+
+impl World {
+    fn new() -> Self {
+        let planner = Planner::new(&Routing::default());
+        Self { planner, suspects: Suspects::default(), primary: lan(1) }
+    }
+
+    fn swept_with(pods: &[(u8, Conditions)]) -> Self {
+        let mut world = Self::new();
+        world.set(1, Some(service(1)), pods);
+        world.clear(world.suspects.epoch());
+        world
+    }
+
+    fn set(&mut self, number: u8, service: Option<Service>, pods: &[(u8, Conditions)]) {
+        let name = Name::new("", &number.to_string());
+        let endpoint = |&(number, conditions)| Endpoint {
+            address: pod(number).address,
+            conditions,
+            node: Place::Elsewhere,
+            node_hint: Place::Unstated,
+            zone_hint: None,
+        };
+        let ports = service.iter().flat_map(|service| &service.ports);
+        let slice = Slice {
+            service: name.clone(),
+            family: Family::V4,
+            ports: ports
+                .map(|it| SlicePort { name: it.name.clone(), protocol: it.protocol, port: it.port })
+                .collect(),
+            endpoints: pods.iter().map(endpoint).collect(),
+            zone_hints: Box::default(),
+        };
+        let snapshot = Snapshot { service: service.map(Arc::new), slices: [slice.into()].into() };
+        let primary_ips = PerFamily { v4: Some(self.primary), v6: None };
+        let node = Node { primary_ips, ..Node::default() };
+        let ranges = [IpNet::new_assert(cluster_ip(0), 24)];
+        let (routing, changed) = (Routing::default(), vec![(name, snapshot)]);
+        let revisions = self.planner.update(&routing, Some(&node), &ranges, changed, &mut vec![]);
+        self.suspects.revise(self.planner.host(), &revisions);
+    }
+
+    fn restart(&mut self) {
+        let plans: Vec<_> = self.planner.plans().into_iter().map(|it| it.1.clone()).collect();
+        self.suspects = Suspects::default();
+        self.suspects.take_over(self.planner.host(), &plans);
+    }
+
+    fn clear(&mut self, swept: Epoch) {
+        for sweep in Vec::from_iter(self.suspects.due()) {
+            self.suspects.clear(sweep, swept);
+        }
+    }
+
+    fn is_wrong(&self, flow: Flow) -> bool {
+        self.suspects.is_wrong(&flow, &[lan(1), lan(2)].into())
+    }
+}
+
+#[test]
+fn an_endpoint_that_stops_serving_loses_all_but_answered_tcp() {
+    let mut world = World::swept_with(&[(1, READY), (2, READY)]);
+    world.set(1, Some(service(1)), &[(1, DEAD), (2, DRAINING), (3, READY)]);
+    for (protocol, answered_too) in [(Udp, true), (Sctp, true), (Tcp, false)] {
+        let to = |backend| flow(protocol, cluster_ip(1), PORT, backend);
+        assert!(world.is_wrong(to(pod(1))));
+        assert_eq!(world.is_wrong(Flow { answered: true, ..to(pod(1)) }), answered_too);
+        for spared in [pod(2), pod(3), pod(9), Backend { port: 54, ..pod(1) }] {
+            assert!(!world.is_wrong(to(spared)), "{spared}");
+        }
+    }
+}
+
+#[test]
+fn a_change_that_takes_nothing_away_needs_no_sweep() {
+    let mut world = World::swept_with(&[(1, READY)]);
+    world.set(1, Some(service(1)), &[(1, DRAINING), (2, READY), (3, DEAD)]);
+    world.set(1, Some(service(1)), &[(1, DRAINING), (2, READY)]);
+    assert_eq!(world.suspects.due().next(), None);
+}
+
+#[test]
+fn a_node_port_is_only_on_the_nodes_node_port_addresses() {
+    let mut world = World::swept_with(&[(1, READY)]);
+    world.set(1, None, &[]);
+    let wrong = [1, 2, 3].map(|host| world.is_wrong(flow(Udp, lan(host), NODE_PORT, pod(1))));
+    assert_eq!(wrong, [true, false, false]);
+}
+
+#[test]
+fn a_frontend_that_opens_claims_only_flows_that_nobody_translates_or_answers() {
+    let mut world = World::swept_with(&[(1, READY)]);
+    world.primary = lan(2);
+    world.set(
+        2,
+        Some(Service { external_ips: [pod(7).address].into(), ..service(2) }),
+        &[(7, READY)],
+    );
+    let direct = |address, port| flow(Udp, address, port, Backend { address, port });
+    for (address, port) in [(cluster_ip(2), PORT), (lan(2), NODE_PORT)] {
+        assert!(world.is_wrong(direct(address, port)));
+        assert!(!world.is_wrong(Flow { answered: true, ..direct(address, port) }));
+        assert!(!world.is_wrong(flow(Udp, address, port, pod(9))));
+    }
+    assert!(!world.is_wrong(direct(pod(7).address, PORT)), "the endpoint is its own frontend");
+}
+
+#[test]
+fn a_take_over_suspects_the_unknown_but_not_what_is_another_proxys() {
+    let mut world = World::swept_with(&[(1, READY)]);
+    world.set(2, Some(Service { delegated: true, ..service(2) }), &[]);
+    world.restart();
+    world.set(4, Some(service(4)), &[(9, READY)]);
+    assert!(!world.is_wrong(to_pod(1)));
+    let addresses = [cluster_ip(1), cluster_ip(2), cluster_ip(3), cluster_ip(4), lan(9)];
+    let wrong = addresses.map(|address| world.is_wrong(flow(Udp, address, PORT, pod(9))));
+    assert_eq!(wrong, [true, false, true, false, false]);
+}
+
+#[test]
+fn what_is_committed_during_a_sweep_stays_owed() {
+    let mut world = World::swept_with(&[(1, READY), (2, READY)]);
+    world.set(1, Some(service(1)), &[(2, READY)]);
+    let begun = world.suspects.epoch();
+    world.set(1, Some(service(1)), &[]);
+    world.clear(begun);
+    assert_eq!([1, 2].map(|pod| world.is_wrong(to_pod(pod))), [false, true]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    /// Three Services compete for one external IP, and every route that ever exists gets a flow.
+    #[test]
+    fn sweeps_leave_exactly_the_flows_whose_endpoint_serves(
+        steps in prop::collection::vec(
+            (
+                1..4u8,
+                prop::option::weighted(0.8, any::<bool>()),
+                prop::collection::vec((1..5u8, prop::sample::select(&[READY, DRAINING, DEAD][..])), 0..4),
+                0..4u8,
+            ),
+            1..20,
+        ),
+    ) {
+        let mut world = World::new();
+        let (mut flows, mut live, mut begun) = (Vec::new(), Vec::new(), Epoch::default());
+        for (number, external, pods, then) in steps {
+            let external_ips = |has: bool| has.then_some(lan(9)).into_iter().collect();
+            let edit = |has| Service { external_ips: external_ips(has), ..service(number) };
+            world.set(number, external.map(edit), &pods);
+            live.clear();
+            for port in world.planner.plans().iter().flat_map(|it| it.1.ports(Family::V4)) {
+                for to in port.frontends.iter().map(|it| it.destination) {
+                    let address = if to.is_node_port() { lan(1) } else { to.address };
+                    let alive = port.candidates.iter().filter(|it| it.conditions != DEAD);
+                    live.extend(alive.map(|it| flow(to.protocol, address, to.port, it.backend)));
+                }
+            }
+            prop_assert!(!live.iter().any(|&flow| world.is_wrong(flow)));
+            flows.extend(&live);
+            match then {
+                0 => {
+                    begun = world.suspects.epoch();
+                    flows.retain(|&flow| !world.is_wrong(flow));
+                }
+                1 => world.clear(begun),
+                _ => {}
+            }
+        }
+        flows.retain(|&flow| !world.is_wrong(flow));
+        prop_assert!(flows.iter().all(|flow| live.contains(flow)));
+        world.clear(world.suspects.epoch());
+        prop_assert_eq!(world.suspects.due().next(), None);
+    }
+}

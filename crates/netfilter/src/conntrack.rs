@@ -1,0 +1,145 @@
+//! The kernel's table of tracked connections.
+
+mod flow;
+
+use netlink_packet_core::NLM_F_ACK;
+use nix::errno::Errno;
+
+pub use self::flow::Flow;
+use self::flow::{PROTO_NUM, SEEN_REPLY, STATUS, TUPLE_ORIG, TUPLE_PROTO};
+use crate::socket::Socket;
+use crate::wire::{Header, Message, Writer};
+use crate::{Error, Family};
+
+/// `IPCTNL_MSG_CT_*` in `NFNL_SUBSYS_CTNETLINK`.
+const GET: u16 = 0x101;
+const DELETE: u16 = 0x102;
+const GET_STATS: u16 = 0x105;
+
+/// `CTA_*`.
+const FILTER: u16 = 25;
+const STATUS_MASK: u16 = 26;
+const STATS_GLOBAL_ENTRIES: u16 = 1;
+const FILTER_ORIG_FLAGS: u16 = 1;
+const FILTER_FLAG_PROTO_NUM: u32 = 1 << 3;
+
+/// Which flows to list.
+///
+/// The kernel walks its whole hash table, which all namespaces share, whatever is asked for. A
+/// filter saves only the cost of encoding each entry.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Filter {
+    /// Only this family.
+    pub family: Option<Family>,
+    /// Only the protocol with this number in the IP header.
+    pub protocol: Option<u8>,
+    /// Only flows that have seen no reply.
+    pub only_unanswered: bool,
+}
+
+impl Filter {
+    fn write(self, out: &mut Writer) {
+        // The kernel refuses a tuple without a family.
+        if let (Some(protocol), Some(_)) = (self.protocol, self.family) {
+            out.nest(TUPLE_ORIG, |out| {
+                out.nest(TUPLE_PROTO, |out| out.raw(PROTO_NUM, &[protocol]))
+            });
+            // Unlike other numbers, these flags are in the host's byte order.
+            let flags = FILTER_FLAG_PROTO_NUM.to_ne_bytes();
+            out.nest(FILTER, |out| out.raw(FILTER_ORIG_FLAGS, &flags));
+        }
+        if self.only_unanswered {
+            out.number(STATUS, 0);
+            out.number(STATUS_MASK, SEEN_REPLY);
+        }
+    }
+
+    fn admits(self, flow: &Flow) -> bool {
+        self.family.is_none_or(|family| family == flow.family())
+            && self.protocol.is_none_or(|protocol| protocol == flow.protocol)
+            && !(self.only_unanswered && flow.answered)
+    }
+}
+
+/// A socket to conntrack, in the network namespace of the thread that opened it.
+///
+/// It serves one request at a time. To delete flows while they are listed, open two.
+#[derive(Debug)]
+pub struct Connection(Socket);
+
+impl Connection {
+    /// Opens the socket.
+    pub fn open() -> Result<Self, Error> {
+        Socket::open().map(Self)
+    }
+
+    /// The number of entries in this namespace. It takes no walk of the table.
+    pub fn count(&mut self) -> Result<u32, Error> {
+        let header = Header { kind: GET_STATS, flags: NLM_F_ACK, ..Header::default() };
+        let mut count = None;
+        let read = |reply: Message<'_>| {
+            count = reply.attributes().number(STATS_GLOBAL_ENTRIES);
+            Ok(())
+        };
+        self.0.exchange("count conntrack entries", header, |_| {}, read)?;
+        count.ok_or(Error::Malformed)
+    }
+
+    /// Passes on each flow that `filter` admits, as it arrives. One that is made or deleted
+    /// meanwhile may be left out, and any may come twice.
+    pub fn list(
+        &mut self,
+        filter: Filter,
+        mut each: impl FnMut(&Flow) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        const REQUEST: &str = "list conntrack entries";
+        let family = filter.family.map_or(0, |family| family as u8);
+        let header = Header { kind: GET, family, ..Header::default() };
+        // Kernels ignore the protocol filter before 5.8, and the status filter before 5.15.
+        let mut admit = |message: Message<'_>| match Flow::read(message.attributes()) {
+            Some(flow) if filter.admits(&flow) => each(&flow),
+            _ => Ok(()),
+        };
+        match self.0.dump(REQUEST, header, |out| filter.write(out), &mut admit) {
+            Err(Error::Refused { errno: Errno::EINVAL | Errno::EOPNOTSUPP, .. }) => {
+                self.0.dump(REQUEST, header, |_| {}, admit)
+            }
+            result => result,
+        }
+        .map(drop)
+    }
+
+    /// The present state of a flow, or `None` if it has ended.
+    pub fn refresh(&mut self, flow: &Flow) -> Result<Option<Flow>, Error> {
+        let mut found = None;
+        self.address("read a conntrack entry", GET, flow, |reply| {
+            found = Flow::read(reply.attributes());
+        })?;
+        Ok(found.filter(|found| found.is_same_entry(flow)))
+    }
+
+    /// Deletes a flow, but not a later one with the same addresses. `false` if it had ended.
+    pub fn delete(&mut self, flow: &Flow) -> Result<bool, Error> {
+        self.address("delete a conntrack entry", DELETE, flow, |_| {})
+    }
+
+    /// Sends a request about one entry, and returns whether that exists.
+    fn address(
+        &mut self,
+        request: &str,
+        kind: u16,
+        flow: &Flow,
+        mut reply: impl FnMut(Message<'_>),
+    ) -> Result<bool, Error> {
+        let family = flow.family() as u8;
+        let header = Header { kind, flags: NLM_F_ACK, family, ..Header::default() };
+        let each = |message: Message<'_>| {
+            reply(message);
+            Ok(())
+        };
+        match self.0.exchange(request, header, |out| flow.write_key(out), each) {
+            Err(Error::Refused { errno: Errno::ENOENT, .. }) => Ok(false),
+            result => result.map(|_| true),
+        }
+    }
+}

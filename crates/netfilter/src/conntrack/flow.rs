@@ -1,0 +1,104 @@
+//! One conntrack entry.
+
+use std::net::{IpAddr, SocketAddr};
+
+use arrayvec::ArrayVec;
+
+use crate::Family;
+use crate::wire::{Attributes, Writer};
+
+/// `CTA_*`.
+pub(super) const TUPLE_ORIG: u16 = 1;
+const TUPLE_REPLY: u16 = 2;
+pub(super) const STATUS: u16 = 3;
+const ID: u16 = 12;
+const ZONE: u16 = 18;
+const TUPLE_IP: u16 = 1;
+pub(super) const TUPLE_PROTO: u16 = 2;
+const IP_V4_SRC: u16 = 1;
+const IP_V4_DST: u16 = 2;
+const IP_V6_SRC: u16 = 3;
+const IP_V6_DST: u16 = 4;
+pub(super) const PROTO_NUM: u16 = 1;
+const PROTO_SRC_PORT: u16 = 2;
+const PROTO_DST_PORT: u16 = 3;
+
+/// `IPS_SEEN_REPLY`.
+pub(super) const SEEN_REPLY: u32 = 1 << 1;
+
+/// A tracked connection of a protocol with ports.
+///
+/// Only the kernel's replies make one. A request to delete that names no tuple would flush the
+/// whole table, and this way none can be built.
+#[derive(Clone, Debug)]
+pub struct Flow {
+    /// The protocol's number in the IP header.
+    pub protocol: u8,
+    /// Who sent the first packet.
+    pub source: SocketAddr,
+    /// Where that packet was sent.
+    pub destination: SocketAddr,
+    /// Where replies come from: the destination, after any translation.
+    pub reply_source: SocketAddr,
+    /// Whether a reply has been seen.
+    pub answered: bool,
+    key: Key,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Key {
+    family: Family,
+    /// The original tuple as it came, since a zone for one direction is inside it. With that, and
+    /// in IPv6, it takes 80 bytes.
+    tuple: ArrayVec<u8, 128>,
+    zone: Option<[u8; 2]>,
+    id: u32,
+}
+
+impl Flow {
+    /// `None` for a protocol without ports.
+    pub(super) fn read(entry: Attributes<'_>) -> Option<Self> {
+        let (original, reply) = (entry.nested(TUPLE_ORIG)?, entry.nested(TUPLE_REPLY)?);
+        let source = end(original, IP_V4_SRC, IP_V6_SRC, PROTO_SRC_PORT)?;
+        Some(Self {
+            protocol: *original.nested(TUPLE_PROTO)?.raw(PROTO_NUM)?.first()?,
+            source,
+            destination: end(original, IP_V4_DST, IP_V6_DST, PROTO_DST_PORT)?,
+            reply_source: end(reply, IP_V4_SRC, IP_V6_SRC, PROTO_SRC_PORT)?,
+            answered: entry.number(STATUS)? & SEEN_REPLY != 0,
+            key: Key {
+                family: if source.is_ipv4() { Family::Ip } else { Family::Ip6 },
+                tuple: original.0.try_into().ok()?,
+                zone: fixed(entry, ZONE),
+                id: entry.number(ID)?,
+            },
+        })
+    }
+
+    pub(super) fn family(&self) -> Family {
+        self.key.family
+    }
+
+    pub(super) fn is_same_entry(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+
+    pub(super) fn write_key(&self, out: &mut Writer) {
+        out.nest(TUPLE_ORIG, |out| out.bytes.extend_from_slice(&self.key.tuple));
+        if let Some(zone) = self.key.zone {
+            out.raw(ZONE, &zone);
+        }
+        out.number(ID, self.key.id);
+    }
+}
+
+fn end(tuple: Attributes<'_>, v4: u16, v6: u16, port: u16) -> Option<SocketAddr> {
+    let addresses = tuple.nested(TUPLE_IP)?;
+    let address = (fixed::<4>(addresses, v4).map(IpAddr::from))
+        .or_else(|| fixed::<16>(addresses, v6).map(IpAddr::from))?;
+    Some(SocketAddr::new(address, u16::from_be_bytes(fixed(tuple.nested(TUPLE_PROTO)?, port)?)))
+}
+
+fn fixed<const N: usize>(attributes: Attributes<'_>, kind: u16) -> Option<[u8; N]> {
+    attributes.raw(kind)?.try_into().ok()
+}

@@ -1,0 +1,189 @@
+//! The conntrack thread: deletes the entries that commits have made wrong.
+
+mod budget;
+mod walk;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use nix::time::ClockId;
+use sluice_model::{
+    Backend, Destination, Family, Flow, Host, PerFamily, Plan, Planner, Protocol, Revision,
+    Suspects, Sweep,
+};
+use sluice_netfilter::Error;
+use sluice_netfilter::conntrack::{self, Connection};
+use tokio::sync::watch;
+use tracing::{debug, warn};
+
+use self::budget::Budget;
+use self::walk::Walk;
+use crate::metrics::Metrics;
+
+/// A packet that met the old rules enters the table only as it leaves the network stack, which can
+/// be after the commit. A sweep waits this long for such packets.
+const STRAGGLERS: Duration = Duration::from_millis(20);
+
+/// The sync thread's way to the conntrack thread. It never blocks.
+pub(crate) struct Conntrack(mpsc::Sender<(Arc<Host>, Commit)>);
+
+enum Commit {
+    Revised(Vec<Revision>),
+    TookOver(Vec<Arc<Plan>>),
+}
+
+impl Conntrack {
+    /// Starts the thread. `addresses` are the node's own.
+    pub(crate) fn start(
+        addresses: watch::Receiver<BTreeSet<IpAddr>>,
+        metrics: Arc<Metrics>,
+    ) -> anyhow::Result<Self> {
+        let (sender, commits) = mpsc::channel();
+        let now = Instant::now();
+        let sweeper = Sweeper {
+            commits,
+            addresses,
+            metrics,
+            suspects: Suspects::default(),
+            urgent: Budget::urgent(now),
+            patient: Budget::patient(now),
+        };
+        let thread = thread::Builder::new().name("conntrack".into());
+        thread.spawn(|| sweeper.run()).context("cannot start a thread")?;
+        Ok(Self(sender))
+    }
+
+    /// Reports revisions that are now in the kernel.
+    pub(crate) fn commit(&self, planner: &Planner, revisions: &[Revision]) {
+        self.send(planner, Commit::Revised(revisions.to_vec()));
+    }
+
+    /// Reports that the plans have replaced rules that were not known.
+    pub(crate) fn take_over(&self, planner: &Planner) {
+        let plans = planner.plans().into_iter().map(|(_, plan)| plan.clone());
+        self.send(planner, Commit::TookOver(plans.collect()));
+    }
+
+    fn send(&self, planner: &Planner, commit: Commit) {
+        self.0.send((planner.host().clone(), commit)).expect("the conntrack thread has crashed");
+    }
+}
+
+struct Sweeper {
+    commits: mpsc::Receiver<(Arc<Host>, Commit)>,
+    addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    metrics: Arc<Metrics>,
+    suspects: Suspects,
+    urgent: Budget,
+    patient: Budget,
+}
+
+impl Sweeper {
+    fn run(mut self) {
+        loop {
+            let next = self.suspects.due().map(|sweep| self.ready_at(sweep)).min();
+            let commit = match next.map(|at| at.saturating_duration_since(Instant::now())) {
+                None => self.commits.recv().map_err(RecvTimeoutError::from),
+                Some(Duration::ZERO) => Err(RecvTimeoutError::Timeout),
+                Some(wait) => self.commits.recv_timeout(wait),
+            };
+            match commit {
+                Ok(commit) => self.absorb(commit),
+                Err(RecvTimeoutError::Timeout) => self.round(),
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn ready_at(&self, sweep: Sweep) -> Instant {
+        if walk::can_wait(sweep) { self.patient.ready_at() } else { self.urgent.ready_at() }
+    }
+
+    fn absorb(&mut self, (host, commit): (Arc<Host>, Commit)) {
+        match commit {
+            Commit::Revised(revisions) => self.suspects.revise(&host, &revisions),
+            Commit::TookOver(plans) => self.suspects.take_over(&host, &plans),
+        }
+    }
+
+    fn catch_up(&mut self) {
+        while let Ok(commit) = self.commits.try_recv() {
+            self.absorb(commit);
+        }
+    }
+
+    /// Does every sweep that is due and can be afforded.
+    fn round(&mut self) {
+        self.catch_up();
+        let (epoch, now) = (self.suspects.epoch(), Instant::now());
+        let (ready, waiting): (Vec<_>, Vec<_>) =
+            self.suspects.due().partition(|&sweep| self.ready_at(sweep) <= now);
+        thread::sleep(STRAGGLERS);
+        // If conntrack cannot be reached, the walks will say so.
+        let entries = Connection::open().and_then(|mut it| it.count()).unwrap_or(0);
+        for walk in walk::plan(ready, waiting, entries) {
+            let (started, cpu_before) = (Instant::now(), cpu_time());
+            let mut deleted = PerFamily::default();
+            let result = self.walk(&walk, &mut deleted);
+            let (took, cpu) = (started.elapsed(), cpu_time().saturating_sub(cpu_before));
+            let budget = if walk.can_wait() { &mut self.patient } else { &mut self.urgent };
+            budget.spend(Instant::now(), cpu, result.is_ok());
+            for family in Family::BOTH {
+                if deleted[family] > 0 || walk.sweeps().any(|sweep| sweep.family == family) {
+                    self.metrics.conntrack_reconciled(family, took, deleted[family]);
+                }
+            }
+            match result {
+                Ok(()) => {
+                    walk.sweeps().for_each(|sweep| self.suspects.clear(sweep, epoch));
+                    let deleted = deleted.v4 + deleted.v6;
+                    debug!(flows = %walk, entries, deleted, ?took, ?cpu, "swept conntrack");
+                }
+                Err(error) => warn!(
+                    "cannot remove stale conntrack entries ({walk}), and will try again: {error}; \
+                     if this lasts, run `modprobe nf_conntrack_netlink` on the node"
+                ),
+            }
+        }
+    }
+
+    fn walk(&mut self, walk: &Walk, deleted: &mut PerFamily<u64>) -> Result<(), Error> {
+        let own = self.addresses.borrow().clone();
+        let is_wrong = |suspects: &Suspects, flow: &_| {
+            describe(flow).is_some_and(|flow| suspects.is_wrong(&flow, &own))
+        };
+        let mut editor = Connection::open()?;
+        Connection::open()?.list(walk.filter(), |flow| {
+            if !is_wrong(&self.suspects, flow) {
+                return Ok(());
+            }
+            // Since it was listed, its endpoint may have come back, or its handshake completed.
+            self.catch_up();
+            let flow = if flow.answered { Some(flow.clone()) } else { editor.refresh(flow)? };
+            if let Some(flow) = flow.filter(|flow| is_wrong(&self.suspects, flow)) {
+                deleted[Family::of(flow.destination.ip())] += u64::from(editor.delete(&flow)?);
+            }
+            Ok(())
+        })
+    }
+}
+
+fn describe(flow: &conntrack::Flow) -> Option<Flow> {
+    let protocol = Protocol::from_number(flow.protocol)?;
+    let (to, backend) = (flow.destination, flow.reply_source);
+    Some(Flow {
+        destination: Destination { address: to.ip(), protocol, port: to.port() },
+        backend: Backend { address: backend.ip(), port: backend.port() },
+        answered: flow.answered,
+    })
+}
+
+/// This thread's, which includes the kernel's walk of the table.
+fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}
