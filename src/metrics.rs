@@ -60,7 +60,8 @@ impl Metrics {
         let doubling = Vec::from_iter((0..15).map(|power| 0.001 * f64::from(1 << power)));
         let duration = |name, help| registry.histograms(name, help, FAMILY, &doubling);
         let seconds = (1..60).chain((60..120).step_by(5)).chain((120..=300).step_by(30));
-        let programming = Vec::from_iter([0.25, 0.5].into_iter().chain(seconds.map(f64::from)));
+        let programming =
+            Vec::from_iter([0.0, 0.25, 0.5].into_iter().chain(seconds.map(f64::from)));
 
         let build = registry.gauges("sluice_build_info", "Always 1", &["version"]);
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);

@@ -33,6 +33,7 @@ pub(super) async fn follow(client: kube::Client, nodes: watch::Sender<Option<u32
     while !nodes.is_closed() {
         let pause = match timeout(TIMEOUT, count(&client)).await.ok().flatten() {
             Some(count) => {
+                debug!("the cluster has {count} nodes");
                 nodes.send_replace(Some(count));
                 retry = RETRY;
                 RECOUNT
