@@ -6,10 +6,11 @@ use std::thread;
 use anyhow::{Context, bail};
 use sluice_config::Settings;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tracing::info;
 
+use crate::configuration::{self, Configuration};
 use crate::conntrack::Conntrack;
 use crate::events::Events;
 use crate::health::Health;
@@ -21,14 +22,17 @@ use crate::metrics::{self, Metrics};
 use crate::relay::Relay;
 use crate::source::Source;
 use crate::sync::{Followers, Syncer};
+use crate::{firewall, sysctl};
 
 /// Runs until a signal or a fatal error. The rules stay in the kernel either way.
-pub(crate) async fn run(settings: Settings) -> anyhow::Result<()> {
+pub(crate) async fn run(settings: Settings, configuration: Configuration) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut source = Source::open(&settings).await?;
     let kernel = Kernel::open()?;
     info!("sluice {} starts on node {}", env!("CARGO_PKG_VERSION"), settings.node_name);
+    sysctl::adjust_oom_score(settings.oom_score_adj);
+    firewall::check();
 
     let inbox = Arc::new(Inbox::default());
     let metrics = Metrics::new(kernel.families());
@@ -46,14 +50,15 @@ pub(crate) async fn run(settings: Settings) -> anyhow::Result<()> {
     let mut own_ports = JoinSet::new();
     let (address, hard_fail) = (settings.healthz_address, settings.bind_hard_fail);
     own_ports.spawn(health.clone().serve_node(server.clone(), address, hard_fail, metrics.clone()));
-    let in_force = watch::channel(Arc::new(settings.clone())).1;
-    own_ports.spawn(metrics::Port::new(metrics.clone(), inbox.clone(), in_force).serve(server));
+    let in_force = configuration::follow(configuration, settings.clone(), inbox.clone())?;
+    own_ports
+        .spawn(metrics::Port::new(metrics.clone(), inbox.clone(), in_force.clone()).serve(server));
 
     let relay = Relay::new();
     tokio::spawn(relay.clone().serve(Server::new()));
 
     let followers = Followers { health, relay, conntrack };
-    let syncer = Syncer::new(settings, kernel, inbox.clone(), followers, metrics, events);
+    let syncer = Syncer::new(in_force, kernel, inbox.clone(), followers, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {
         let _alive = alive;

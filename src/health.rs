@@ -58,6 +58,10 @@ impl Health {
         self.status.lock().synced(Timestamp::now());
     }
 
+    pub(crate) fn set_sync_period(&self, sync_period: Duration) {
+        self.status.lock().set_sync_period(sync_period);
+    }
+
     /// This machine's Node; `None` if it has not been seen, or is gone.
     pub(crate) fn set_node(&self, node: Option<&Node>) {
         self.status.lock().set_node(node);

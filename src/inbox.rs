@@ -33,6 +33,15 @@ impl Inbox {
         result
     }
 
+    /// Asks for a sync although no object has changed. Until all are read, one is yet to come.
+    pub(crate) fn wake(&self) {
+        let mut state = self.state.lock();
+        if state.cluster.is_complete() {
+            state.waiting_since.get_or_insert_with(Instant::now);
+            self.news.notify_one();
+        }
+    }
+
     /// Waits for work until `deadline`, or for ever, and returns since when it has been waiting.
     pub(crate) fn wait(&self, deadline: Option<Instant>) -> Option<Instant> {
         let mut state = self.state.lock();

@@ -1,20 +1,44 @@
 //! Logs: one line for each event, on standard error.
 
-use std::io;
+use std::io::{self, Write};
+use std::sync::OnceLock;
 
-use sluice_config::Settings;
+use sluice_config::{LogFormat, Settings};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Registry, reload};
+
+static STARTED: OnceLock<(LogFormat, reload::Handle<Targets, Registry>)> = OnceLock::new();
 
 /// Starts logging. Call it once.
 pub(crate) fn init(settings: &Settings) {
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
-        .with_target(settings.verbosity >= 3)
         // Reporting a failed write would panic, and a full disk must not stop the routing.
         .log_internal_errors(false);
-    tracing_subscriber::registry().with(filter(settings.verbosity)).with(lines).init();
+    let lines = match settings.log_format {
+        LogFormat::Text => lines.with_target(settings.verbosity >= 3).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    let (filter, handle) = reload::Layer::new(filter(settings.verbosity));
+    tracing_subscriber::registry().with(filter).with(lines).init();
+    STARTED.get_or_init(|| (settings.log_format, handle));
+}
+
+pub(crate) fn set_verbosity(verbosity: u32) {
+    if let Some((_, handle)) = STARTED.get() {
+        // It fails only if the subscriber is gone, and ours never goes.
+        _ = handle.reload(filter(verbosity));
+    }
+}
+
+/// Reports the error that ends the process.
+pub(crate) fn fatal(error: &anyhow::Error) {
+    match STARTED.get() {
+        Some((LogFormat::Json, _)) => tracing::error!("{error:#}"),
+        _ => _ = writeln!(io::stderr(), "sluice: {error:#}"),
+    }
 }
 
 /// Clusters commonly run with `--v=2`, so that is as quiet as 0. The libraries start out silent

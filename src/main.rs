@@ -1,9 +1,12 @@
 //! sluice: a replacement for kube-proxy.
 
+mod chores;
+mod configuration;
 mod conntrack;
 mod daemon;
 mod dry_run;
 mod events;
+mod firewall;
 mod health;
 mod http;
 mod inbox;
@@ -11,6 +14,7 @@ mod interfaces;
 mod kernel;
 mod logging;
 mod metrics;
+mod notices;
 mod relay;
 mod source;
 mod sync;
@@ -22,30 +26,48 @@ use std::process::ExitCode;
 use anyhow::Context;
 use sluice_config::{Action, Arguments};
 
+use crate::configuration::Configuration;
+
 fn main() -> ExitCode {
-    match run(&Arguments::parse()) {
+    match run(Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            _ = writeln!(io::stderr(), "sluice: {error:#}");
+            logging::fatal(&error);
             ExitCode::FAILURE
         }
     }
 }
 
-fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let host_name = nix::unistd::gethostname().unwrap_or_default();
-    let settings = arguments.settings(&host_name.to_string_lossy())?;
-    logging::init(&settings);
+fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let action = arguments.action()?;
+    let start = || {
+        let mut configuration = Configuration::read(arguments)?;
+        let (settings, remarks) = configuration.settings()?;
+        logging::init(&settings);
+        configuration.report(remarks);
+        anyhow::Ok((settings, configuration))
+    };
+    match action {
+        Action::Run => {
+            let (settings, configuration) = start()?;
+            block_on(daemon::run(settings, configuration))
+        }
+        Action::DryRun(format) => block_on(dry_run::run(&start()?.0, format)),
+        Action::Cleanup => start().and_then(|_| chores::cleanup()),
+        Action::InitOnly => chores::init_only(&start()?.0),
+        Action::WriteConfig(path) => chores::write_config(&start()?.0, &path),
+        Action::Version => Ok(writeln!(io::stdout(), "sluice {}", env!("CARGO_PKG_VERSION"))?),
+    }
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     // The default is a thread for each CPU, and a node may have hundreds.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .enable_all()
         .build()
         .context("cannot start threads")?;
-    let result = match arguments.action() {
-        Action::Run => runtime.block_on(daemon::run(settings)),
-        Action::DryRun(format) => runtime.block_on(dry_run::run(&settings, format)),
-    };
+    let result = runtime.block_on(work);
     // A source may be blocked on standard input.
     runtime.shutdown_background();
     result

@@ -10,6 +10,7 @@ use std::{mem, thread};
 
 use sluice_config::Settings;
 use sluice_model::{Changes, Name, Planner, Revision};
+use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
 
 use self::pace::{Next, Pace};
@@ -23,7 +24,9 @@ use crate::relay::Relay;
 use crate::sysctl;
 
 pub(crate) struct Syncer {
-    settings: Settings,
+    settings: watch::Receiver<Arc<Settings>>,
+    /// The conntrack settings that were last applied.
+    sysctls: Option<sluice_config::Conntrack>,
     inbox: Arc<Inbox>,
     planner: Planner,
     kernel: Kernel,
@@ -47,16 +50,18 @@ pub(crate) struct Followers {
 
 impl Syncer {
     pub(crate) fn new(
-        settings: Settings,
+        settings: watch::Receiver<Arc<Settings>>,
         kernel: Kernel,
         inbox: Arc<Inbox>,
         Followers { health, relay, conntrack }: Followers,
         metrics: Arc<Metrics>,
         events: Arc<Events>,
     ) -> Self {
+        let first = settings.borrow().clone();
         Self {
-            planner: Planner::new(&settings.routing),
-            pace: Pace::new(settings.min_sync_period),
+            sysctls: None,
+            planner: Planner::new(&first.routing),
+            pace: Pace::new(first.min_sync_period),
             uncommitted: BTreeMap::new(),
             has_synced: false,
             settings,
@@ -102,7 +107,11 @@ impl Syncer {
         self.meter.taken(&changes);
         let Changes { services, node, service_cidrs, mut problems, .. } = changes;
         self.health.set_node(node.as_ref());
-        let routing = &self.settings.routing;
+        // After the inbox, so that a reload that is missed here leaves its request for a sync.
+        let settings = self.settings.borrow().clone();
+        self.pace.set_min_period(settings.min_sync_period);
+        self.health.set_sync_period(settings.sync_period);
+        let routing = &settings.routing;
         let revisions =
             self.planner.update(routing, node.as_ref(), &service_cidrs, services, &mut problems);
         problems.into_iter().for_each(|problem| self.events.problem(problem));
@@ -114,12 +123,14 @@ impl Syncer {
                 let committed = Vec::from_iter(mem::take(&mut self.uncommitted).into_values());
                 self.publish(&committed);
                 self.log(&committed, written, started);
-                let is_first = !mem::replace(&mut self.has_synced, true);
-                if is_first {
-                    sysctl::apply(&self.settings.conntrack);
+                self.has_synced = true;
+                let new_sysctls =
+                    self.sysctls.replace(settings.conntrack) != Some(settings.conntrack);
+                if new_sysctls {
+                    sysctl::apply(&settings.conntrack);
                 }
                 // After the sysctls: a sweep can miss entries while the hash table is resized.
-                if is_first || self.pace.is_retrying() {
+                if new_sysctls || self.pace.is_retrying() {
                     self.conntrack.take_over(&self.planner);
                 }
                 true

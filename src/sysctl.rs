@@ -1,13 +1,17 @@
-//! The size of the kernel's conntrack table. It belongs to the whole machine, so it is only ever
-//! raised, and failing to raise it stops nothing.
+//! The kernel's settings. Failing to write one stops nothing.
+//!
+//! The size of the conntrack table belongs to the whole machine, so it is only ever raised. The
+//! other conntrack settings belong to the network namespace.
 
 use std::num::NonZero;
 use std::path::Path;
+use std::time::Duration;
 use std::{fs, io, thread};
 
 use sluice_config::Conntrack;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
+const PREFIX: &str = "proc/sys/net/netfilter/nf_conntrack_";
 const MAX: &str = "proc/sys/net/netfilter/nf_conntrack_max";
 const HASH_SIZE: &str = "sys/module/nf_conntrack/parameters/hashsize";
 const ONLINE_CPUS: &str = "sys/devices/system/cpu/online";
@@ -16,14 +20,56 @@ const ONLINE_CPUS: &str = "sys/devices/system/cpu/online";
 const LARGEST_PRODUCT: u32 = 1 << 20;
 const ENTRIES_PER_BUCKET: u32 = 4;
 
-/// Raises the table to the configured size.
+/// Applies the conntrack settings.
 ///
 /// The settings exist only once the `nf_conntrack` module is loaded, as it is after the first sync.
 pub(crate) fn apply(conntrack: &Conntrack) {
     apply_under(Path::new("/"), conntrack);
 }
 
+/// Lowering the score takes a privilege that a pod with only `NET_ADMIN` lacks, by design.
+pub(crate) fn adjust_oom_score(score: i16) {
+    if let Err(error) = fs::write("/proc/self/oom_score_adj", score.to_string()) {
+        debug!("cannot set --oom-score-adj to {score}: {error}");
+    }
+}
+
 fn apply_under(root: &Path, conntrack: &Conntrack) {
+    size_table(root, conntrack);
+    // Rounded up, as a timeout of 0 would forget a flow at once.
+    let seconds = |timeout: Duration| timeout.as_nanos().div_ceil(1_000_000_000);
+    for (name, wanted) in [
+        ("tcp_timeout_established", seconds(conntrack.tcp_established)),
+        ("tcp_timeout_close_wait", seconds(conntrack.tcp_close_wait)),
+        ("udp_timeout", seconds(conntrack.udp)),
+        ("udp_timeout_stream", seconds(conntrack.udp_stream)),
+        ("tcp_be_liberal", conntrack.tcp_be_liberal.into()),
+    ] {
+        let path = root.join(format!("{PREFIX}{name}"));
+        if wanted != 0
+            && let Err(error) = set(&path, &wanted.to_string())
+        {
+            warn!(
+                "cannot set {} to {wanted}: {error}; set it on the host or with --init-only in a \
+                 privileged container, or pass --conntrack-{}=0 to leave it alone",
+                path.display(),
+                name.replace('_', "-")
+            );
+        }
+    }
+}
+
+/// Writes only a value that differs, so that a read-only `/proc` with the right one is no fault.
+fn set(path: &Path, wanted: &str) -> io::Result<()> {
+    let current = fs::read_to_string(path)?;
+    if current.trim() != wanted {
+        fs::write(path, wanted)?;
+        info!("changed {} from {} to {wanted}", path.display(), current.trim());
+    }
+    Ok(())
+}
+
+fn size_table(root: &Path, conntrack: &Conntrack) {
     if conntrack.max_per_core == 0 {
         return;
     }

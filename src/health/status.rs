@@ -25,6 +25,10 @@ impl Status {
         }
     }
 
+    pub(super) fn set_sync_period(&mut self, sync_period: Duration) {
+        self.patience = Self::new(sync_period, self.needs_node).patience;
+    }
+
     pub(super) fn queued(&mut self, since: Instant) {
         self.waiting_since = Some(self.waiting_since.map_or(since, |earlier| earlier.min(since)));
     }

@@ -35,6 +35,10 @@ impl Pace {
         Self { min_period, has_work: false, last_ended: None, backoff, collect_at: None }
     }
 
+    pub(super) fn set_min_period(&mut self, min_period: Duration) {
+        self.min_period = min_period;
+    }
+
     pub(super) fn changed(&mut self) {
         self.has_work = true;
     }

@@ -5,6 +5,7 @@
 mod affinity;
 mod api_server;
 mod churn;
+mod configuration;
 mod conntrack;
 mod controller;
 mod dry_run;

@@ -1,41 +1,72 @@
 //! The command line.
 
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
 use clap::{Parser, ValueEnum};
 
-use crate::given::Given;
-use crate::{Error, Settings, values};
+use crate::given::{Given, Switch};
+use crate::ignored::{self, IgnoredFlags};
+use crate::{Error, Settings, file};
 
 /// A replacement for kube-proxy: routes Service traffic on this node with nftables.
 #[derive(Clone, Debug, Parser)]
 // As in Go programs, the last of a repeated flag wins, and `--flag -1` is a value.
-#[command(name = "sluice", version, args_override_self = true, allow_negative_numbers = true)]
+#[command(name = "sluice", args_override_self = true, allow_negative_numbers = true)]
+#[command(after_help = "--help adds the rarer flags. Every flag of kube-proxy is accepted.")]
+#[command(after_long_help = ignored::help())]
 pub struct Arguments {
+    /// A KubeProxyConfiguration, which is followed for edits; a flag beats it
+    #[arg(long, value_name = "PATH")]
+    config: Option<OsString>,
+
     /// Print this node's ruleset and exit; needs no privilege and changes nothing
-    #[arg(
-        long,
-        value_name = "BOOL",
-        value_parser = values::boolean,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true"
-    )]
+    #[arg(long, switch())]
     dry_run: Option<bool>,
 
-    /// The form in which --dry-run prints [default: text]
-    #[arg(short, long, value_name = "FORMAT", requires = "dry_run")]
+    /// The form in which --dry-run prints: text or json [default: text]
+    #[arg(short, long, value_name = "FORMAT", requires = "dry_run", hide_possible_values = true)]
     output: Option<Format>,
+
+    /// Remove sluice's tables and exit
+    #[arg(long, switch())]
+    cleanup: Option<bool>,
+
+    /// Check the kernel, set its conntrack settings and exit
+    #[arg(long, switch())]
+    init_only: Option<bool>,
+
+    /// Write the settings in force as a KubeProxyConfiguration and exit; - is standard output
+    #[arg(long, value_name = "PATH")]
+    write_config_to: Option<OsString>,
+
+    /// Print the version and exit
+    #[arg(short = 'V', long, value_name = "raw", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true")]
+    version: Option<String>,
 
     #[command(flatten)]
     given: Given,
+
+    #[command(flatten)]
+    ignored: IgnoredFlags,
 }
 
 /// What the process is asked to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Keep the kernel's rules up to date.
     Run,
     /// Print the ruleset and exit.
     DryRun(Format),
+    /// Remove our tables and exit.
+    Cleanup,
+    /// Do what needs more than `NET_ADMIN`, and exit.
+    InitOnly,
+    /// Write the settings there and exit.
+    WriteConfig(PathBuf),
+    /// Print the version and exit.
+    Version,
 }
 
 /// How a ruleset is printed.
@@ -48,25 +79,71 @@ pub enum Format {
     Json,
 }
 
+/// What the operator should know about settings that are usable.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Remarks {
+    /// The flags and fields that were set and mean nothing here.
+    pub ignored: Vec<String>,
+    /// Likely mistakes in the file.
+    pub warnings: Vec<String>,
+}
+
 impl Arguments {
-    /// Reads the process's command line. Exits after `--help`, `--version` or a bad flag.
+    /// Reads the process's command line. Exits after `--help` or a bad flag.
     pub fn parse() -> Self {
-        <Self as Parser>::parse()
+        Self::parse_from(std::env::args_os().map(hyphenate))
     }
 
     /// What the process is asked to do.
-    pub fn action(&self) -> Action {
-        if self.dry_run == Some(true) {
-            Action::DryRun(self.output.unwrap_or_default())
-        } else {
-            Action::Run
+    pub fn action(&self) -> Result<Action, Error> {
+        // kube-proxy takes `--version=v1.2.3` as the version to report, and runs.
+        if matches!(self.version.as_deref(), Some("true" | "raw")) {
+            return Ok(Action::Version);
+        }
+        let on = |flag: Option<bool>| flag == Some(true);
+        let asked = [
+            on(self.dry_run)
+                .then(|| ("--dry-run", Action::DryRun(self.output.unwrap_or_default()))),
+            on(self.cleanup).then_some(("--cleanup", Action::Cleanup)),
+            on(self.init_only).then_some(("--init-only", Action::InitOnly)),
+            path(&self.write_config_to)
+                .map(|to| ("--write-config-to", Action::WriteConfig(to.into()))),
+        ];
+        let mut asked = asked.into_iter().flatten();
+        match (asked.next(), asked.next()) {
+            (Some((first, _)), Some((second, _))) => Err(Error::TwoActions(first, second)),
+            (only, _) => Ok(only.map_or(Action::Run, |(_, action)| action)),
         }
     }
 
-    /// The settings of a machine called `host_name`.
-    pub fn settings(&self, host_name: &str) -> Result<Settings, Error> {
-        Settings::resolve(&self.given, host_name)
+    /// The file that `--config` names.
+    pub fn config(&self) -> Option<&Path> {
+        path(&self.config)
     }
+
+    /// The settings of a machine called `host_name`, given the content of [`Self::config`].
+    pub fn settings(
+        &self,
+        host_name: &str,
+        config: Option<&[u8]>,
+    ) -> Result<(Settings, Remarks), Error> {
+        let mut given = self.given.clone();
+        let remarks = config.map(|bytes| file::fill_in(&mut given, bytes)).transpose()?;
+        let mut remarks = remarks.unwrap_or_default();
+        remarks.ignored.extend_from_slice(&self.ignored.0);
+        Ok((Settings::resolve(&given, host_name)?, remarks))
+    }
+}
+
+fn path(flag: &Option<OsString>) -> Option<&Path> {
+    flag.as_deref().filter(|path| !path.is_empty()).map(Path::new)
+}
+
+/// Kubernetes' programs take `--log_dir` for `--log-dir`.
+fn hyphenate(argument: OsString) -> OsString {
+    let Some(flag) = argument.to_str().filter(|it| it.starts_with("--")) else { return argument };
+    let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+    (name.replace('_', "-") + value).into()
 }
 
 #[cfg(test)]

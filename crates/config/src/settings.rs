@@ -127,9 +127,15 @@ impl Default for Conntrack {
     }
 }
 
-/// Values that are well formed, but cannot be used.
+/// Why there are no usable settings.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
+    /// A bad `--config` file.
+    #[error(transparent)]
+    File(#[from] crate::FileError),
+    /// Two things to do.
+    #[error("{0} and {1} are both given, but sluice does one thing a run; remove one of them")]
+    TwoActions(&'static str, &'static str),
     /// Two sources of objects.
     #[error(
         "--filename is given with --kubeconfig or --master, but objects come either from manifests \
@@ -141,8 +147,8 @@ pub enum Error {
     NoNodeName,
     /// A name that no Node can have.
     #[error(
-        "--hostname-override: no Node can be called {0:?}, as a name has 1 to 253 letters, digits, \
-         dots and hyphens; give the name that `kubectl get nodes` shows"
+        "--hostname-override (hostnameOverride): no Node can be called {0:?}, as a name has 1 to 253 \
+         letters, digits, dots and hyphens; give the name that `kubectl get nodes` shows"
     )]
     BadNodeName(String),
     /// A way to detect pods that lacks its argument.

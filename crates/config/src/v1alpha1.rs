@@ -13,6 +13,11 @@ pub(crate) const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
 pub(crate) const KIND: &str = "KubeProxyConfiguration";
 
 impl Settings {
+    /// [`Self::to_v1alpha1`] as a file.
+    pub fn to_yaml(&self) -> Result<String, impl std::error::Error + Send + Sync + use<>> {
+        serde_saphyr::to_string(&self.to_v1alpha1())
+    }
+
     /// The `KubeProxyConfiguration` in force, without the fields that mean nothing here.
     pub fn to_v1alpha1(&self) -> Value {
         let Self { routing, conntrack, .. } = self;

@@ -6,22 +6,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use sluice_model::Update;
 use tracing::{debug, error, info};
 
 use super::catalog::Catalog;
 use super::inputs::{Origin, Scan, Stamp, Unreadable};
-use super::notices::Notices;
 use super::{ManifestSource, parse};
 use crate::inbox::Inbox;
-
-/// The kernel reports a write only after it has taken effect, and an editor that saves by moving
-/// the old file away leaves none for an instant. Both are over well within this.
-const SETTLE: Duration = Duration::from_millis(20);
-/// inotify misses edits on network file systems, and swaps of links far up a path.
-const RESCAN: Duration = Duration::from_secs(5);
+use crate::notices::{Notices, RESCAN, SETTLE};
 
 pub(super) struct Follower {
     source: ManifestSource,

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use crate::notices::places_of;
+
 pub(super) const STDIN: &str = "-";
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
@@ -96,11 +98,7 @@ impl Inputs {
                     .map_err(|error| unreadable(path, &error)),
                 Shape::Folder => list_folder(path),
             };
-            // The parent shows a replacement. The path itself shows a write to a bind mount.
-            let parent = std::path::absolute(path)
-                .ok()
-                .and_then(|path| fs::canonicalize(path.parent()?).ok());
-            scan.places.extend(parent.into_iter().chain(fs::canonicalize(path)));
+            scan.places.extend(places_of(path));
             match found {
                 Ok(files) => {
                     for (path, stamp) in files {

@@ -1,12 +1,11 @@
 //! Objects from manifests: files, folders and standard input.
 //!
 //! `inputs` finds the files, `parse` and `yaml` read them, `catalog` settles which file's version
-//! of an object counts, and `notices` tells when to look again and which files are half-written.
+//! of an object counts, and `follower` looks again at each edit.
 
 mod catalog;
 mod follower;
 mod inputs;
-mod notices;
 mod parse;
 mod yaml;
 

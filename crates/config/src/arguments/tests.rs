@@ -1,23 +1,28 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::error::ErrorKind;
 use sluice_model::{NodePortAddresses, PerFamily, PodDetection, Routing};
 
 use super::*;
 use crate::{Conntrack, LogFormat, Mode};
 
 fn arguments(line: &str) -> Result<Arguments, clap::Error> {
-    Arguments::try_parse_from(["sluice"].into_iter().chain(line.split_whitespace()))
+    Arguments::try_parse_from(
+        ["sluice"].into_iter().chain(line.split_whitespace()).map(|it| hyphenate(it.into())),
+    )
 }
 
 fn settings(line: &str) -> Settings {
-    arguments(line).unwrap().settings("Worker-1\n").unwrap()
+    arguments(line).unwrap().settings("Worker-1\n", None).unwrap().0
 }
 
 fn refusal(line: &str) -> String {
     match arguments(line) {
-        Ok(arguments) => arguments.settings("worker-1").expect_err(line).to_string(),
+        Ok(arguments) => arguments
+            .action()
+            .and_then(|_| arguments.settings("worker-1", None))
+            .expect_err(line)
+            .to_string(),
         Err(error) => error.to_string(),
     }
 }
@@ -65,7 +70,7 @@ fn sources_and_node_name() {
     assert_eq!(settings("-f a --filename=b -f -").manifests, ["a", "b", "-"].map(PathBuf::from));
     assert_eq!(settings("--kubeconfig k").kubeconfig, Some("k".into()));
     assert_eq!(settings("--hostname-override=Node-A.example").node_name, "node-a.example");
-    assert_eq!(arguments("").unwrap().settings(" "), Err(Error::NoNodeName));
+    assert_eq!(arguments("").unwrap().settings(" ", None), Err(Error::NoNodeName));
 }
 
 #[test]
@@ -122,13 +127,18 @@ fn verbosity_in_every_spelling() {
 fn actions() {
     for (line, action) in [
         ("", Action::Run),
+        ("--version", Action::Version),
+        ("--version=raw", Action::Version),
+        ("--version=v1.34.3 --write-config-to=", Action::Run),
+        ("--cleanup", Action::Cleanup),
+        ("--init_only --cleanup=false", Action::InitOnly),
+        ("--write-config-to=a_b", Action::WriteConfig("a_b".into())),
         ("--dry-run=false", Action::Run),
         ("--dry-run -f a", Action::DryRun(Format::Text)),
         ("--dry-run=T --output json", Action::DryRun(Format::Json)),
     ] {
-        assert_eq!(arguments(line).unwrap().action(), action, "{line}");
+        assert_eq!(arguments(line).unwrap().action(), Ok(action), "{line}");
     }
-    assert_eq!(arguments("--version").unwrap_err().kind(), ErrorKind::DisplayVersion);
 }
 
 #[test]
@@ -136,7 +146,14 @@ fn a_refusal_names_the_flag_and_the_remedy() {
     for (line, flag, remedy) in [
         ("--dry-run=yes", "--dry-run", "true or false"),
         ("--output=json", "--dry-run", "required"),
-        ("--dry-run --output=yaml", "--output", "text, json"),
+        ("--dry-run --output=jsn", "--output", "json"),
+        ("--cleanup --dry-run", "--cleanup", "remove one"),
+        ("--master=ftp://a", "--master", "https://"),
+        ("--proxy-mode=userspace", "--proxy-mode", "iptables, ipvs, nftables"),
+        ("--detect-local-mode=BridgeInterface", "--detect-local-mode", "--pod-bridge-interface"),
+        ("--iptables-masquerade-bit=32", "--iptables-masquerade-bit", "0 to 31"),
+        ("--oom-score-adj -1001", "--oom-score-adj", "-1000 to 1000"),
+        ("--bind-address=1.2.3.4:5", "--bind-address", "without a port"),
         ("-f a --kubeconfig b", "--kubeconfig", "remove one"),
         ("--hostname-override=$(NODE_NAME)", "--hostname-override", "kubectl get nodes"),
         ("--cluster-cidr=10.0.0.0/33", "--cluster-cidr", "10.244.0.0/16"),
@@ -154,4 +171,19 @@ fn a_refusal_names_the_flag_and_the_remedy() {
         let message = refusal(line);
         assert!(message.contains(flag) && message.contains(remedy), "{line}: {message}");
     }
+}
+
+#[test]
+fn the_old_port_flags_fill_in_a_missing_port() {
+    let settings = settings("--healthz-port=0 --metrics-port=9 --metrics-bind-address=::");
+    assert_eq!((settings.healthz_address, settings.metrics_address), (None, "[::]:9".parse().ok()));
+}
+
+#[test]
+fn flags_without_meaning_are_named_and_change_nothing() {
+    let line =
+        "--logtostderr --feature-gates A=true --log_dir=/a --profiling=false --feature-gates=";
+    let (found, remarks) = arguments(line).unwrap().settings("worker-1", None).unwrap();
+    assert_eq!(found, settings(""));
+    assert_eq!(remarks.ignored, ["--feature-gates", "--log-dir", "--profiling", "--logtostderr"]);
 }

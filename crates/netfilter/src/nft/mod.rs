@@ -4,6 +4,7 @@
 
 mod batch;
 mod expression;
+mod firewalls;
 mod objects;
 mod read;
 

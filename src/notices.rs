@@ -1,4 +1,4 @@
-//! What inotify says about the files: when to look again, and which are being written.
+//! What inotify says about files: when to look again, and which are being written.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::fd::AsFd;
@@ -12,6 +12,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::inotify::{AddWatchFlags as Mask, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 use tracing::warn;
 
+/// The kernel reports a write only after it has taken effect, and an editor that saves by moving
+/// the old file away leaves none for an instant. Both are over well within this.
+pub(crate) const SETTLE: Duration = Duration::from_millis(20);
+/// inotify misses edits on network file systems, and swaps of links far up a path.
+pub(crate) const RESCAN: Duration = Duration::from_secs(5);
+
 const WATCHED: Mask = Mask::IN_MODIFY
     .union(Mask::IN_CLOSE_WRITE)
     .union(Mask::IN_ATTRIB)
@@ -20,7 +26,7 @@ const WATCHED: Mask = Mask::IN_MODIFY
     .union(Mask::IN_MOVE);
 
 /// All paths here are real ones, without symbolic links.
-pub(super) struct Notices {
+pub(crate) struct Notices {
     inotify: Inotify,
     watches: HashMap<WatchDescriptor, PathBuf>,
     /// Files that have been written to and not yet closed, and the watch that said so.
@@ -33,17 +39,17 @@ pub(super) struct Notices {
 }
 
 impl Notices {
-    pub(super) fn new() -> anyhow::Result<Self> {
+    pub(crate) fn new() -> anyhow::Result<Self> {
         let inotify =
             Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).map_err(|error| {
-                anyhow!("cannot follow the manifests: {error}; raise fs.inotify.max_user_instances")
+                anyhow!("cannot follow edits: {error}; raise fs.inotify.max_user_instances")
             })?;
         let (watches, open, written) = Default::default();
         Ok(Self { inotify, watches, open, written, news: false, warned: false })
     }
 
     /// Watches these files and folders, and no others.
-    pub(super) fn watch(&mut self, places: &BTreeSet<PathBuf>) {
+    pub(crate) fn watch(&mut self, places: &BTreeSet<PathBuf>) {
         let mut before = mem::take(&mut self.watches);
         for place in places {
             match self.inotify.add_watch(place, WATCHED) {
@@ -69,7 +75,7 @@ impl Notices {
     }
 
     /// Returns when there is news, or after `limit`.
-    pub(super) fn wait(&mut self, limit: Duration) -> anyhow::Result<()> {
+    pub(crate) fn wait(&mut self, limit: Duration) -> anyhow::Result<()> {
         let deadline = Instant::now() + limit;
         loop {
             self.drain()?;
@@ -80,19 +86,19 @@ impl Notices {
             let mut readable = [PollFd::new(self.inotify.as_fd(), PollFlags::POLLIN)];
             match poll(&mut readable, PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX)) {
                 Ok(_) | Err(Errno::EINTR) => {}
-                Err(error) => return Err(error).context("cannot wait for edits to the manifests"),
+                Err(error) => return Err(error).context("cannot wait for edits to files"),
             }
         }
     }
 
     /// Takes in all that the kernel has reported so far.
-    pub(super) fn drain(&mut self) -> anyhow::Result<()> {
+    pub(crate) fn drain(&mut self) -> anyhow::Result<()> {
         loop {
             match self.inotify.read_events() {
                 Ok(events) => events.into_iter().for_each(|event| self.note(event)),
                 Err(Errno::EAGAIN) => return Ok(()),
                 Err(Errno::EINTR) => {}
-                Err(error) => return Err(error).context("cannot learn of edits to the manifests"),
+                Err(error) => return Err(error).context("cannot learn of edits to files"),
             }
         }
     }
@@ -116,15 +122,22 @@ impl Notices {
         }
     }
 
-    pub(super) fn is_open(&self, path: &Path) -> bool {
+    pub(crate) fn is_open(&self, path: &Path) -> bool {
         self.open.contains_key(path)
     }
 
-    pub(super) fn was_written(&self, path: &Path) -> bool {
+    pub(crate) fn was_written(&self, path: &Path) -> bool {
         self.written.contains(path)
     }
 
-    pub(super) fn take_written(&mut self) -> HashSet<PathBuf> {
+    pub(crate) fn take_written(&mut self) -> HashSet<PathBuf> {
         mem::take(&mut self.written)
     }
+}
+
+/// The real paths at which a change to `path` shows. The parent shows a replacement, and the path
+/// itself a write to a bind mount.
+pub(crate) fn places_of(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let parent = std::path::absolute(path).ok().and_then(|it| fs::canonicalize(it.parent()?).ok());
+    parent.into_iter().chain(fs::canonicalize(path))
 }

@@ -1,0 +1,57 @@
+//! The actions that do one thing and exit.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use sluice_config::Settings;
+use sluice_model::Family;
+use sluice_netfilter::nft::{Connection, Hook, HookPoint, Operation, Table};
+use sluice_rules::table;
+use tracing::info;
+
+use crate::kernel::Kernel;
+use crate::{firewall, sysctl};
+
+/// `--cleanup`. Other tables, kube-proxy's included, and the conntrack settings stay.
+pub(crate) fn cleanup() -> anyhow::Result<()> {
+    let kernel = Kernel::open()?;
+    let deletions = kernel.families().iter().map(|&family| (table(family), Operation::DeleteTable));
+    commit(&Vec::from_iter(deletions)).context("cannot remove the tables")?;
+    info!("sluice's tables are gone");
+    Ok(())
+}
+
+/// `--init-only`, for a privileged init container.
+pub(crate) fn init_only(settings: &Settings) -> anyhow::Result<()> {
+    Kernel::open()?;
+    // A NAT chain makes the kernel load conntrack, whose settings do not exist until then. The
+    // table comes and goes within one transaction.
+    let scratch = Table { name: "sluice-check", ..table(Family::V4) };
+    let hook = Hook { point: HookPoint::Output, priority: 0 };
+    let chain = Operation::AddChain("check".into(), Some(hook));
+    commit(&[Operation::AddTable, chain, Operation::DeleteTable].map(|it| (scratch, it)))
+        .context("this kernel cannot do NAT; run `modprobe nft_chain_nat` on the node")?;
+    sysctl::apply(&settings.conntrack);
+    firewall::check();
+    info!("the kernel is prepared");
+    Ok(())
+}
+
+/// `--write-config-to`.
+pub(crate) fn write_config(settings: &Settings, path: &Path) -> anyhow::Result<()> {
+    let text = settings.to_yaml()?;
+    let written = match path.to_str() {
+        Some("-") => io::stdout().write_all(text.as_bytes()),
+        _ => fs::write(path, text),
+    };
+    written.with_context(|| format!("--write-config-to: cannot write {}", path.display()))
+}
+
+fn commit(operations: &[(Table, Operation)]) -> anyhow::Result<()> {
+    let mut connection = Connection::open()?;
+    let mut batch = connection.batch();
+    ensure!(batch.try_extend(operations), "the socket is too small; raise net.core.wmem_max");
+    Ok(connection.commit(&mut batch)?)
+}
