@@ -108,6 +108,13 @@ fn only_the_wrong_entries_go() {
 
     manifests.delete(&[service.object()]);
     expect(&[12, 13, 14, 15]);
+
+    let deleted = || {
+        let metrics = node.get((Family::V4.loopback(), 10249).into(), "/metrics").unwrap().body;
+        let name = "kubeproxy_conntrack_reconciler_deleted_entries_total";
+        Vec::from_iter(metrics.lines().filter_map(|it| it.strip_prefix(name)).map(str::to_owned))
+    };
+    wait_for_eq("the metric", deleted, [r#"{ip_family="IPv4"} 5"#, r#"{ip_family="IPv6"} 5"#]);
 }
 
 #[test]
