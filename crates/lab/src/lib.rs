@@ -32,6 +32,7 @@ mod http;
 mod links;
 mod netns;
 mod objects;
+mod population;
 mod probe;
 mod process;
 mod proxy;
@@ -39,8 +40,10 @@ mod sandbox;
 mod sctp;
 mod settle;
 mod source;
+mod stub_api;
 mod topology;
 mod traffic;
+mod usage;
 mod wait;
 
 pub use crate::http::Response;
@@ -54,13 +57,16 @@ pub use host::Host;
 pub use netns::Netns;
 pub use nix::sys::signal::Signal;
 pub use objects::{Endpoint, Frontend, POD_PORT, SERVICE_PORT, Service};
+pub use population::Population;
 pub use probe::{Answer, Connection, Outcome, Probe, Protocol};
 pub use process::{Finished, Process, tool, unprivileged};
 pub use proxy::{HEALTHZ_PORT, Proxy, ProxyCommand, sluice_binary};
 pub use sandbox::{check_privilege, scratch_dir};
 pub use source::{Manifests, Source, write_atomically};
+pub use stub_api::StubApi;
 pub use topology::{Lab, Node, Pod};
 pub use traffic::{Tally, Traffic};
+pub use usage::Memory;
 pub use wait::{DEADLINE, wait_for, wait_for_eq, wait_within};
 
 /// Drives backends and netlink sockets. A socket stays in the namespace where it was made, so
