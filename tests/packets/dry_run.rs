@@ -10,7 +10,7 @@ use sluice_lab::{
 use crate::support::{
     Cluster,
     Expect::{Direct, Masqueraded, Refused, Silent},
-    assert_routes,
+    Tables, assert_routes,
 };
 
 /// A lab with one Service of each shape that the ruleset treats differently.
@@ -80,30 +80,6 @@ impl Scene {
     }
 }
 
-/// What `nft` lists, with tables, objects and elements sorted. Rules keep their order.
-fn sorted_listing(node: &Node) -> String {
-    let sort_elements = |object: &str| match object.split_once("elements = {") {
-        None => object.to_owned(),
-        Some((head, rest)) => {
-            let (elements, tail) = rest.rsplit_once('}').expect("the end of the elements");
-            let mut elements = Vec::from_iter(elements.split(',').map(str::trim));
-            elements.sort_unstable();
-            format!("{head}elements = {{\n{}\n}}{tail}", elements.join("\n"))
-        }
-    };
-    let sort_objects = |table: &str| {
-        let (head, body) = table.split_once('\n').expect("a table with a body");
-        let objects = body.split("\n\t}\n").flat_map(|part| part.split("\n\n"));
-        let mut objects = Vec::from_iter(objects.map(|object| sort_elements(object.trim())));
-        objects.sort();
-        format!("{head}\n{}\n", objects.join("\n"))
-    };
-    let listing = node.nft("list ruleset");
-    let mut tables = Vec::from_iter(listing.split_inclusive("\n}\n").map(sort_objects));
-    tables.sort();
-    tables.concat()
-}
-
 #[track_caller]
 fn assert_same_lines(left: &str, right: &str) {
     let mut pairs = left.lines().zip(right.lines());
@@ -143,9 +119,9 @@ fn its_text_loads_and_routes() {
     let scene = Scene::new();
     let text = scene.dry_run(&[]);
     scene.node().nft(&text);
-    let once = sorted_listing(scene.node());
+    let once = Tables::of(scene.node());
     scene.node().nft(&text);
-    assert_same_lines(&sorted_listing(scene.node()), &once);
+    Tables::of(scene.node()).assert_same(&once);
     scene.assert_routes();
 }
 
@@ -154,19 +130,19 @@ fn the_daemon_writes_the_same_tables_and_their_listing_reloads() {
     let scene = Scene::new();
     let node = scene.node();
     node.nft(&scene.dry_run(&[]));
-    let from_text = sorted_listing(node);
+    let from_text = Tables::of(node);
     node.nft("flush ruleset");
 
     drop(node.sluice(&scene.manifests).start());
     let mut tables = Vec::from_iter(node.nft("list tables").lines().map(str::to_owned));
     tables.sort();
     assert_eq!(tables, ["table ip sluice", "table ip6 sluice"]);
-    assert_same_lines(&sorted_listing(node), &from_text);
+    Tables::of(node).assert_same(&from_text);
 
     let saved = node.nft("list ruleset");
     node.nft("flush ruleset");
     node.nft(&saved);
-    assert_same_lines(&sorted_listing(node), &from_text);
+    Tables::of(node).assert_same(&from_text);
     scene.assert_routes();
 }
 

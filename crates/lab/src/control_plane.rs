@@ -63,6 +63,7 @@ pub struct ControlPlane {
     pub api: Api,
     host: Host,
     api_server: Mutex<Process>,
+    api_server_flags: &'static [&'static str],
     _etcd: Process,
     dir: TempDir,
 }
@@ -70,6 +71,11 @@ pub struct ControlPlane {
 impl ControlPlane {
     /// Starts etcd and the API server, and waits until they are ready.
     pub fn start(lab: &Lab) -> Self {
+        Self::start_with(lab, &[])
+    }
+
+    /// [`start`](Self::start), with more flags for the API server.
+    pub fn start_with(lab: &Lab, flags: &'static [&str]) -> Self {
         let (host, dir) = (lab.control.clone(), scratch_dir());
         write_credentials(host.at(Family::V4, API_PORT), dir.path());
 
@@ -80,10 +86,10 @@ impl ControlPlane {
         let etcd = host.spawn(etcd);
         wait_for_port(&host, &etcd, SocketAddr::new(Family::V4.loopback(), 2379));
 
-        let api_server = Mutex::new(spawn_api_server(&host, dir.path()));
+        let api_server = Mutex::new(spawn_api_server(&host, dir.path(), flags));
         let api = Api::connect(host.netns(), &User::Admin.kubeconfig(dir.path()))
             .unwrap_or_else(|error| panic!("cannot make an API client: {error}"));
-        let cluster = Self { api, host, api_server, _etcd: etcd, dir };
+        let cluster = Self { api, host, api_server, api_server_flags: flags, _etcd: etcd, dir };
         cluster.wait_until_ready();
         for node in &lab.nodes {
             cluster.api.create(&node.object());
@@ -114,7 +120,8 @@ impl ControlPlane {
     /// Kills the API server if it runs, starts another and waits until that is ready.
     pub fn restart_api_server(&self) {
         self.stop_api_server();
-        *self.api_server.lock() = spawn_api_server(&self.host, self.dir.path());
+        *self.api_server.lock() =
+            spawn_api_server(&self.host, self.dir.path(), self.api_server_flags);
         self.wait_until_ready();
     }
 
@@ -170,7 +177,7 @@ fn write_credentials(server: SocketAddr, dir: &Path) {
     }
 }
 
-fn spawn_api_server(host: &Host, dir: &Path) -> Process {
+fn spawn_api_server(host: &Host, dir: &Path, flags: &[&str]) -> Process {
     let address = host.at(Family::V4, API_PORT);
     let mut command = tool("kube-apiserver");
     command.current_dir(dir).env("GOGC", "400").args([
@@ -188,6 +195,7 @@ fn spawn_api_server(host: &Host, dir: &Path) -> Process {
         "--endpoint-reconciler-type=none",
         "--disable-admission-plugins=ServiceAccount",
     ]);
+    command.args(flags);
     let server = host.spawn(command);
     // Clients need its certificate, which it writes before the key.
     let made = || {

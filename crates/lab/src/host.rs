@@ -71,9 +71,19 @@ impl Host {
         self.links.add_address("eth0", ip.into());
     }
 
+    /// This host under another name, and known by other addresses that it has.
+    pub fn alias(&self, name: &str, ips: [IpAddr; 2]) -> Self {
+        Self { name: name.into(), ips, ..self.clone() }
+    }
+
     /// Takes back an address given by [`add_address`](Self::add_address).
     pub fn remove_address(&self, ip: IpAddr) {
         self.links.remove_address("eth0", ip.into());
+    }
+
+    /// Sends what is for `to` through a neighbour on `eth0`.
+    pub fn route(&self, to: ipnet::IpNet, gateway: IpAddr) {
+        self.links.route(to, "eth0", Some(gateway));
     }
 
     /// Answers probes on `port` of its own addresses, in all protocols.

@@ -22,7 +22,7 @@ pub(crate) enum Expect<'a> {
 }
 
 impl Expect<'_> {
-    fn outcomes(self, client: &Host, node: &Node, family: Family) -> BTreeSet<Outcome> {
+    pub(super) fn outcomes(self, client: &Host, node: &Node, family: Family) -> BTreeSet<Outcome> {
         let answer = |pod: &Pod, masqueraded: bool| {
             let source = match (masqueraded, pod.node().name() == node.name()) {
                 (false, _) => client.ip(family),
@@ -62,8 +62,11 @@ pub(crate) fn assert_routes(node: &Node, service: &Service, rows: &[(&Host, &[Fr
                     let address = service.address(frontend, family, node);
                     let expected = expect.outcomes(client, node, family);
                     checks.push(scope.spawn(move || {
-                        let fault = check(client, protocol, address, &expected)?;
-                        Some(format!("{} to {frontend:?}: {fault}", client.name()))
+                        let seen = observe(client, protocol, address, &expected, FEWEST_PROBES);
+                        let way =
+                            format!("{} to {frontend:?} {address}/{protocol:?}", client.name());
+                        (seen != expected)
+                            .then(|| format!("{way}: expected {expected:?}, saw {seen:?}"))
                     }));
                 }
             }
@@ -79,22 +82,23 @@ pub(crate) fn assert_routes(node: &Node, service: &Service, rows: &[(&Host, &[Fr
     );
 }
 
-fn check(
+/// What new connections meet. `expected` only says when there is no more to look for.
+pub(super) fn observe(
     client: &Host,
     protocol: Protocol,
     address: SocketAddr,
     expected: &BTreeSet<Outcome>,
-) -> Option<String> {
-    let (probe, fewest) = match expected.contains(&Outcome::Silent) {
-        true => (Probe::new(protocol, address), 1),
-        false => (patient(protocol, address), FEWEST_PROBES),
-    };
+    fewest: usize,
+) -> BTreeSet<Outcome> {
+    if expected.contains(&Outcome::Silent) {
+        return [client.probe(protocol, address)].into();
+    }
     let mut seen = BTreeSet::new();
     for sent in 1..=MOST_PROBES {
-        seen.insert(client.send(probe));
+        seen.insert(client.send(patient(protocol, address)));
         if !seen.is_subset(expected) || (sent >= fewest && seen == *expected) {
             break;
         }
     }
-    (seen != *expected).then(|| format!("{probe}: expected {expected:?}, saw {seen:?}"))
+    seen
 }

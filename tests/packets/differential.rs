@@ -1,0 +1,92 @@
+//! sluice against the real kube-proxy: one cluster, one node, the same probes.
+
+use std::{collections::BTreeSet, net::SocketAddr};
+
+use serde_json::{Value, json};
+use sluice_lab::{
+    ControlPlane, Family, HEALTHZ_PORT, Lab, Outcome, ProxyCommand, Response, Source, wait_for,
+};
+
+use crate::support::matrix::{self, Case, Matrix};
+
+/// All that one proxy did.
+struct Record {
+    outcomes: Vec<BTreeSet<Outcome>>,
+    replies: Vec<(String, Response)>,
+}
+
+#[test]
+fn packets_and_health_replies_are_those_of_kube_proxy() {
+    let lab = Lab::new();
+    let control_plane = ControlPlane::start(&lab);
+    let matrix = Matrix::new(&lab);
+    control_plane.apply(&matrix.objects());
+    let (node, cases) = (matrix.node(), matrix.cases());
+
+    let [theirs, ours] = [node.kube_proxy(&control_plane), node.sluice(&control_plane)]
+        .map(|proxy| record(proxy, &lab, &control_plane, &matrix, &cases));
+
+    let mut faults = Vec::new();
+    for ((case, theirs), ours) in cases.iter().zip(&theirs.outcomes).zip(&ours.outcomes) {
+        if theirs != ours {
+            faults.push(format!("{case}:\n  kube-proxy {theirs:?}\n  sluice     {ours:?}"));
+        } else if *theirs != case.expected {
+            faults.push(format!("{case}:\n  both   {theirs:?}\n  matrix {:?}", case.expected));
+        }
+    }
+    for ((question, theirs), (_, ours)) in theirs.replies.iter().zip(&ours.replies) {
+        if theirs != ours {
+            faults.push(format!("{question}:\n  kube-proxy {theirs:?}\n  sluice     {ours:?}"));
+        }
+    }
+    let first = faults[..faults.len().min(20)].join("\n");
+    assert!(faults.is_empty(), "{} differences, of which the first are:\n{first}", faults.len());
+
+    let statuses = BTreeSet::from_iter(theirs.replies.iter().map(|(_, reply)| reply.status));
+    assert_eq!(statuses, [200, 404, 503].into());
+}
+
+/// Runs a proxy, and then removes its rules.
+fn record(
+    proxy: ProxyCommand,
+    lab: &Lab,
+    control_plane: &ControlPlane,
+    matrix: &Matrix<'_>,
+    cases: &[Case<'_>],
+) -> Record {
+    let node = matrix.node();
+    let proxy = proxy.arg("--iptables-min-sync-period=0").start();
+    // Health ports follow the rules, so only a second sync shows that the first is over.
+    for _ in 0..2 {
+        lab.settle(control_plane, [node]);
+    }
+    let outcomes = matrix::probe(cases);
+
+    let mut replies = Vec::new();
+    let on_node = node.at(Family::V4, HEALTHZ_PORT);
+    let draining = json!([{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]);
+    for (taints, status) in [(draining, 503), (Value::Null, 200)] {
+        control_plane.api.patch(&node.object(), &json!({"spec": {"taints": taints}}));
+        proxy.wait_for_status("/healthz", status);
+        let questions = (matrix.health_ports().map(|address| (address, "/any/path")))
+            .chain(["/healthz", "/livez", "/"].map(|path| (on_node, path)));
+        replies.extend(questions.map(|(address, path)| {
+            (format!("{address}{path} with taints {taints}"), ask(lab, address, path))
+        }));
+    }
+
+    drop(proxy);
+    node.nft("flush ruleset");
+    Record { outcomes, replies }
+}
+
+/// The reply, byte for byte but for the times in it.
+fn ask(lab: &Lab, address: SocketAddr, path: &str) -> Response {
+    let what = format!("a reply from {address}");
+    let mut reply = wait_for(&what, || lab.client.get(address, path), Result::is_ok).unwrap();
+    assert_eq!(reply.headers.remove("content-length"), Some(reply.body.len().to_string()));
+    reply.headers.entry("date".into()).and_modify(String::clear);
+    let timeless = |text| if str::parse::<jiff::Timestamp>(text).is_ok() { "TIME" } else { text };
+    reply.body = Vec::from_iter(reply.body.split('"').map(timeless)).join("\"");
+    reply
+}

@@ -1,0 +1,93 @@
+//! What the kernel's tables hold, in a form that can be compared.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sluice_lab::{Host, Lab, ProxyCommand, wait_for_eq};
+
+/// The lines that `nft` lists for each chain, set and map. Elements are sorted; rules are not.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Tables(BTreeMap<String, Vec<String>>);
+
+impl Tables {
+    pub(crate) fn of(host: &Host) -> Self {
+        Self::parse(&host.nft("list ruleset"), |_, elements| elements)
+    }
+
+    /// What `sluice` compiles from nothing, loaded by `nft` on a host that routes no traffic.
+    #[track_caller]
+    pub(crate) fn compiled(lab: &Lab, sluice: ProxyCommand) -> Self {
+        lab.client.nft(&sluice.arg("--dry-run").run("").success());
+        let tables = Self::without_history(&lab.client);
+        lab.client.nft("flush ruleset");
+        tables
+    }
+
+    /// Asserts that `node` has these [`compiled`](Self::compiled) tables. It may have more chains
+    /// and sets, since unused ones go late.
+    #[track_caller]
+    pub(crate) fn assert_in_force(&self, node: &Host) {
+        let mut found = Self::without_history(node);
+        found.0.retain(|name, _| self.0.contains_key(name));
+        found.assert_same(self);
+    }
+
+    /// Waits until `node` has these [`compiled`](Self::compiled) tables and nothing else.
+    #[track_caller]
+    pub(crate) fn wait_until_alone(&self, node: &Host) {
+        let differences = || Self::without_history(node).differences(self).join("\n");
+        wait_for_eq("what is left over", differences, "");
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_same(&self, wanted: &Self) {
+        assert!(self == wanted, "the tables differ:\n{}", self.differences(wanted).join("\n"));
+    }
+
+    fn differences(&self, wanted: &Self) -> Vec<String> {
+        let describe = |name: &String| match (self.0.get(name), wanted.0.get(name)) {
+            (None, _) => Some(format!("{name} is missing")),
+            (_, None) => Some(format!("{name} is left over")),
+            (Some(found), Some(wanted)) => (found != wanted).then(|| {
+                let extra = Vec::from_iter(found.iter().filter(|it| !wanted.contains(it)));
+                let missing = Vec::from_iter(wanted.iter().filter(|it| !found.contains(it)));
+                format!("{name} differs: it has {extra:?} and lacks {missing:?}")
+            }),
+        };
+        let names = BTreeSet::from_iter(self.0.keys().chain(wanted.0.keys()));
+        names.into_iter().filter_map(describe).collect()
+    }
+
+    /// Leaves out which endpoint has which slot, and the clients that affinity remembers.
+    fn without_history(host: &Host) -> Self {
+        let unseat = |element: &String| {
+            let (key, endpoint) = element.split_once(" : ").expect("an element of a map");
+            let (frontend, _slot) = key.rsplit_once(" . ").expect("a frontend and a slot");
+            [key.to_owned(), format!("{frontend} : {endpoint}")]
+        };
+        Self::parse(&host.nft("list ruleset"), |name, elements| match name {
+            _ if name.starts_with("map clients/") => Vec::new(),
+            _ if name.starts_with("map ") && name.ends_with("-backends") => {
+                elements.iter().flat_map(unseat).collect()
+            }
+            _ => elements,
+        })
+    }
+
+    fn parse(listing: &str, edit: impl Fn(&str, Vec<String>) -> Vec<String>) -> Self {
+        let mut objects = BTreeMap::new();
+        for table in listing.split_terminator("\n}\n") {
+            let (table, body) = table.split_once(" {\n").expect("a table");
+            for object in body.split_terminator("\n\t}").filter(|it| !it.trim().is_empty()) {
+                let (name, body) = object.trim().split_once(" {").expect("a chain, set or map");
+                let (lines, elements) = body.split_once("elements = {").unwrap_or((body, ""));
+                let elements = elements.trim_end_matches('}').split_terminator(',');
+                let mut elements = edit(name, elements.map(|it| it.trim().to_owned()).collect());
+                elements.sort();
+                let lines = lines.trim().lines().map(|line| line.trim().to_owned());
+                objects.insert(format!("{name} of {table}"), lines.chain(elements).collect());
+            }
+        }
+        assert!(!objects.is_empty(), "no tables in {listing:?}");
+        Self(objects)
+    }
+}
