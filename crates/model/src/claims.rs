@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Destination, Family, FrontendKind, Name, Service};
+use crate::{Destination, Family, Name, Service};
 
 /// Every Service's claims. The outcome depends on the objects alone, not on the order in which they
 /// arrive, so it is the same on every node.
@@ -60,7 +60,8 @@ fn claims(name: &Name, service: &Service) -> impl Iterator<Item = (Destination, 
     let created = service.created.map_or(i64::MAX, |time| time.as_second());
     Family::BOTH.into_iter().flat_map(|family| service.frontends(family)).map(
         move |(frontend, _)| {
-            let not_cluster_ip = frontend.kind != FrontendKind::ClusterIp;
+            let address = frontend.destination.address;
+            let not_cluster_ip = service.cluster_ips[Family::of(address)] != Some(address);
             (frontend.destination, Claim { not_cluster_ip, created, service: name.clone() })
         },
     )

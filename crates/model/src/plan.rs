@@ -54,7 +54,8 @@ impl fmt::Display for Destination {
 /// The field of the Service that a frontend comes from.
 ///
 /// Where one Service has a destination twice, the first of these counts, so that source ranges
-/// cannot be got around by an external IP.
+/// cannot be got around by an external IP. For the same reason a ClusterIP yields to a load
+/// balancer's address that has source ranges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum FrontendKind {
     /// `spec.clusterIPs`.
@@ -190,11 +191,14 @@ impl Service {
 
     /// The frontends that it asks for, each destination once, with the index of their port.
     pub(crate) fn frontends(&self, family: Family) -> Vec<(Frontend, usize)> {
+        let guarded =
+            |ip: &IpAddr| self.source_ranges.is_some() && self.load_balancer_ips.contains(ip);
+        let cluster_ip = self.cluster_ips[family].filter(|ip| !guarded(ip));
         let mut frontends = Vec::new();
         for (index, port) in self.ports_in(family).iter().enumerate() {
             let protocol = port.protocol;
             for (kind, addresses) in [
-                (FrontendKind::ClusterIp, self.cluster_ips[family].as_slice()),
+                (FrontendKind::ClusterIp, cluster_ip.as_slice()),
                 (FrontendKind::LoadBalancer, &self.load_balancer_ips),
                 (FrontendKind::ExternalIp, &self.external_ips),
             ] {
