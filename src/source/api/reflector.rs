@@ -259,7 +259,9 @@ impl Reflector {
         if failure.code() == Some(404) {
             info!("the cluster has no ServiceCIDR API, so {effect}");
         } else {
-            warn!("{}. Until then, {effect}", self.describe("list", failure));
+            // Permissions are checked first, so a cluster without the API answers 403 too.
+            let old = "Before Kubernetes 1.33 this is normal and needs no action";
+            warn!("{}. Until then, {effect}. {old}", self.describe("list", failure));
         }
     }
 
