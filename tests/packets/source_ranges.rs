@@ -37,8 +37,8 @@ fn they_admit_exactly_the_listed_sources_and_never_fail_open() {
     let site = Site::new();
     let (outside, pod) = (&site.lab.client, &site.pods[0]);
     let texts = |texts: &[&str]| Vec::from_iter(texts.iter().map(|&it| it.to_owned()));
-    let padded = both(&[(16, 4)]).iter().map(|range| format!(" {range}  ")).collect();
-    let rows: [(&str, Vec<String>, [&[u32]; 2]); 12] = [
+    let padded = both(&[(16, 4)]).iter().map(|range| format!(" {range}  ")).collect::<Vec<_>>();
+    let rows: [(_, _, [&[u32]; 2]); _] = [
         ("none", Vec::new(), [&PLACES; 2]),
         ("everything", texts(&["0.0.0.0/0", "::/0"]), [&PLACES; 2]),
         ("one", both(&[(16, 4)]), [&[16, 31]; 2]),
