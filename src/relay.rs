@@ -95,7 +95,11 @@ impl Relay {
                     continue;
                 }
                 let relay = self.clone();
-                match server.open(&[], address, move |it, ends, _| ready(relay.admit(it, ends))) {
+                let admit = move |client, ends, _| {
+                    relay.admit(client, ends);
+                    ready(())
+                };
+                match server.open(&[], address, admit) {
                     Ok(listener) => {
                         listeners.insert(address, listener);
                         if was_failing {
