@@ -177,6 +177,7 @@ fn describe(flow: &conntrack::Flow) -> Option<Flow> {
     let protocol = Protocol::from_number(flow.protocol)?;
     let (to, backend) = (flow.destination, flow.reply_source);
     Some(Flow {
+        client: flow.source.ip(),
         destination: Destination { address: to.ip(), protocol, port: to.port() },
         backend: Backend { address: backend.ip(), port: backend.port() },
         answered: flow.answered,

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use serde_json::json;
 use sluice_lab::{
     Connection, Family, Frontend, Host, Lab, Manifests, POD_PORT, Probe, Protocol, Service, Source,
     tool, wait_for_eq,
@@ -146,6 +147,35 @@ fn unanswered_flows_are_routed_afresh() {
     manifests.apply_service(&late, &[live.ready()]);
     wait_for_eq("the number of entries", || addresses.map(count), [0, 0]);
     wait_for_answer(&mut flow, Some("live"));
+}
+
+#[test]
+fn a_one_way_flow_ends_when_the_source_ranges_shut_its_client_out() {
+    let lab = Lab::new();
+    let node = &lab.nodes[0];
+    let [insider, outsider, sink] = ["insider", "outsider", "sink"].map(|name| node.pod(name));
+    let (open, family) = (Service::new("syslog", 1).exposed(), Family::V4);
+    let manifests = Manifests::new();
+    manifests.apply_service(&open, &[sink.ready()]);
+    let _proxy = node.sluice(&manifests).start();
+    sink.nft(
+        "add table inet mute; add chain inet mute in { type filter hook input priority 0; };
+         add rule inet mute in meta l4proto udp drop",
+    );
+    let flows = [&insider, &outsider].map(|client| udp(client, open.load_balancer(family)));
+    let send = |flow: &Connection| _ = flow.socket().send(b"line").unwrap();
+    let tracked = || {
+        [&insider, &outsider].map(|it| source_ports(node, &format!("-s {}", it.ip(family))).len())
+    };
+    flows.iter().for_each(send);
+    wait_for_eq("the entries", tracked, [1, 1]);
+
+    let ranges = [format!("{}/32", insider.ip(family))];
+    let guarded = open.with(json!({"spec": {"loadBalancerSourceRanges": ranges}}));
+    manifests.apply(&[guarded.object()]);
+    wait_for_eq("the entries", tracked, [1, 0]);
+    flows.iter().for_each(send);
+    assert_eq!(tracked(), [1, 0]);
 }
 
 #[test]

@@ -1,12 +1,15 @@
 //! Which conntrack entries the committed changes have made wrong.
 //!
-//! A flow is wrong for a known cause: its endpoint was seen to go, or its frontend to open. Being
-//! unknown is not enough, since the flow may be another program's, or follow a commit that has yet
-//! to be reported. Only a take-over, before which anything may have happened, suspects the unknown.
+//! A flow is wrong for a known cause: its endpoint was seen to go, its frontend to open, or its
+//! source ranges to change. Being unknown is not enough, since the flow may be another program's,
+//! or follow a commit that has yet to be reported. Only a take-over, before which anything may have
+//! happened, suspects the unknown.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+
+use ipnet::IpNet;
 
 use crate::{Backend, Destination, Family, Host, Plan, Protocol, Revision};
 
@@ -17,6 +20,8 @@ const MOST_DEPARTURES: usize = 16_384;
 /// What matters of a conntrack entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Flow {
+    /// Who sent the first packet.
+    pub client: IpAddr,
     /// What the client connected to.
     pub destination: Destination,
     /// Where its packets go: the destination itself, unless that was translated.
@@ -72,16 +77,26 @@ struct Owed {
     orphans: Option<Epoch>,
 }
 
+/// Which flows a frontend may keep.
+#[derive(Debug, Default)]
+struct Terms {
+    /// Sorted. Policies and hints only steer new flows.
+    serving: Arc<[Backend]>,
+    /// `None` if anyone may connect.
+    sources: Option<Vec<IpNet>>,
+}
+
 /// Each cause has the epoch at which it last arose.
 #[derive(Debug, Default)]
 struct Suspect {
-    /// Sorted.
-    serving: Arc<[Backend]>,
+    terms: Terms,
     departed: BTreeMap<Backend, Epoch>,
     /// Endpoints may have gone that `departed` does not name.
     unobserved: Option<Epoch>,
     /// Earlier flows were not translated.
     opened: Option<Epoch>,
+    /// Earlier flows may be from clients that are now shut out.
+    restricted: Option<Epoch>,
 }
 
 impl Suspects {
@@ -90,20 +105,20 @@ impl Suspects {
         let before = self.advance(host);
         let now = self.epoch;
         // A destination can pass from one Service to another, so all revisions count together.
-        let mut old = serving(revisions.iter().filter_map(|it| it.old.as_deref()));
+        let mut old = terms(revisions.iter().filter_map(|it| it.old.as_deref()));
         let plans = revisions.iter().filter_map(|it| it.new.as_deref());
         self.note_delegated(plans.clone());
-        for (destination, serving) in serving(plans) {
+        for (destination, new) in terms(plans) {
             let family = Family::of(destination.address);
             let moved = destination.is_node_port()
                 && (before.as_ref())
                     .is_some_and(|it| it.stacks[family].nodeports != host.stacks[family].nodeports);
             let old = old.remove(&destination);
             let opened = old.is_none() || moved;
-            self.change(destination, &old.unwrap_or_default(), serving, opened.then_some(now));
+            self.change(destination, &old.unwrap_or_default(), new, opened.then_some(now));
         }
         for (destination, old) in old {
-            self.change(destination, &old, Arc::default(), None);
+            self.change(destination, &old, Terms::default(), None);
         }
     }
 
@@ -114,9 +129,10 @@ impl Suspects {
         let now = Some(self.epoch);
         self.delegated.get_or_insert_default();
         self.note_delegated(plans.iter().map(Arc::as_ref));
-        for (destination, serving) in serving(plans.iter().map(Arc::as_ref)) {
+        for (destination, new) in terms(plans.iter().map(Arc::as_ref)) {
             let suspect = self.suspect(destination);
-            (suspect.serving, suspect.unobserved, suspect.opened) = (serving, now, now);
+            (suspect.unobserved, suspect.opened, suspect.restricted) = (now, now, now);
+            suspect.terms = new;
         }
         for family in Family::BOTH {
             if !host.stacks[family].service_cidrs.is_empty() {
@@ -168,9 +184,12 @@ impl Suspects {
         owed.orphans.take_if(|since| *since <= swept);
         owed.frontends.retain(|_, suspect| {
             suspect.departed.retain(|_, since| *since > swept);
-            suspect.unobserved.take_if(|since| *since <= swept);
-            suspect.opened.take_if(|since| *since <= swept);
-            !suspect.departed.is_empty() || suspect.unobserved.or(suspect.opened).is_some()
+            let mut is_owed = !suspect.departed.is_empty();
+            for cause in [&mut suspect.unobserved, &mut suspect.opened, &mut suspect.restricted] {
+                cause.take_if(|since| *since <= swept);
+                is_owed |= cause.is_some();
+            }
+            is_owed
         });
         owed.frontends.shrink_to_fit();
         if owed.frontends.is_empty() && owed.orphans.is_none() {
@@ -194,18 +213,13 @@ impl Suspects {
         }
     }
 
-    fn change(
-        &mut self,
-        destination: Destination,
-        old: &[Backend],
-        serving: Arc<[Backend]>,
-        opened: Option<Epoch>,
-    ) {
+    fn change(&mut self, destination: Destination, old: &Terms, new: Terms, opened: Option<Epoch>) {
         let now = self.epoch;
-        let mut departed = old.iter().filter(|it| serving.binary_search(it).is_err()).peekable();
+        let mut departed = old.serving.iter().filter(|it| !new.serves(it)).peekable();
+        let restricted = (new.sources.is_some() && new.sources != old.sources).then_some(now);
         let is_suspected = (self.owed.get(&Sweep::of(destination)))
             .is_some_and(|owed| owed.frontends.contains_key(&destination));
-        if !is_suspected && opened.is_none() && departed.peek().is_none() {
+        if !is_suspected && opened.or(restricted).is_none() && departed.peek().is_none() {
             return;
         }
         let suspect = self.suspect(destination);
@@ -215,7 +229,8 @@ impl Suspects {
             suspect.unobserved = Some(now);
         }
         suspect.opened = opened.or(suspect.opened);
-        suspect.serving = serving;
+        suspect.restricted = restricted.or(suspect.restricted);
+        suspect.terms = new;
     }
 
     fn suspect(&mut self, destination: Destination) -> &mut Suspect {
@@ -224,11 +239,26 @@ impl Suspects {
     }
 }
 
+impl Terms {
+    fn serves(&self, backend: &Backend) -> bool {
+        self.serving.binary_search(backend).is_ok()
+    }
+
+    fn admits(&self, client: IpAddr) -> bool {
+        self.sources.as_ref().is_none_or(|ranges| ranges.iter().any(|it| it.contains(&client)))
+    }
+}
+
 impl Suspect {
     fn condemns(&self, flow: &Flow) -> bool {
-        // This comes first because an endpoint on the host network can have the very address and
+        // The rules check the source of a flow's first packet only, and one that is never answered
+        // would pass for ever. kube-proxy checks each packet until there is an answer.
+        if self.restricted.is_some() && !flow.answered && !self.terms.admits(flow.client) {
+            return true;
+        }
+        // Serving comes first because an endpoint on the host network can have the very address and
         // port of its frontend, and then its flows look untranslated.
-        if self.serving.binary_search(&flow.backend).is_ok() {
+        if self.terms.serves(&flow.backend) {
             false
         } else if self.departed.contains_key(&flow.backend) {
             true
@@ -241,14 +271,18 @@ impl Suspect {
     }
 }
 
-/// The endpoints that may keep their flows, by frontend. Policies and hints only steer new ones.
-fn serving<'a>(plans: impl Iterator<Item = &'a Plan>) -> HashMap<Destination, Arc<[Backend]>> {
+fn terms<'a>(plans: impl Iterator<Item = &'a Plan>) -> HashMap<Destination, Terms> {
     let mut all = HashMap::new();
-    for port in plans.flat_map(|plan| Family::BOTH.into_iter().flat_map(|it| plan.ports(it))) {
-        let alive =
-            port.candidates.iter().filter(|it| it.conditions.ready || it.conditions.serving);
-        let backends: Arc<[_]> = alive.map(|candidate| candidate.backend).collect();
-        all.extend(port.frontends.iter().map(|it| (it.destination, backends.clone())));
+    for plan in plans {
+        for port in Family::BOTH.into_iter().flat_map(|family| plan.ports(family)) {
+            let alive =
+                port.candidates.iter().filter(|it| it.conditions.ready || it.conditions.serving);
+            let serving: Arc<[_]> = alive.map(|candidate| candidate.backend).collect();
+            all.extend(port.frontends.iter().map(|&frontend| {
+                let sources = plan.allowed_sources(frontend);
+                (frontend.destination, Terms { serving: serving.clone(), sources })
+            }));
+        }
     }
     all
 }

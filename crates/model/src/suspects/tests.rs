@@ -30,7 +30,8 @@ fn pod(number: u8) -> Backend {
 }
 
 fn flow(protocol: Protocol, address: IpAddr, port: u16, backend: Backend) -> Flow {
-    Flow { destination: Destination { address, protocol, port }, backend, answered: false }
+    let destination = Destination { address, protocol, port };
+    Flow { client: lan(100), destination, backend, answered: false }
 }
 
 fn to_pod(number: u8) -> Flow {
@@ -171,6 +172,30 @@ fn a_take_over_suspects_the_unknown_but_not_what_is_another_proxys() {
     let addresses = [cluster_ip(1), cluster_ip(2), cluster_ip(3), cluster_ip(4), lan(9)];
     let wrong = addresses.map(|address| world.is_wrong(flow(Udp, address, PORT, pod(9))));
     assert_eq!(wrong, [true, false, true, false, false]);
+}
+
+#[test]
+fn source_ranges_end_the_unanswered_flows_of_those_they_shut_out() {
+    let open = Service { load_balancer_ips: [lan(9)].into(), ..service(1) };
+    let guarded = Service { source_ranges: Some([lan(101).into()].into()), ..open.clone() };
+    let outsider = flow(Udp, lan(9), PORT, pod(1));
+    let (insider, answered) =
+        (Flow { client: lan(101), ..outsider }, Flow { answered: true, ..outsider });
+    let verdicts =
+        |world: &World| [outsider, insider, answered, to_pod(1)].map(|it| world.is_wrong(it));
+    let mut world = World::new();
+    world.set(1, Some(open.clone()), &[(1, READY)]);
+    world.clear(world.suspects.epoch());
+
+    world.set(1, Some(guarded.clone()), &[(1, READY)]);
+    assert_eq!(verdicts(&world), [true, false, false, false]);
+    world.clear(world.suspects.epoch());
+    world.set(1, Some(guarded), &[(1, READY), (2, READY)]);
+    assert_eq!(world.suspects.due().next(), None);
+    world.restart();
+    assert_eq!(verdicts(&world), [true, false, false, false]);
+    world.set(1, Some(open), &[(1, READY)]);
+    assert_eq!(verdicts(&world), [false; 4]);
 }
 
 #[test]
