@@ -22,13 +22,16 @@ use parking_lot::Mutex;
 use crate::{Host, Signal, wait_for};
 
 const LOG_LINES_SHOWN: usize = 60;
+/// Where `tests/run` puts what it fetches.
+const INSTALLED_TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/tools/bin");
 
 /// A command for an installed program. A missing one fails the test, by name.
 #[track_caller]
 pub fn tool(name: &str) -> Command {
     let path = env::var_os("PATH").unwrap_or_default();
     // An ordinary user's PATH leaves out the directories where nft lives.
-    let path = Vec::from_iter(env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]));
+    let further = ["/usr/sbin", "/sbin", INSTALLED_TOOLS].map(Into::into);
+    let path = Vec::from_iter(env::split_paths(&path).chain(further));
     let Some(program) = path.iter().map(|dir| dir.join(name)).find(|file| file.is_file()) else {
         panic!("this test needs `{name}`, which is not on PATH; tests/run installs it");
     };

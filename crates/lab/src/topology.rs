@@ -28,7 +28,7 @@ pub struct Lab {
     /// Where a [`ControlPlane`](crate::ControlPlane) runs.
     pub control: Host,
     pub(crate) marker: Marker,
-    _gateway: Host,
+    gateway: Host,
 }
 
 impl Lab {
@@ -43,18 +43,14 @@ impl Lab {
 
         let control = join_lan(&gateway, "control", 2);
         let client = join_lan(&gateway, "client", 3);
-        let nodes = [("node-a", 1), ("node-b", 2)].map(|(name, number)| Node {
-            host: join_lan(&gateway, name, 10 + u32::from(number)),
-            pods: Range::pods_of_node(number),
-            next_pod: AtomicU32::new(2),
-        });
+        let nodes =
+            [("node-a", 1), ("node-b", 2)].map(|(name, number)| Node::new(&gateway, name, number));
 
         client.netns().sysctl(&[("ipv6/ip_nonlocal_bind", "1")]);
         for family in Family::ALL {
             client.links.own(CLIENTS.net(family));
         }
         for node in &nodes {
-            node.netns().sysctl(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")]);
             route_via(node, CLIENTS, &client);
             for other in nodes.iter().filter(|other| other.name() != node.name()) {
                 route_via(node, other.pods, other);
@@ -65,9 +61,17 @@ impl Lab {
         }
 
         let marker = Marker::new(&gateway);
-        let lab = Self { nodes, client, control, marker, _gateway: gateway };
+        let lab = Self { nodes, client, control, marker, gateway };
         lab.send_outside_traffic_to(&lab.nodes[0]);
         lab
+    }
+
+    /// One more node, with a unique `number` from 3 to 89. No other host has a route to its pods.
+    pub fn extra_node(&self, number: u8) -> Node {
+        assert!((3..90).contains(&number), "the lab has no addresses for node {number}");
+        let node = Node::new(&self.gateway, &format!("node-{number}"), number);
+        node.wait_until_reaches(LAN.pair(2));
+        node
     }
 
     /// Makes the client reach the addresses of all Services through `node`.
@@ -148,6 +152,12 @@ pub struct Node {
 }
 
 impl Node {
+    fn new(gateway: &Host, name: &str, number: u8) -> Self {
+        let host = join_lan(gateway, name, 10 + u32::from(number));
+        host.netns().sysctl(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")]);
+        Self { host, pods: Range::pods_of_node(number), next_pod: AtomicU32::new(2) }
+    }
+
     /// Starts a pod that answers on [`POD_PORT`].
     pub fn pod(&self, name: &str) -> Pod {
         let number = self.next_pod.fetch_add(1, Ordering::Relaxed);

@@ -1,0 +1,236 @@
+//! The figures of one size, as Markdown.
+
+use std::{fmt, time::Duration};
+
+use sluice_lab::Population;
+
+use crate::{
+    churn::CHANGES_A_SECOND,
+    samples::Samples,
+    turn::{Contender, Turn},
+};
+
+pub(crate) struct Comparison {
+    pub(crate) population: Population,
+    pub(crate) window: Duration,
+    /// The seconds that listing the objects takes.
+    pub(crate) listing: f64,
+    pub(crate) turns: Vec<Turn>,
+}
+
+/// A figure of which less is better.
+pub(crate) struct Cost {
+    pub(crate) title: &'static str,
+    pub(crate) of: fn(&Turn) -> f64,
+    pub(crate) show: fn(f64) -> String,
+    /// The gain over kube-proxy to reach at 1,000 x 10, and at 5,000 x 10.
+    must_reach: [Option<f64>; 2],
+    /// At 5,000 x 10.
+    aim: Aim,
+}
+
+enum Aim {
+    Gain(f64),
+    TimesListing(f64),
+    SecondsOverWrite(f64),
+}
+
+pub(crate) const COSTS: [Cost; 5] = [
+    Cost {
+        title: "Start until Services answer",
+        of: |turn| turn.start,
+        show: time,
+        must_reach: [Some(5.0), Some(30.0)],
+        aim: Aim::TimesListing(1.5),
+    },
+    Cost {
+        title: "Slice write to new flow, median",
+        of: |turn| turn.churn.lag.median(),
+        show: time,
+        must_reach: [Some(50.0), Some(200.0)],
+        aim: Aim::SecondsOverWrite(0.003),
+    },
+    Cost {
+        title: "Slice write to new flow, p99",
+        of: |turn| turn.churn.lag.percentile(99),
+        show: time,
+        must_reach: [None, Some(100.0)],
+        aim: Aim::Gain(300.0),
+    },
+    Cost {
+        title: "CPU time a minute",
+        of: |turn| turn.churn.cpu_a_minute,
+        show: time,
+        must_reach: [Some(20.0), Some(50.0)],
+        aim: Aim::Gain(150.0),
+    },
+    Cost {
+        title: "Peak memory",
+        of: |turn| turn.peak_memory as f64,
+        show: |bytes| format!("{} MB", digits(bytes / 1e6)),
+        must_reach: [Some(8.0), Some(20.0)],
+        aim: Aim::Gain(40.0),
+    },
+];
+
+impl Comparison {
+    fn turn(&self, contender: Contender) -> Option<&Turn> {
+        self.turns.iter().find(|turn| turn.contender == contender)
+    }
+
+    /// sluice, and kube-proxy on its defaults.
+    fn rivals(&self) -> Option<(&Turn, &Turn)> {
+        self.turn(Contender::Sluice).zip(self.turn(Contender::KubeProxy))
+    }
+
+    /// How many times less than `peer` sluice costs.
+    pub(crate) fn gain(&self, cost: &Cost, peer: Contender) -> Option<f64> {
+        Some((cost.of)(self.turn(peer)?) / (cost.of)(self.turn(Contender::Sluice)?))
+    }
+
+    /// The columns "Gain", "Must reach" and "Aim".
+    fn judge_cost(&self, cost: &Cost) -> [String; 3] {
+        let gains = [Contender::KubeProxy, Contender::KubeProxyEager].map(|it| self.gain(cost, it));
+        let shown = Vec::from_iter(gains.iter().flatten().map(|&gain| times(gain))).join(" / ");
+        let (must_reach, aim) = match (self.population.services, self.population.endpoints) {
+            (1000, 10) => (cost.must_reach[0], None),
+            (5000, 10) => (cost.must_reach[1], Some(&cost.aim)),
+            _ => (None, None),
+        };
+        let against = |goal: f64| Some(verdict(&format!("{goal}x"), gains[0]? >= goal));
+        let aim = aim.zip(self.turn(Contender::Sluice)).and_then(|(aim, sluice)| {
+            let (goal, most) = match *aim {
+                Aim::Gain(goal) => return against(goal),
+                Aim::TimesListing(factor) => (format!("{factor}x listing"), factor * self.listing),
+                Aim::SecondsOverWrite(extra) => {
+                    (format!("write + {} ms", extra * 1e3), sluice.churn.write.median() + extra)
+                }
+            };
+            Some(verdict(&format!("{goal} = {}", time(most)), (cost.of)(sluice) <= most))
+        });
+        [shown, must_reach.and_then(against).unwrap_or_default(), aim.unwrap_or_default()]
+    }
+
+    /// The same columns for a figure that need only be level with kube-proxy's.
+    fn judge_noisy(&self, of: fn(&Turn) -> &Samples, better: Better) -> [String; 3] {
+        let Some((sluice, peer)) = self.rivals() else { return Default::default() };
+        let noise = of(sluice).noise() + of(peer).noise();
+        let (low, high) = match better {
+            Better::Less => (of(sluice).median(), of(peer).median()),
+            Better::More => (of(peer).median(), of(sluice).median()),
+        };
+        let lead = high - low;
+        [times(high / low), verdict("no slower", lead >= -noise), verdict("faster", lead > noise)]
+    }
+
+    fn row(&self, title: &str, cell: impl Fn(&Turn) -> String, judged: [String; 3]) -> String {
+        let cells = Vec::from_iter(self.turns.iter().map(cell).chain(judged));
+        format!("| {title} | {} |", cells.join(" | "))
+    }
+
+    fn noisy_row(
+        &self,
+        title: &str,
+        of: fn(&Turn) -> &Samples,
+        show: fn(f64) -> String,
+        better: Option<Better>,
+    ) -> String {
+        let cell = |turn: &Turn| {
+            let (median, noise) = (of(turn).median(), of(turn).noise());
+            format!("{} ± {:.0}%", show(median), 100.0 * noise / median)
+        };
+        self.row(title, cell, better.map(|it| self.judge_noisy(of, it)).unwrap_or_default())
+    }
+}
+
+enum Better {
+    Less,
+    More,
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let title = format!("{}, {CHANGES_A_SECOND} slice changes a second", self.population);
+        let columns = ["Gain", "Must reach", "Aim"].map(String::from);
+        writeln!(f, "{}", self.row(&title, |turn| turn.contender.name().into(), columns))?;
+        writeln!(f, "|---|{}---|---|", "--:|".repeat(self.turns.len() + 1))?;
+        for cost in &COSTS {
+            let cell = |turn: &Turn| {
+                let value = (cost.of)(turn);
+                assert!(value > 0.0, "{}: not measured for {}", cost.title, turn.contender.name());
+                (cost.show)(value)
+            };
+            writeln!(f, "{}", self.row(cost.title, cell, self.judge_cost(cost)))?;
+        }
+        let (less, more) = (Some(Better::Less), Some(Better::More));
+        let plain = |title, cell: fn(&Turn) -> String| self.row(title, cell, Default::default());
+        for row in [
+            self.noisy_row(
+                "First packet's round trip",
+                |it| &it.connections.round_trip.service,
+                time,
+                None,
+            ),
+            self.noisy_row("… direct to a pod", |it| &it.connections.round_trip.direct, time, None),
+            self.noisy_row(
+                "… ClusterIP over direct",
+                |it| &it.connections.round_trip.ratio,
+                times,
+                less,
+            ),
+            self.noisy_row(
+                "Connections a second",
+                |it| &it.connections.per_second.service,
+                digits,
+                None,
+            ),
+            self.noisy_row(
+                "… direct to a pod",
+                |it| &it.connections.per_second.direct,
+                digits,
+                None,
+            ),
+            self.noisy_row(
+                "… ClusterIP over direct",
+                |it| &it.connections.per_second.ratio,
+                times,
+                more,
+            ),
+            plain("API write, median", |turn| time(turn.churn.write.median())),
+            plain("API write, p99", |turn| time(turn.churn.write.percentile(99))),
+            plain("Slice writes timed by packets", |turn| turn.churn.lag.count().to_string()),
+        ] {
+            writeln!(f, "{row}")?;
+        }
+        writeln!(
+            f,
+            "\nListing the objects takes {}. The churn lasts {:?}.",
+            time(self.listing),
+            self.window
+        )?;
+        writeln!(f, "Gains are over each kube-proxy in turn; goals are against its defaults.")?;
+        writeln!(f, "± is half the range between the quartiles of the rounds.")
+    }
+}
+
+fn verdict(goal: &str, met: bool) -> String {
+    format!("{goal}: {}", if met { "met" } else { "**missed**" })
+}
+
+pub(crate) fn times(ratio: f64) -> String {
+    format!("{}x", digits(ratio))
+}
+
+fn time(seconds: f64) -> String {
+    match seconds {
+        1.0.. => format!("{} s", digits(seconds)),
+        0.001.. => format!("{} ms", digits(seconds * 1e3)),
+        _ => format!("{} µs", digits(seconds * 1e6)),
+    }
+}
+
+/// With at least three significant digits, from 1 up.
+fn digits(value: f64) -> String {
+    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
+    format!("{value:.decimals$}")
+}

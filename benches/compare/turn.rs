@@ -1,0 +1,138 @@
+//! One proxy's turn: start, churn, then new connections.
+
+use std::{
+    net::SocketAddr,
+    thread,
+    time::{Duration, Instant},
+};
+
+use clap::ValueEnum;
+use sluice_lab::{ControlPlane, Node, POD_PORT, Process, ProxyCommand, wait_within};
+
+use crate::{
+    churn::{self, Churn, Probed},
+    cluster::Cluster,
+    connections::{self, Connections},
+    prober::{Client, Prober},
+    progress, usage,
+};
+
+/// The longest that a proxy may take over anything.
+pub(crate) const LIMIT: Duration = Duration::from_secs(600);
+/// Enough for ten flips a second to be open for twelve seconds each.
+const MOST_PROBED: u32 = 120;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Contender {
+    /// On its defaults
+    Sluice,
+    /// In nftables mode, on its defaults
+    KubeProxy,
+    /// The same with a min-sync-period of 0
+    KubeProxyEager,
+}
+
+impl Contender {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Sluice => "sluice",
+            Self::KubeProxy => "kube-proxy",
+            Self::KubeProxyEager => "kube-proxy, min-sync 0",
+        }
+    }
+
+    fn command(self, node: &Node, control_plane: &ControlPlane) -> ProxyCommand {
+        match self {
+            Self::Sluice => node.sluice(control_plane),
+            Self::KubeProxy => node.kube_proxy(control_plane),
+            // In nftables mode this flag sets the nftables period.
+            Self::KubeProxyEager => {
+                node.kube_proxy(control_plane).arg("--iptables-min-sync-period=0s")
+            }
+        }
+    }
+}
+
+pub(crate) struct Turn {
+    pub(crate) contender: Contender,
+    /// Seconds until Services answer.
+    pub(crate) start: f64,
+    pub(crate) churn: Churn,
+    /// In bytes, over the start and the churn.
+    pub(crate) peak_memory: u64,
+    pub(crate) connections: Connections,
+}
+
+pub(crate) fn take(cluster: &mut Cluster, contender: Contender, window: Duration) -> Turn {
+    let population = cluster.population;
+    let say = |news: &str| progress(&format!("{population}: {}: {news}", contender.name()));
+    let node = cluster.new_node();
+    let prober = Prober::new(&node);
+    let pods = prober.pods();
+
+    // The last Service leads to all pods. The probed ones are spread evenly over the rest.
+    let wide = population.services - 1;
+    let stride = population.services.div_ceil(MOST_PROBED).max(2);
+    let (probed_indexes, others): (Vec<_>, Vec<_>) = (0..wide).partition(|it| it % stride == 0);
+    let probed = Vec::from_iter(probed_indexes.iter().map(|&index| Probed {
+        address: cluster.cluster_ip(index),
+        versions: [pods[0], pods[1]].map(|pod| (pod, cluster.slice_of_pods(index, &node, &[pod]))),
+    }));
+    cluster.replace_all(&Vec::from_iter(probed.iter().map(|it| it.versions[0].1.clone())));
+    cluster.api().replace(&cluster.slice_of_pods(wide, &node, &pods));
+    let wide_address = cluster.cluster_ip(wide);
+    let mut witnesses = vec![wide_address];
+    witnesses.extend(probed.iter().step_by(8).map(|service| service.address));
+
+    say("starting");
+    let command = contender.command(&node, &cluster.control_plane);
+    let started = Instant::now();
+    let proxy = command.spawn();
+    let ((start, churn), peak_memory) = usage::with_peak_memory(&proxy, || {
+        let start = prober.run(|client| time_start(&client, &proxy, &witnesses, started));
+        // The probes would otherwise fill the table that both proxies read.
+        node.netns().sysctl(&[("netfilter/nf_conntrack_tcp_timeout_close", "1")]);
+        wait_until_idle(&proxy, window);
+
+        say(&format!("answered after {start:.2} s; churn for {window:?}"));
+        let mut others = others.iter().cycle();
+        let other_change = || cluster.next_slice(*others.next().expect("a cycle"));
+        (start, churn::run(cluster.api(), &prober, &proxy, probed, other_change, window))
+    });
+
+    say(&format!("followed in {:.1} ms; new connections", churn.lag.median() * 1e3));
+    wait_until_idle(&proxy, window);
+    let direct = Vec::from_iter(pods.iter().map(|&pod| SocketAddr::new(pod, POD_PORT)));
+    let connections =
+        prober.run(|client| connections::measure(&client, wide_address, &direct, window / 20));
+
+    proxy.assert_running();
+    drop(proxy);
+    let borrowed = probed_indexes.into_iter().chain([wide]);
+    cluster.replace_all(&Vec::from_iter(borrowed.map(|index| cluster.next_slice(index))));
+    Turn { contender, start, churn, peak_memory, connections }
+}
+
+/// The seconds from `started` until every one of `services` has answered, to within 1% or 2 ms.
+fn time_start(client: &Client, proxy: &Process, services: &[SocketAddr], started: Instant) -> f64 {
+    for &service in services {
+        while client.connect(service, Duration::from_millis(1)).is_none() {
+            proxy.assert_running();
+            assert!(started.elapsed() < LIMIT, "{service} never answered");
+            thread::sleep(started.elapsed() / 100);
+        }
+    }
+    started.elapsed().as_secs_f64()
+}
+
+/// Keeps the work of one phase out of the next.
+fn wait_until_idle(proxy: &Process, window: Duration) {
+    // At the default window this outlasts kube-proxy's pause between syncs.
+    let spell = (window / 25).min(Duration::from_secs(2));
+    let used = || {
+        let before = usage::cpu_time(proxy);
+        thread::sleep(spell);
+        usage::cpu_time(proxy).saturating_sub(before)
+    };
+    wait_within(LIMIT, "the proxy to fall idle", used, |&used| used < spell / 20);
+}
