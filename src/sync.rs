@@ -166,11 +166,11 @@ impl Syncer {
 
     fn log(&self, committed: &[Revision], written: Written, started: Instant) {
         let (services, took) = (committed.len(), started.elapsed());
-        let Written { operations, commits } = written;
+        let Written { operations, commits, longest_commit } = written;
         if !self.has_synced || self.pace.is_retrying() {
-            info!(services, operations, commits, ?took, "the rules are in force");
+            info!(services, operations, commits, ?longest_commit, ?took, "the rules are in force");
         } else {
-            debug!(services, operations, commits, ?took, "synced");
+            debug!(services, operations, commits, ?longest_commit, ?took, "synced");
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Packs steps into as few commits as the socket allows.
 
+use std::time::{Duration, Instant};
 use std::{mem, slice};
 
 use sluice_netfilter::Error;
@@ -11,6 +12,8 @@ use sluice_rules::Step;
 pub(crate) struct Written {
     pub(crate) operations: usize,
     pub(crate) commits: usize,
+    /// How long the CNI and the kubelet may have had to wait for nftables.
+    pub(crate) longest_commit: Duration,
 }
 
 pub(super) struct Writer {
@@ -78,7 +81,9 @@ impl Writer {
         let change = (up_to == Lane::Change).then_some(&mut self.change);
         for batch in [&mut self.prepare].into_iter().chain(change) {
             self.written.commits += usize::from(!batch.is_empty());
+            let started = Instant::now();
             self.connection.commit(batch)?;
+            self.written.longest_commit = self.written.longest_commit.max(started.elapsed());
         }
         Ok(())
     }
