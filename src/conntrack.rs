@@ -6,8 +6,9 @@ mod walk;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
+use std::sync::atomic::{AtomicIsize, Ordering};
+use std::sync::mpsc;
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -23,14 +24,23 @@ use tracing::{debug, warn};
 
 use self::budget::Budget;
 use self::walk::Walk;
+use crate::memory;
 use crate::metrics::Metrics;
 
 /// A packet that met the old rules enters the table only as it leaves the network stack, which can
 /// be after the commit. A sweep waits this long for such packets.
 const STRAGGLERS: Duration = Duration::from_millis(20);
 
+/// While a TCP sweep awaits its turn, so many revisions of TCP Services may go unread. Waking the
+/// thread costs more than reading one.
+const PATIENCE: isize = 256;
+
 /// The sync thread's way to the conntrack thread. It never blocks.
-pub(crate) struct Conntrack(mpsc::Sender<(Arc<Host>, Commit)>);
+pub(crate) struct Conntrack {
+    commits: mpsc::Sender<(Arc<Host>, Commit)>,
+    thread: Thread,
+    patience: Arc<AtomicIsize>,
+}
 
 enum Commit {
     Revised(Vec<Revision>),
@@ -45,8 +55,10 @@ impl Conntrack {
     ) -> anyhow::Result<Self> {
         let (sender, commits) = mpsc::channel();
         let now = Instant::now();
+        let patience = Arc::<AtomicIsize>::default();
         let sweeper = Sweeper {
             commits,
+            patience: patience.clone(),
             addresses,
             metrics,
             suspects: Suspects::default(),
@@ -54,28 +66,40 @@ impl Conntrack {
             patient: Budget::patient(now),
         };
         let thread = thread::Builder::new().name("conntrack".into());
-        thread.spawn(|| sweeper.run()).context("cannot start a thread")?;
-        Ok(Self(sender))
+        let thread = thread.spawn(|| sweeper.run()).context("cannot start a thread")?;
+        Ok(Self { commits: sender, thread: thread.thread().clone(), patience })
     }
 
     /// Reports revisions that are now in the kernel.
     pub(crate) fn commit(&self, planner: &Planner, revisions: &[Revision]) {
         self.send(planner, Commit::Revised(revisions.to_vec()));
+        let plans = revisions.iter().flat_map(|it| it.old.iter().chain(&it.new));
+        let only_tcp =
+            plans.flat_map(|it| &it.service.ports).all(|it| it.protocol == Protocol::Tcp);
+        let count = revisions.len().cast_signed();
+        if self.patience.fetch_sub(count, Ordering::SeqCst) <= count || !only_tcp {
+            self.thread.unpark();
+        }
     }
 
     /// Reports that the plans have replaced rules that were not known.
     pub(crate) fn take_over(&self, planner: &Planner) {
         let plans = planner.plans().into_iter().map(|(_, plan)| plan.clone());
         self.send(planner, Commit::TookOver(plans.collect()));
+        self.thread.unpark();
     }
 
     fn send(&self, planner: &Planner, commit: Commit) {
-        self.0.send((planner.host().clone(), commit)).expect("the conntrack thread has crashed");
+        self.commits
+            .send((planner.host().clone(), commit))
+            .expect("the conntrack thread has crashed");
     }
 }
 
 struct Sweeper {
     commits: mpsc::Receiver<(Arc<Host>, Commit)>,
+    /// How many more revisions may be sent without waking it.
+    patience: Arc<AtomicIsize>,
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
     metrics: Arc<Metrics>,
     suspects: Suspects,
@@ -86,16 +110,17 @@ struct Sweeper {
 impl Sweeper {
     fn run(mut self) {
         loop {
+            // From here on a commit is either read below, or wakes the thread.
+            self.patience.store(0, Ordering::SeqCst);
+            self.catch_up();
+            if self.suspects.due().any(walk::can_wait) {
+                self.patience.store(PATIENCE, Ordering::SeqCst);
+            }
             let next = self.suspects.due().map(|sweep| self.ready_at(sweep)).min();
-            let commit = match next.map(|at| at.saturating_duration_since(Instant::now())) {
-                None => self.commits.recv().map_err(RecvTimeoutError::from),
-                Some(Duration::ZERO) => Err(RecvTimeoutError::Timeout),
-                Some(wait) => self.commits.recv_timeout(wait),
-            };
-            match commit {
-                Ok(commit) => self.absorb(commit),
-                Err(RecvTimeoutError::Timeout) => self.round(),
-                Err(RecvTimeoutError::Disconnected) => return,
+            match next.map(|at| at.saturating_duration_since(Instant::now())) {
+                None => thread::park(),
+                Some(Duration::ZERO) => self.round(),
+                Some(wait) => thread::park_timeout(wait),
             }
         }
     }
@@ -126,6 +151,7 @@ impl Sweeper {
         thread::sleep(STRAGGLERS);
         // If conntrack cannot be reached, the walks will say so.
         let entries = Connection::open().and_then(|mut it| it.count()).unwrap_or(0);
+        let before = self.suspects.frontends();
         for walk in walk::plan(ready, waiting, entries) {
             let (started, cpu_before) = (Instant::now(), cpu_time());
             let mut deleted = PerFamily::default();
@@ -150,6 +176,7 @@ impl Sweeper {
                 ),
             }
         }
+        memory::release_after(before.saturating_sub(self.suspects.frontends()));
     }
 
     fn walk(&mut self, walk: &Walk, deleted: &mut PerFamily<u64>) -> Result<(), Error> {

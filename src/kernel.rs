@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use sluice_model::{Family, Planner, Revision};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
-use sluice_rules::{Found, Ruleset, table};
+use sluice_rules::{Found, Query, Ruleset, table};
 use socket2::{Domain, Socket, Type};
 use tracing::info;
 
@@ -73,8 +73,9 @@ impl Kernel {
     fn read(&mut self) -> Result<Vec<Found>, Error> {
         let connection = self.writer.connection();
         let read = |&family: &Family| match connection.read_table(table(family))? {
-            Some(found) => Found::read(family, found, |set, each| {
-                connection.read_elements(table(family), set, each)
+            Some(found) => Found::read(family, found, |set, query, each| match query {
+                Query::All => connection.read_elements(table(family), set, each),
+                Query::Runs(runs) => connection.look_up_elements(table(family), set, runs, each),
             }),
             None => Ok(Found::nothing(family)),
         };

@@ -13,6 +13,7 @@ mod inbox;
 mod interfaces;
 mod kernel;
 mod logging;
+mod memory;
 mod metrics;
 mod notices;
 mod relay;
@@ -29,6 +30,7 @@ use sluice_config::{Action, Arguments};
 use crate::configuration::Configuration;
 
 fn main() -> ExitCode {
+    memory::configure();
     match run(Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -61,9 +63,9 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    // The default is a thread for each CPU, and a node may have hundreds.
+    // A second worker would be woken for each event, only to find nothing to do.
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
+        .worker_threads(1)
         .enable_all()
         .build()
         .context("cannot start threads")?;

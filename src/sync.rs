@@ -21,7 +21,7 @@ use crate::inbox::Inbox;
 use crate::kernel::{Kernel, Written};
 use crate::metrics::{Metrics, SyncMeter};
 use crate::relay::Relay;
-use crate::sysctl;
+use crate::{memory, sysctl};
 
 pub(crate) struct Syncer {
     settings: watch::Receiver<Arc<Settings>>,
@@ -124,6 +124,9 @@ impl Syncer {
                 self.publish(&committed);
                 self.log(&committed, written, started);
                 self.has_synced = true;
+                let services = committed.len();
+                drop(committed);
+                memory::release_after(services);
                 let new_sysctls =
                     self.sysctls.replace(settings.conntrack) != Some(settings.conntrack);
                 if new_sysctls {

@@ -51,7 +51,7 @@ impl Update {
     }
 }
 
-/// A list of one kind that is still arriving. Dropping it leaves the cluster as it was.
+/// A list of one kind that is still arriving. Dropping it changes nothing that has been synced.
 #[derive(Debug)]
 pub struct Listing {
     kind: Kind,
@@ -153,12 +153,14 @@ impl Cluster {
     }
 
     /// Adds an item to a list. What is already known is dropped at once, so a relist needs little
-    /// memory.
-    pub fn stage(&self, listing: &mut Listing, update: Update) {
+    /// memory. Nothing is synced before the first list ends, so its items need not be held back.
+    pub fn stage(&mut self, listing: &mut Listing, update: Update) {
         let Update { key, content, problems, .. } = &update;
         listing.seen.insert(key.name.clone());
         let known_problems = self.problems.get(key).map_or(&[][..], Vec::as_slice);
-        if !self.holds(key, content) || known_problems != problems {
+        if !self.listed.contains(&listing.kind) {
+            self.apply(update);
+        } else if !self.holds(key, content) || known_problems != problems {
             listing.differing.push(update);
         }
     }

@@ -120,11 +120,14 @@ pub(crate) fn candidates(
     }
     // An address that has passed to a new pod is listed twice for a while, and the live copy is the
     // true one. The other fields only make the choice independent of the slices' order.
-    all.sort_unstable_by_key(|it| {
+    let precedence = |it: &Candidate| {
         let Conditions { ready, serving, terminating } = it.conditions;
         let places =
             [it.node, it.node_hint, it.zone_hint].map(|place| (place != Place::Here, place as u8));
-        (it.backend, terminating, !ready, !serving, places)
+        (terminating, !ready, !serving, places)
+    };
+    all.sort_unstable_by(|a, b| {
+        a.backend.cmp(&b.backend).then_with(|| precedence(a).cmp(&precedence(b)))
     });
     all.dedup_by_key(|candidate| candidate.backend);
     all

@@ -153,6 +153,11 @@ impl Suspects {
         self.owed.keys().copied()
     }
 
+    /// How many frontends have flows that may be wrong.
+    pub fn frontends(&self) -> usize {
+        self.owed.values().map(|owed| owed.frontends.len()).sum()
+    }
+
     /// Whether `flow` must go, on a node that has the addresses `own`.
     pub fn is_wrong(&self, flow: &Flow, own: &BTreeSet<IpAddr>) -> bool {
         let Destination { address, protocol, port } = flow.destination;

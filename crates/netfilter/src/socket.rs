@@ -80,6 +80,38 @@ impl Socket {
         Ok(refusal)
     }
 
+    /// Sends requests for single objects, and passes on those that exist. All replies must fit the
+    /// receive buffer. `request` names them in an error.
+    pub(crate) fn look_up(
+        &mut self,
+        request: &str,
+        requests: &[u8],
+        mut each: impl FnMut(Message<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.send(requests)?;
+        // Everything is read, so that no reply is taken for that of a later request.
+        let mut outcome = Ok(());
+        loop {
+            let datagram = match self.receive(MsgFlags::MSG_DONTWAIT) {
+                Ok(datagram) => datagram,
+                Err(Errno::EAGAIN) => return outcome,
+                Err(Errno::ENOBUFS) => {
+                    outcome = Err(Errno::ENOBUFS.into());
+                    continue;
+                }
+                Err(errno) => return Err(errno.into()),
+            };
+            for message in messages(datagram) {
+                let message = message?;
+                outcome = outcome.and_then(|()| match (message.kind, errno(message.code()?)) {
+                    (ERROR, Errno::ENOENT) => Ok(()),
+                    (ERROR, errno) => Err(Error::Refused { request: request.to_owned(), errno }),
+                    _ => each(message),
+                });
+            }
+        }
+    }
+
     /// Asks for a dump and passes on each of its messages. `request` names it in an error.
     pub(crate) fn dump(
         &mut self,

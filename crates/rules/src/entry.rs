@@ -15,7 +15,7 @@ use crate::chain::Chain;
 use crate::held::Held;
 use crate::pin::pins;
 use crate::route::{Choice, Route, Style};
-use crate::set::{Door, Set};
+use crate::set::{Door, Scope, Set};
 use crate::slots::{Class, arrange};
 
 /// The most that `nft` takes in a comment, and that leaves room in a chain's name.
@@ -104,6 +104,10 @@ impl Entry {
             affinity: plan.service.affinity,
             allowed_sources: plan.allowed_sources(frontend).map(Vec::into_boxed_slice),
         }
+    }
+
+    pub(crate) fn slot_count(&self, scope: Scope) -> usize {
+        self.slots[scope as usize].len()
     }
 
     /// The chains that it needs, each after those that it calls.

@@ -3,12 +3,25 @@
 use std::collections::{HashMap, HashSet};
 
 use sluice_model::{Destination, Family};
-use sluice_netfilter::nft::{Element, FoundSet, FoundTable, Value};
+use sluice_netfilter::nft::{Bytes, Element, FoundSet, FoundTable, Value};
 
 use crate::chain::Chain;
 use crate::entry::Listed;
 use crate::held::Held;
-use crate::set::{CLIENTS, Door, Set, Unpacker, prefix};
+use crate::set::{CLIENTS, Door, Packer, Scope, Set, Unpacker, prefix};
+
+/// From this many elements on, looking them up is quicker than listing them.
+const MANY: u32 = 30_000;
+/// How many of a frontend's slots are looked up together.
+const RUN: u32 = 16;
+
+/// Which elements of a set to read.
+pub enum Query<'a> {
+    /// All of them.
+    All,
+    /// Those with these keys; of each run, only those before the first that is missing.
+    Runs(&'a mut dyn Iterator<Item = Vec<Bytes>>),
+}
 
 /// One family's table, as read from the kernel.
 #[derive(Debug)]
@@ -36,21 +49,55 @@ impl Found {
         }
     }
 
-    /// Takes in `table`, and has `read_elements` pass on the elements of each set that matters.
+    /// Takes in `table`, and has `read` pass on the elements of the named set that a query asks for.
     pub fn read<E>(
         family: Family,
         table: FoundTable,
-        mut read_elements: impl FnMut(&str, &mut dyn FnMut(Element)) -> Result<(), E>,
+        mut read: impl FnMut(&str, Query<'_>, &mut dyn FnMut(Element)) -> Result<(), E>,
     ) -> Result<Self, E> {
         let mut found = Self::nothing(family);
         if !is_usable(&table, family) {
             return Ok(Self { unusable: true, ..found });
         }
-        for set in Set::fixed().iter().filter(|set| table.sets.contains_key(&*set.name())) {
-            read_elements(&set.name(), &mut |element| found.add(set, element))?;
+        // The frontends come first in this order.
+        for set in Set::fixed() {
+            let Some(count) = table.sets.get(&*set.name()).map(FoundSet::count) else { continue };
+            let complete = match (&set, count) {
+                (&Set::Backends(door, scope), Some(count @ MANY..)) => {
+                    found.read_slots(door, scope, &mut read)? == count
+                }
+                _ => false,
+            };
+            if !complete {
+                read(&set.name(), Query::All, &mut |element| found.add(&set, element))?;
+            }
         }
         found.settle();
         Ok(Self { table, ..found })
+    }
+
+    /// Looks up each frontend's slots from 0, and returns how many there are. Unlike a listing that
+    /// takes linear time, but it finds only what is where it belongs.
+    fn read_slots<E>(
+        &mut self,
+        door: Door,
+        scope: Scope,
+        read: &mut impl FnMut(&str, Query<'_>, &mut dyn FnMut(Element)) -> Result<(), E>,
+    ) -> Result<u32, E> {
+        let set = Set::Backends(door, scope);
+        let mut open =
+            Vec::from_iter(self.frontends.keys().copied().filter(|&to| Door::of(to) == door));
+        let (mut slots, mut count) = (0..RUN, 0);
+        while !open.is_empty() {
+            let run = |&to| slots.clone().map(|slot| Packer::frontend(to).number(slot).0).collect();
+            read(&set.name(), Query::Runs(&mut open.iter().map(run)), &mut |element| {
+                count += 1;
+                self.add(&set, element);
+            })?;
+            open.retain(|to| self.frontends[to].slots[scope as usize].len() == slots.end as usize);
+            slots = slots.end..slots.end + RUN;
+        }
+        Ok(count)
     }
 
     pub(crate) fn add(&mut self, set: &Set, element: Element) {

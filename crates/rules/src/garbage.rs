@@ -26,6 +26,10 @@ impl Garbage {
         self.fresh.is_empty() && self.ripe.is_empty()
     }
 
+    pub(crate) fn contains(&self, unused: &Unused) -> bool {
+        self.fresh.contains(unused) || self.ripe.contains(unused)
+    }
+
     pub(crate) fn add(&mut self, unused: Unused) {
         self.fresh.insert(unused);
     }

@@ -15,7 +15,7 @@ mod slots;
 mod statement;
 mod table;
 
-pub use found::Found;
+pub use found::{Found, Query};
 pub use ruleset::{Ruleset, Step};
 use sluice_model::Family;
 use sluice_netfilter::nft;

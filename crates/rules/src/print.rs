@@ -53,7 +53,8 @@ impl Listing {
             let (set, element) = listed.element();
             add(&set, element);
         }
-        let mut chains: Vec<_> = table.chains.keys().chain(&Chain::FIXED).cloned().collect();
+        let used = table.chains.iter().filter(|(_, users)| **users > 0).map(|(chain, _)| chain);
+        let mut chains: Vec<_> = used.chain(&Chain::FIXED).cloned().collect();
         chains.sort_by_key(|chain| {
             (chain.hook().map_or(u8::MAX, |it| it.point as u8), Reverse(chain.clone()))
         });

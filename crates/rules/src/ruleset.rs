@@ -126,7 +126,7 @@ impl Ruleset {
     pub fn collect_garbage(&mut self) -> Step {
         let collect = |ours: &mut Table| {
             let family = ours.family;
-            ours.garbage.collect().into_iter().map(move |operation| (table(family), operation))
+            ours.collect_garbage().into_iter().map(move |operation| (table(family), operation))
         };
         Step { change: self.tables.iter_mut().flat_map(collect).collect(), ..Step::default() }
     }

@@ -18,6 +18,11 @@ impl Class {
         (endpoints > 0).then(|| Self((endpoints as u32).next_power_of_two().max(Self::SMALLEST)))
     }
 
+    /// All that are enough for up to 32,768 endpoints.
+    pub(crate) fn usual() -> impl Iterator<Item = Self> {
+        (Self::SMALLEST.ilog2()..=15).map(|power| Self(1 << power))
+    }
+
     pub(crate) fn size(self) -> u32 {
         self.0
     }

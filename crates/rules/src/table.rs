@@ -11,21 +11,29 @@ use crate::chain::Chain;
 use crate::entry::{Entry, Listed, PortId};
 use crate::garbage::{Garbage, Unused};
 use crate::held::{Edit, Held};
-use crate::set::Set;
+use crate::set::{Door, Scope, Set};
+use crate::slots::Class;
 use crate::statement::lower;
 use crate::{Found, Step, table};
+
+/// For each rule that is added, the kernel checks every element of the map that the rule reads: 2 s
+/// for a picker at 500,000 slots. So a map that reaches this size gets the pickers of all classes.
+const MANY_SLOTS: usize = 1024;
 
 #[derive(Debug)]
 pub(crate) struct Table {
     pub(crate) family: Family,
     pub(crate) host: Arc<Host>,
     pub(crate) entries: HashMap<Destination, Entry>,
-    /// The chains that frontends need, each with the number of those frontends.
+    /// The chains that frontends need, each with the number of those frontends. One that has none
+    /// stays until it is collected.
     pub(crate) chains: BTreeMap<Chain, u32>,
     /// The same for the maps of clients.
     pub(crate) clients: BTreeMap<Arc<PortId>, u32>,
     /// Each with the number of Services that list it.
     pub(crate) listed: HashMap<Listed, u32>,
+    /// How many slots are full, by door and scope.
+    slots: [[usize; 2]; 2],
     pub(crate) garbage: Garbage,
     /// While taking over: what the kernel has, and no Service has asked for yet.
     unclaimed: Found,
@@ -66,6 +74,7 @@ impl Table {
             chains: BTreeMap::new(),
             clients: BTreeMap::new(),
             listed: HashMap::new(),
+            slots: Default::default(),
             garbage: Garbage::default(),
             unclaimed: found,
             rewrites: Vec::new(),
@@ -180,6 +189,14 @@ impl Table {
         }
     }
 
+    /// The operations that remove what was already unused at the last call.
+    pub(crate) fn collect_garbage(&mut self) -> Vec<Operation> {
+        let operations = self.garbage.collect();
+        let is_waiting = |chain: &Chain| self.garbage.contains(&Unused::Chain(chain.name()));
+        self.chains.retain(|chain, users| *users > 0 || is_waiting(chain));
+        operations
+    }
+
     fn list(&mut self, listed: Listed, step: &mut Step) {
         if count_up(self.listed.entry(listed).or_default())
             && !self.unclaimed.listed.remove(&listed)
@@ -205,8 +222,24 @@ impl Table {
             needs.into_iter().for_each(|chain| self.acquire(chain, step));
             had.iter().for_each(|chain| self.release(chain));
         }
+        for scope in Scope::BOTH {
+            let [had, has] =
+                [&old, &new].map(|it| it.as_ref().map_or(0, |it| it.slot_count(scope)));
+            self.count_slots(Door::of(to), scope, had, has, step);
+        }
         self.write(to, &held, &new.as_ref().map(Entry::held).unwrap_or_default(), step);
         self.entries.extend(new.map(|entry| (to, entry)));
+    }
+
+    fn count_slots(&mut self, door: Door, scope: Scope, had: usize, has: usize, step: &mut Step) {
+        let count = &mut self.slots[door as usize][scope as usize];
+        let before = mem::replace(count, *count - had + has);
+        let pickers = Class::usual().map(|class| Chain::Pick(door, scope, class));
+        match (before >= MANY_SLOTS, *count >= MANY_SLOTS) {
+            (false, true) => pickers.for_each(|chain| self.acquire(chain, step)),
+            (true, false) => pickers.for_each(|chain| self.release(&chain)),
+            _ => {}
+        }
     }
 
     fn write(&self, to: Destination, old: &Held, new: &Held, step: &mut Step) {
@@ -223,8 +256,11 @@ impl Table {
                 step.prepare.push((table(self.family), Operation::AddSet(set)));
             }
         }
+        let exists = self.chains.contains_key(&chain);
         if count_up(self.chains.entry(chain.clone()).or_default()) {
             self.garbage.rescue(&Unused::Chain(chain.name()));
+        }
+        if !exists {
             self.provide(&chain, step);
         }
     }
@@ -237,7 +273,6 @@ impl Table {
             self.garbage.add(Unused::Set(Set::Clients(port.clone()).name()));
         }
         if self.chains.get_mut(chain).is_some_and(count_down) {
-            self.chains.remove(chain);
             self.garbage.add(Unused::Chain(chain.name()));
         }
     }

@@ -156,6 +156,7 @@ impl Reflector {
             }
         };
         self.inbox.edit(|cluster| cluster.finish(listing));
+        crate::memory::release_after(count);
         debug!(kind = %self.kind, count, version, took = ?started.elapsed(), "listed");
 
         let listed = if count == 0 { Listed::Empty } else { Listed::Objects };

@@ -7,13 +7,17 @@ use nix::errno::Errno;
 use super::batch::{
     CHAIN_NAME, ELEMENTS, RULE_CHAIN, RULE_EXPRESSIONS, SET_NAME, TABLE, TABLE_FLAGS,
 };
-use super::{Connection, Element, Expression, Hook, Request, Set, Table};
+use super::objects::LIST_ITEM;
+use super::{Bytes, Connection, Element, Expression, Hook, Request, Set, Table};
 use crate::Error;
 use crate::socket::Dump;
-use crate::wire::{Attributes, Writer};
+use crate::wire::{Attributes, Message, Writer};
 
 /// How often a read is begun again because some table changed meanwhile.
 const ATTEMPTS: usize = 5;
+/// Each element that is looked up comes in a datagram of its own, and a stock receive buffer holds
+/// about 160 of those.
+const KEYS_AT_ONCE: usize = 64;
 
 /// A table's chains, rules and sets as the kernel has them, without the elements.
 #[derive(Clone, Debug, Default)]
@@ -65,6 +69,12 @@ impl FoundChain {
 }
 
 impl FoundSet {
+    /// How many elements it has, if the kernel says. Older ones do not, and none does for 0.
+    pub fn count(&self) -> Option<u32> {
+        const COUNT: u16 = 20;
+        Attributes(&self.attributes).number(COUNT)
+    }
+
     /// Whether it has the type and flags of `set`.
     pub fn is_like(&self, set: &Set) -> bool {
         echoes(&self.attributes, |out| set.encode_type(out))
@@ -75,6 +85,13 @@ fn echoes(found: &[u8], sent: impl FnOnce(&mut Writer)) -> bool {
     let mut out = Writer::default();
     sent(&mut out);
     Attributes(found).echoes(Attributes(&out.bytes))
+}
+
+fn elements(message: Message<'_>, each: &mut impl FnMut(Element)) -> Result<(), Error> {
+    for item in message.attributes().nested(ELEMENTS).unwrap_or_default().iter() {
+        each(Element::decode(Attributes(item.value())).ok_or(Error::Malformed)?);
+    }
+    Ok(())
 }
 
 impl Connection {
@@ -94,7 +111,7 @@ impl Connection {
     }
 
     /// Passes on each element of a set. While the kernel is resizing the set, some may be missed or
-    /// come twice.
+    /// come twice. The kernel starts over for each 32 KiB of its answer, so the time is quadratic.
     pub fn read_elements(
         &mut self,
         table: Table,
@@ -106,12 +123,39 @@ impl Connection {
             out.text(SET_NAME, set);
         };
         let request = format!("list the elements of set {set:?}");
-        self.socket.dump(&request, Request::GetElement.header(table), filter, |message| {
-            for item in message.attributes().nested(ELEMENTS).unwrap_or_default().iter() {
-                each(Element::decode(Attributes(item.value())).ok_or(Error::Malformed)?);
+        let header = Request::GetElement.header(table);
+        self.socket.dump(&request, header, filter, |message| elements(message, &mut each)).map(drop)
+    }
+
+    /// Looks up each run of keys, up to the first that is missing. A run has at most 64 keys.
+    pub fn look_up_elements(
+        &mut self,
+        table: Table,
+        set: &str,
+        runs: impl Iterator<Item = Vec<Bytes>>,
+        mut each: impl FnMut(Element),
+    ) -> Result<(), Error> {
+        let request = format!("look up elements of set {set:?}");
+        let (mut runs, mut out) = (runs.peekable(), Writer::default());
+        while runs.peek().is_some() {
+            let mut room = KEYS_AT_ONCE;
+            out.bytes.clear();
+            while let Some(run) = runs.next_if(|run| run.len() <= room || room == KEYS_AT_ONCE) {
+                room = room.saturating_sub(run.len());
+                out.message(Request::GetElement.header(table), |out| {
+                    out.text(TABLE, table.name);
+                    out.text(SET_NAME, set);
+                    out.nest(ELEMENTS, |out| {
+                        for element in
+                            run.into_iter().map(|key| Element { key, ..Element::default() })
+                        {
+                            out.nest(LIST_ITEM, |out| element.encode_key(out));
+                        }
+                    });
+                });
             }
-            Ok(())
-        })?;
+            self.socket.look_up(&request, &out.bytes, |message| elements(message, &mut each))?;
+        }
         Ok(())
     }
 

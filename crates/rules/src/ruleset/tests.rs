@@ -156,6 +156,21 @@ fn one_endpoint_of_thousands_costs_a_few_elements_and_no_verdict() {
 }
 
 #[test]
+fn no_rule_is_added_to_read_a_large_map() {
+    let mut daemon = Daemon::start(&mut Fake::default());
+    let pods = |count| Vec::from_iter((0..count).map(|host| (host, false, true)));
+    daemon.sync(vec![("large", snapshot(service(1), &pods(2000)))], |_| {});
+    let mut new_chains = Vec::new();
+    daemon.sync(vec![("small", snapshot(service(2), &pods(20)))], |step| {
+        new_chains.extend(step.prepare.iter().filter_map(|(_, operation)| match operation {
+            Operation::AddChain(name, _) => Some(name.clone()),
+            _ => None,
+        }));
+    });
+    assert_eq!(new_chains, ["cluster-ip-32"; 2]);
+}
+
+#[test]
 fn a_port_that_is_renamed_keeps_its_clients() {
     let mut kernel = Fake::default();
     let mut daemon = Daemon::start(&mut kernel);
