@@ -18,6 +18,7 @@ const PODS: usize = 10;
 /// waits for no other thread to be scheduled.
 pub(crate) struct Prober {
     client: Pod,
+    scout: Pod,
     servers: Vec<(Pod, TcpListener)>,
 }
 
@@ -38,11 +39,21 @@ impl Prober {
             let listener = pod.netns().run(|| TcpListener::bind(pod.at(V4, POD_PORT)));
             (pod, listener.expect("listen in a pod"))
         };
-        Self { client: node.pod("client"), servers: (0..PODS).map(server).collect() }
+        Self {
+            client: node.pod("client"),
+            scout: node.pod("scout"),
+            servers: (0..PODS).map(server).collect(),
+        }
     }
 
     pub(crate) fn pods(&self) -> Vec<IpAddr> {
         self.servers.iter().map(|(pod, _)| pod.ip(V4)).collect()
+    }
+
+    /// [`run`](Self::run) from another pod. A SYN that meets no rule leaves a conntrack entry, which
+    /// under kube-proxy fails later connections from the same address and port for two minutes.
+    pub(crate) fn scout<T: Send>(&self, work: impl FnOnce(Client) -> T + Send) -> T {
+        self.scout.netns().run(|| work(Client(self)))
     }
 
     pub(crate) fn run<T: Send>(&self, work: impl FnOnce(Client) -> T + Send) -> T {

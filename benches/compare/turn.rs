@@ -89,7 +89,7 @@ pub(crate) fn take(cluster: &mut Cluster, contender: Contender, window: Duration
     let started = Instant::now();
     let proxy = command.spawn();
     let ((start, churn), peak_memory) = usage::with_peak_memory(&proxy, || {
-        let start = prober.run(|client| time_start(&client, &proxy, &witnesses, started));
+        let start = prober.scout(|client| time_start(&client, &proxy, &witnesses, started));
         // The probes would otherwise fill the table that both proxies read.
         node.netns().sysctl(&[("netfilter/nf_conntrack_tcp_timeout_close", "1")]);
         wait_until_idle(&proxy, window);

@@ -57,7 +57,13 @@ impl Api {
         let request = request.body(body.into_bytes()).expect("a valid path");
         // Only the runtime's own threads are in the lab, so the request must run there.
         let client = self.client.clone();
-        let reply = self.runtime.spawn(async move { client.request_text(request).await });
+        let reply = self.runtime.spawn(async move {
+            match client.request_text(request.clone()).await {
+                // The server closes an idle connection, and a request can cross that.
+                Err(kube::Error::Service(_)) => client.request_text(request).await,
+                reply => reply,
+            }
+        });
         self.runtime.block_on(reply).expect("the request's task").map_err(Box::new)
     }
 
