@@ -7,7 +7,10 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use jiff::Timestamp;
 
-use crate::{Family, Key, Kind, Name, Node, Object, Problem, Service, Slice};
+use crate::{Family, Key, Kind, Name, Node, Object, Problem, Reason, Service, Slice};
+
+/// Endpoints times ports, over all slices of a Service.
+const MAX_BACKENDS: usize = 1_000_000;
 
 /// News of one object.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -111,7 +114,7 @@ pub struct Cluster {
 impl Cluster {
     /// Takes in news of one object. News that changes nothing that we use leaves no trace.
     pub fn apply(&mut self, update: Update) {
-        let Update { key, content, problems, triggered } = update;
+        let Update { key, content, problems, triggered } = self.bounded(update);
         if problems.is_empty() {
             self.problems.remove(&key);
         } else {
@@ -220,6 +223,26 @@ impl Cluster {
     /// A Service as last heard of.
     pub fn service(&self, name: &Name) -> Option<&Service> {
         self.services.get(name)?.service.as_deref()
+    }
+
+    /// Sets aside a slice that would take its Service over [`MAX_BACKENDS`].
+    fn bounded(&self, update: Update) -> Update {
+        let Content::Present(Object::Slice(new)) = &update.content else { return update };
+        let size = |slice: &Slice| slice.endpoints.len() * slice.ports.len();
+        let replaced = self.slices.get(&update.key.name).filter(|old| old.service == new.service);
+        let known = self.services.get(&new.service).into_iter().flat_map(|known| &known.slices);
+        let total = known.map(|slice| size(slice)).sum::<usize>() + size(new)
+            - replaced.map_or(0, |old| size(old));
+        if total <= MAX_BACKENDS {
+            return update;
+        }
+        let message = format!(
+            "with it, the endpoints times ports of its Service are over the limit of \
+             {MAX_BACKENDS}; split the Service"
+        );
+        let (object, reason) = (update.key.clone(), Reason::InvalidObject);
+        let problems = vec![Problem { object, uid: None, reason, message }];
+        Update { content: Content::Unreadable, problems, ..update }
     }
 
     /// Whether storing `content` would change nothing.

@@ -152,3 +152,23 @@ fn a_deleted_node_is_remembered_as_leaving() {
     cluster.apply(node());
     assert!(!cluster.take_changes().node.unwrap().leaving);
 }
+
+#[test]
+fn a_slice_that_takes_its_service_over_the_limit_is_set_aside() {
+    let with_ports = |called: &str, count: u16| {
+        let json = serde_json::json!({
+            "metadata": {"name": called, "labels": {"kubernetes.io/service-name": "web"}},
+            "addressType": "IPv4",
+            "ports": vec![serde_json::json!({"port": 80}); count.into()],
+            "endpoints": vec![serde_json::json!({"addresses": ["10.244.0.1"]}); 1000],
+        });
+        crate::decode_object(Kind::EndpointSlice, json.to_string().as_bytes(), "node").update
+    };
+    let mut cluster = Cluster::default();
+    for (called, ports, slices, problems) in
+        [("a", 600, 1, 0), ("b", 401, 1, 1), ("b", 400, 2, 0), ("a", 601, 2, 1), ("a", 599, 2, 0)]
+    {
+        cluster.apply(with_ports(called, ports));
+        assert_eq!((cluster.slices.len(), cluster.problems().count()), (slices, problems));
+    }
+}

@@ -14,6 +14,9 @@ use crate::{Family, Kind, Object, PerFamily, Policy, Reason, Service, ServicePor
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 const MAX_AFFINITY_SECONDS: u32 = 86_400;
+/// Ports times addresses. The API bounds neither, and an object that fits in etcd could ask every
+/// node for a billion.
+const MAX_FRONTENDS: usize = 200_000;
 
 #[derive(Deserialize)]
 #[serde(expecting = "a mapping")]
@@ -154,8 +157,21 @@ impl<'a> Raw<'a> for RawService<'a> {
                     .and_then(|port| check.keep("spec.healthCheckNodePort", check::port(port)));
             }
         }
+        require_bounded(&service)?;
         Ok(Some(Object::Service(service)))
     }
+}
+
+fn require_bounded(service: &Service) -> Result<(), Fault> {
+    let ports = service.ports.len();
+    let addresses = 1 + service.external_ips.len() + service.load_balancer_ips.len();
+    if ports.saturating_mul(addresses) > MAX_FRONTENDS {
+        return Err(Fault(format!(
+            "spec.ports has {ports} entries for each of {addresses} addresses, and the limit is \
+             {MAX_FRONTENDS} in all; split the Service"
+        )));
+    }
+    Ok(())
 }
 
 impl RawService<'_> {

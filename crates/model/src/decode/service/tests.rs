@@ -193,3 +193,16 @@ fn affinity_has_its_own_timeout_or_three_hours() {
         assert_eq!(decoded(patch, problems).affinity, NonZeroU32::new(seconds));
     }
 }
+
+#[test]
+fn ports_times_addresses_are_limited() {
+    let with_ports = |count: u16| {
+        let ports = (1..=count).map(|port| json!({"name": format!("p{port}"), "port": port}));
+        let ips = (1..500).map(|n| format!("198.18.{}.{}", n / 256, n % 256));
+        json!({"spec": {"ports": Vec::from_iter(ports), "externalIPs": Vec::from_iter(ips)}})
+    };
+    assert_eq!(decoded(with_ports(400), &[]).ports.len(), 400);
+    let refused = update(&with_ports(401));
+    assert_eq!(refused.content, Content::Unreadable);
+    assert!(refused.problems[0].message.contains("401 entries for each of 500 addresses"));
+}
