@@ -1,15 +1,18 @@
 //! Where the sources leave news for the sync thread.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
-use sluice_model::{Changes, Cluster};
+use sluice_model::{Changes, Cluster, Kind};
 
 /// The cluster's objects, shared between the sources and the sync thread.
 #[derive(Default)]
 pub(crate) struct Inbox {
     state: Mutex<State>,
     news: Condvar,
+    /// The kinds that are not being watched, and when each was last known to be current.
+    stale: Mutex<BTreeMap<Kind, Instant>>,
 }
 
 #[derive(Default)]
@@ -51,6 +54,21 @@ impl Inbox {
             None => self.news.wait_while(&mut state, idle),
         }
         state.waiting_since
+    }
+
+    /// Changes to `kind` may have been missed from `since` on. The earliest such time counts.
+    pub(crate) fn mark_stale(&self, kind: Kind, since: Instant) {
+        self.stale.lock().entry(kind).or_insert(since);
+    }
+
+    /// Changes to `kind` arrive as they are made.
+    pub(crate) fn mark_current(&self, kind: Kind) {
+        self.stale.lock().remove(&kind);
+    }
+
+    /// Since when changes in the API server may have been missed; `None` while every watch works.
+    pub(crate) fn stale_since(&self) -> Option<Instant> {
+        self.stale.lock().values().min().copied()
     }
 
     /// Takes what has changed.

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use jiff::Timestamp;
-use prometheus::{GaugeVec, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
+use prometheus::{Gauge, GaugeVec, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
 use sluice_model::{Family, Reason};
 
 pub(crate) use self::port::Port;
@@ -50,6 +50,7 @@ pub(crate) struct Metrics {
     requests: IntCounterVec,
     request_duration: HistogramVec,
 
+    watch_stale: Gauge,
     objects_with_problems: IntGaugeVec,
     pub(crate) events: IntCounterVec,
 }
@@ -152,6 +153,10 @@ impl Metrics {
                 "How long the API server takes to begin its answer, watches excepted",
                 &["host", "verb"],
                 &CLIENT_BUCKETS,
+            ),
+            watch_stale: registry.float_gauge(
+                "sluice_watch_stale_seconds",
+                "For how long changes in the API server may have been missed",
             ),
             objects_with_problems: registry.gauges(
                 "sluice_objects_with_problems",

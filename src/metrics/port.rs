@@ -54,6 +54,8 @@ impl Port {
         let render = move || {
             let _turn = turn;
             inbox.edit(|cluster| metrics.read(cluster));
+            let stale = inbox.stale_since().map(|since| since.elapsed());
+            metrics.watch_stale.set(stale.unwrap_or_default().as_secs_f64());
             let mut families = metrics.registry.gather();
             families.extend(process::gather(metrics.started));
             TextEncoder::new().encode_to_string(&families)

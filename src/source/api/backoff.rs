@@ -7,17 +7,20 @@ const FIRST_DELAY: Duration = Duration::from_millis(100);
 pub(super) const SHORT_OUTAGE: Duration = Duration::from_secs(30);
 const SHORT_OUTAGE_CAP: Duration = Duration::from_secs(3);
 const LONG_OUTAGE_CAP: Duration = Duration::from_secs(30);
+/// One for a watch whose version is rejected, and one for the list that follows it.
+const SHORTCUTS: u8 = 2;
 
 /// The delays of one outage. They double up to a cap, and are jittered so that the nodes of a
 /// cluster do not all come back together.
 pub(super) struct Backoff {
     ceiling: Duration,
+    shortcuts: u8,
     random: fastrand::Rng,
 }
 
 impl Backoff {
     pub(super) fn new(random: fastrand::Rng) -> Self {
-        Self { ceiling: FIRST_DELAY, random }
+        Self { ceiling: FIRST_DELAY, shortcuts: SHORTCUTS, random }
     }
 
     /// The wait after a failure, `outage` after the first. The server's `retry_after` is honoured
@@ -27,6 +30,17 @@ impl Backoff {
         let asked = retry_after.unwrap_or_default().saturating_mul(2);
         let ceiling = self.ceiling.max(asked).min(cap);
         self.ceiling = ceiling * 2;
+        self.jitter(ceiling)
+    }
+
+    /// A short wait, for when the server is back but wants another request. The nodes are spread
+    /// out by then. There are few of these, in case it rejects every request in that way.
+    pub(super) fn shortcut(&mut self) -> Option<Duration> {
+        self.shortcuts = self.shortcuts.checked_sub(1)?;
+        Some(self.jitter(FIRST_DELAY))
+    }
+
+    fn jitter(&mut self, ceiling: Duration) -> Duration {
         ceiling.mul_f64(0.5 + self.random.f64() / 2.0)
     }
 }

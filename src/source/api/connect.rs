@@ -1,19 +1,21 @@
 //! Finds the API server and the credentials for it.
 
 use std::path::Path;
-use std::time::Duration;
+use std::sync::Arc;
 
 use anyhow::anyhow;
 use http::header::{HeaderValue, USER_AGENT};
 use http::uri::{Scheme, Uri};
+use http::{Request, StatusCode};
+use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
+use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
+use tracing::debug;
 
 use super::failure::causes;
-
-/// Covers DNS and TLS too. The kernel repeats a SYN after 1, 3 and 7 seconds and then not until
-/// 15, so a longer wait would be late to notice that the server is back.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+use super::transport;
 
 pub(super) async fn configure(
     kubeconfig: Option<&Path>,
@@ -41,9 +43,6 @@ pub(super) async fn configure(
     if !matches!(url.scheme_str(), Some("https" | "http")) {
         return Err(anyhow!("the API server's address {url} is not a URL; use https://HOST:PORT"));
     }
-    config.connect_timeout = Some(CONNECT_TIMEOUT);
-    // Its retries would hide an outage from the log and from our own backoff.
-    config.default_retry = false;
     let agent = HeaderValue::from_static(concat!("sluice/", env!("CARGO_PKG_VERSION")));
     config.headers.push((USER_AGENT, agent));
     Ok(config)
@@ -76,16 +75,44 @@ async fn from_file(path: &Path, master: Option<&Uri>) -> anyhow::Result<Config> 
     Ok(config)
 }
 
-pub(super) fn client(config: Config) -> anyhow::Result<Client> {
-    let server = config.cluster_url.clone();
+pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
+    let server = &config.cluster_url;
     if config.proxy_url.is_some() {
         return Err(anyhow!("cannot reach {server} by a proxy; remove the kubeconfig's proxy-url"));
     }
-    Client::try_from(config).map_err(|error| {
+    transport::client(config).map_err(|error| {
         anyhow!(
             "cannot set up a client for {server}: {}; check the certificates, key and token that \
              the kubeconfig or the service account supplies",
             causes(&error)
         )
     })
+}
+
+/// A client that reads its credentials afresh after each 401. kube alone would read a token file
+/// again only after a minute, and a certificate never.
+pub(super) fn renewing(first: Client, config: &Config, kubeconfig: Option<&Path>) -> Client {
+    let current = Arc::new(Mutex::new(first));
+    let origin = Arc::new((kubeconfig.map(Path::to_owned), config.cluster_url.clone()));
+    let send = move |request: Request<Body>| {
+        let (current, origin) = (current.clone(), origin.clone());
+        async move {
+            let client = current.lock().clone();
+            let response = client.send(request).await?;
+            if response.status() == StatusCode::UNAUTHORIZED {
+                match renew(origin.0.as_deref(), &origin.1).await {
+                    Ok(renewed) => *current.lock() = renewed,
+                    Err(error) => debug!("the old credentials stay: {error}"),
+                }
+            }
+            Ok::<_, kube::Error>(response)
+        }
+    };
+    Client::new(tower::service_fn(send), &config.default_namespace)
+}
+
+async fn renew(kubeconfig: Option<&Path>, server: &Uri) -> anyhow::Result<Client> {
+    let config = configure(kubeconfig, Some(server)).await?;
+    // A kubeconfig may name a program that makes the token.
+    spawn_blocking(move || client(&config)).await?
 }

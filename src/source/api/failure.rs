@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::iter;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sluice_model::{ApiStatus, Kind, StreamError};
 
@@ -29,6 +29,15 @@ impl Failure {
         match self {
             Self::Refused { status, .. } | Self::Aborted(status) => Some(status.code),
             _ => None,
+        }
+    }
+
+    /// When the trouble that has just been noticed may have begun.
+    pub(super) fn began(&self) -> Instant {
+        let now = Instant::now();
+        match self {
+            Self::Silent(silence) => now.checked_sub(*silence).unwrap_or(now),
+            _ => now,
         }
     }
 

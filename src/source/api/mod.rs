@@ -1,6 +1,6 @@
 //! Objects from an API server: a list and then a watch of each kind, all kinds at once.
 //!
-//! kube makes the connection and supplies credentials. Its watcher is not used, because that
+//! kube supplies TLS and credentials. Its watcher is not used, because that
 //! builds whole objects, fails a list over one bad item, and can wait for ever on a silent server.
 
 mod backoff;
@@ -8,18 +8,24 @@ mod connect;
 mod failure;
 mod reflector;
 mod request;
+mod transport;
 
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use sluice_model::Kind;
 use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tracing::warn;
 
 use self::reflector::{Reflector, Timing};
 use crate::inbox::Inbox;
 use crate::metrics::Metrics;
+
+const STALE_WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(crate) struct ApiSource {
     client: kube::Client,
@@ -37,7 +43,7 @@ impl ApiSource {
     ) -> anyhow::Result<Self> {
         let config = connect::configure(kubeconfig, master).await?;
         let server = config.cluster_url.to_string().into();
-        let client = connect::client(config)?;
+        let client = connect::renewing(connect::client(&config)?, &config, kubeconfig);
         Ok(Self { client, server, node_name: node_name.into(), timing: Timing::DEFAULT })
     }
 
@@ -63,8 +69,20 @@ impl ApiSource {
         for kind in Kind::ALL {
             tasks.spawn(Reflector::new(&self, kind, &inbox).run());
         }
+        tasks.spawn(warn_while_stale(inbox));
         let ended = tasks.join_next().await.context("nothing is watched")?;
         ended.context("a watch has crashed")
+    }
+}
+
+/// Each failure is logged once, so without this a long outage would leave the log quiet.
+async fn warn_while_stale(inbox: Arc<Inbox>) -> Infallible {
+    loop {
+        sleep(STALE_WARNING_INTERVAL).await;
+        let stale = inbox.stale_since().map(|since| since.elapsed()).unwrap_or_default();
+        if stale >= STALE_WARNING_INTERVAL {
+            warn!("the rules may be stale: the API server has not been followed for {stale:.0?}");
+        }
     }
 }
 

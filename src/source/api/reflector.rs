@@ -97,11 +97,17 @@ impl Reflector {
     }
 
     pub(super) async fn run(mut self) -> Infallible {
+        self.inbox.mark_stale(self.kind, Instant::now());
         let mut step = Step::List(Freshness::Any);
         loop {
             step = match step {
                 Step::List(freshness) => match self.list(&freshness).await {
-                    Ok(version) => Step::Watch { from: version },
+                    Ok(version) => {
+                        if self.outage.is_none() {
+                            self.inbox.mark_current(self.kind);
+                        }
+                        Step::Watch { from: version }
+                    }
                     Err(failure) => {
                         self.pause("list", &failure).await;
                         let rejected = failure.rejects_version();
@@ -220,11 +226,15 @@ impl Reflector {
             backoff: Backoff::new(fastrand::Rng::new()),
             logged: Vec::new(),
         });
-        let delay = outage.backoff.delay(outage.since.elapsed(), failure.retry_after());
+        self.inbox.mark_stale(self.kind, failure.began());
+        let (backoff, lasted) = (&mut outage.backoff, outage.since.elapsed());
+        let shortcut = failure.rejects_version().then(|| backoff.shortcut()).flatten();
+        let delay = shortcut.unwrap_or_else(|| backoff.delay(lasted, failure.retry_after()));
         let sort = (mem::discriminant(failure), failure.code());
         // An expired version, or a watch that is closed early, is routine unless it goes on.
-        let routine = (failure.rejects_version() || matches!(failure, Failure::Closed))
-            && outage.since.elapsed() < SHORT_OUTAGE;
+        let routine = shortcut.is_some()
+            || (failure.rejects_version() || matches!(failure, Failure::Closed))
+                && lasted < SHORT_OUTAGE;
         if routine || outage.logged.contains(&sort) {
             debug!(retry_in = ?delay, "{message}");
         } else {
@@ -235,6 +245,7 @@ impl Reflector {
     }
 
     fn end_outage(&mut self) {
+        self.inbox.mark_current(self.kind);
         if let Some(outage) = self.outage.take().filter(|outage| !outage.logged.is_empty()) {
             let plural = Resource::of(self.kind).plural;
             info!("watching {plural} again after {:.0?}", outage.since.elapsed());
@@ -252,6 +263,7 @@ impl Reflector {
 
     fn do_without(&mut self, failure: &Failure) {
         self.outage = None;
+        self.inbox.mark_current(self.kind);
         if mem::replace(&mut self.listed, Listed::Unavailable) == Listed::Unavailable {
             return;
         }

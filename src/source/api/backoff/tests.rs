@@ -43,3 +43,12 @@ fn retry_after_is_honoured_up_to_half_the_cap() {
         }
     }
 }
+
+#[test]
+fn a_relist_adds_little_to_the_last_delay_but_cannot_spin() {
+    let mut backoff = Backoff::new(fastrand::Rng::with_seed(1));
+    let last = (0..20).map(|_| backoff.delay(SHORT_OUTAGE / 2, None)).max().unwrap();
+    let shortcuts = Vec::from_iter((0..20).filter_map(|_| backoff.shortcut()));
+    assert_eq!(shortcuts.len(), 2);
+    assert!(last + shortcuts.iter().sum() < Duration::from_secs(4));
+}

@@ -1,0 +1,39 @@
+//! Connections to the API server: kube's own stack, but with TCP keepalives and without retries,
+//! which would hide an outage from the log and from our backoff.
+
+use std::time::Duration;
+
+use hyper_timeout::TimeoutConnector;
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::{Body, ConfigExt};
+use kube::{Client, Config};
+use tower::{BoxError, ServiceBuilder};
+
+/// Covers DNS and TLS too. The kernel repeats a SYN after 1, 3 and 7 seconds and then not until
+/// 15, so a longer wait would be late to notice that the server is back.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+/// A watch sends nothing, so only a keepalive shows that the server's machine has restarted, or
+/// that its address has moved to another. This bounds how long that goes unnoticed.
+const KEEPALIVE: Duration = Duration::from_secs(4);
+/// After this many go unanswered, the connection is given up.
+const KEEPALIVE_PROBES: u32 = 5;
+
+pub(super) fn client(config: &Config) -> kube::Result<Client> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_keepalive(Some(KEEPALIVE));
+    tcp.set_keepalive_interval(Some(KEEPALIVE));
+    tcp.set_keepalive_retries(Some(KEEPALIVE_PROBES));
+    let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp)?);
+    connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    let http: legacy::Client<_, Body> =
+        legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(http);
+    Ok(Client::new(service, &config.default_namespace))
+}
