@@ -4,6 +4,7 @@
 
 mod affinity;
 mod api_server;
+mod bad_objects;
 mod churn;
 mod configuration;
 mod conntrack;
@@ -15,14 +16,22 @@ mod errors;
 mod events;
 mod frontends;
 mod health_ports;
+mod limits;
 mod loopback;
 mod manifests;
 mod masquerade;
 mod metrics;
 mod node_changes;
 mod node_ports;
+mod outages;
 mod policies;
 mod selection;
 mod source_ranges;
 mod stray;
 mod support;
+
+/// Tests start in the order of their names. This one waits for 90 s, so it must be the first.
+#[test]
+fn a_silence_is_noticed_like_other_outages() {
+    outages::a_silent_server_is_given_up();
+}

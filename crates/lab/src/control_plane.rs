@@ -125,6 +125,13 @@ impl ControlPlane {
         self.wait_until_ready();
     }
 
+    /// Makes the API server refuse the token of `user` from its next start on.
+    pub fn revoke(&self, user: User) {
+        let path = self.dir.path().join("tokens");
+        let tokens = fs::read_to_string(&path).expect("read the token file");
+        fs::write(path, tokens.replace(&user.token_file_line(), "")).expect("write the token file");
+    }
+
     /// Starts kube-controller-manager with the controller that writes slices from Pods.
     pub fn start_controller_manager(&self) -> Process {
         let mut command = tool("kube-controller-manager");

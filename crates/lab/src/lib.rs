@@ -63,7 +63,7 @@ pub use process::{Finished, Process, tool, unprivileged};
 pub use proxy::{HEALTHZ_PORT, Proxy, ProxyCommand, sluice_binary};
 pub use sandbox::{check_privilege, scratch_dir};
 pub use source::{Manifests, Source, write_atomically};
-pub use stub_api::StubApi;
+pub use stub_api::{ApiFault, StubApi};
 pub use topology::{Lab, Node, Pod};
 pub use traffic::{Tally, Traffic};
 pub use usage::Memory;

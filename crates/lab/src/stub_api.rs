@@ -1,11 +1,13 @@
-//! A stand-in for the API server, for sizes and rates that the real one cannot reach here.
+//! A stand-in for the API server, for sizes, rates and faults that the real one cannot give here.
+
+mod serve;
 
 use std::{
     collections::BTreeMap,
-    io::{self, BufRead, BufReader, BufWriter, Write},
-    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    net::{Shutdown, SocketAddr, TcpListener},
     sync::Arc,
     thread,
+    time::Instant,
 };
 
 use parking_lot::{Condvar, Mutex};
@@ -22,6 +24,21 @@ pub struct StubApi {
     shared: Arc<Shared>,
 }
 
+/// A way in which a [`StubApi`] fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ApiFault {
+    /// Watches end, and every request gets this status; a 429 with `Retry-After: 1`.
+    Status(u16),
+    /// Lists are closed after half their items.
+    CutLists,
+    /// Lists pause after half their items, until the fault is over.
+    SlowLists,
+    /// Every page but the first is answered with this status.
+    LaterPages(u16),
+    /// Watches are reset, as by a machine that has forgotten their connections.
+    Reset,
+}
+
 #[derive(Debug, Default)]
 struct Shared {
     state: Mutex<State>,
@@ -36,6 +53,16 @@ struct State {
     events: Vec<(u64, String, &'static str, Arc<str>)>,
     oldest: u64,
     version: u64,
+    fault: Option<ApiFault>,
+    page_size: Option<usize>,
+    /// The version and the remaining items of each list that is to be continued, by its token.
+    continuations: Vec<(u64, Vec<Arc<str>>)>,
+    /// A watch that began at a lower count than this sends no more.
+    abandonments: u64,
+    open_watches: usize,
+    /// The time and target of each GET.
+    requests: Vec<(Instant, String)>,
+    posted: Vec<Value>,
 }
 
 impl StubApi {
@@ -61,6 +88,43 @@ impl StubApi {
         state.oldest = state.version;
         state.events.clear();
         self.shared.news.notify_all();
+    }
+
+    /// Starts or ends a fault.
+    pub fn set_fault(&self, fault: Option<ApiFault>) {
+        self.shared.state.lock().fault = fault;
+        self.shared.news.notify_all();
+    }
+
+    /// Splits the lists that ask for a limit into pages of `items`.
+    pub fn set_page_size(&self, items: usize) {
+        self.shared.state.lock().page_size = Some(items);
+    }
+
+    /// Sends nothing more on the watches that are open, and leaves their connections open.
+    pub fn abandon_watches(&self) {
+        self.shared.state.lock().abandonments += 1;
+    }
+
+    /// How many watches it is serving.
+    pub fn open_watches(&self) -> usize {
+        self.shared.state.lock().open_watches
+    }
+
+    /// When each GET came whose path and query contain `text`.
+    pub fn requests(&self, text: &str) -> Vec<Instant> {
+        let state = self.shared.state.lock();
+        state.requests.iter().filter(|(_, target)| target.contains(text)).map(|it| it.0).collect()
+    }
+
+    /// The objects that clients have sent, such as Events.
+    pub fn posted(&self) -> Vec<Value> {
+        self.shared.state.lock().posted.clone()
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
     }
 
     fn record(&self, objects: &[Value], event: &'static str) {
@@ -99,59 +163,6 @@ impl Source for StubApi {
 impl Drop for StubApi {
     fn drop(&mut self) {
         let _ = SockRef::from(&self.listener).shutdown(Shutdown::Both);
-        self.expire_watches();
-    }
-}
-
-impl Shared {
-    /// Answers one request. The end of the connection is the end of the body.
-    fn serve(&self, stream: &TcpStream) -> io::Result<()> {
-        stream.set_nodelay(true)?;
-        let head = BufReader::new(stream).lines().map_while(Result::ok);
-        let head = Vec::from_iter(head.take_while(|line| !line.is_empty()));
-        let target = head.first().and_then(|line| line.strip_prefix("GET ")?.split(' ').next());
-        let mut out = BufWriter::with_capacity(1 << 16, stream);
-        let Some((path, query)) = target.and_then(|target| target.split_once('?')) else {
-            return out.write_all(b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\n\r\n");
-        };
-        out.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n")?;
-        out.write_all(b"Connection: close\r\n\r\n")?;
-        let resource = path.rsplit('/').next().unwrap_or_default();
-        let from =
-            query.split('&').find_map(|it| it.strip_prefix("resourceVersion=")?.parse().ok());
-        match from.filter(|_| query.contains("watch=true")) {
-            Some(from) => self.watch(resource, from, &mut out),
-            None => self.list(resource, &mut out),
-        }
-    }
-
-    fn list(&self, resource: &str, out: &mut impl Write) -> io::Result<()> {
-        let state = self.state.lock();
-        let items = state.objects.iter().filter(|((of, _), _)| of == resource);
-        let (items, version) = (Vec::from_iter(items.map(|(_, it)| it.clone())), state.version);
-        drop(state);
-        write!(out, r#"{{"metadata":{{"resourceVersion":"{version}"}},"items":["#)?;
-        for (index, item) in items.iter().enumerate() {
-            write!(out, "{}{item}", if index == 0 { "" } else { "," })?;
-        }
-        writeln!(out, "]}}")
-    }
-
-    fn watch(&self, resource: &str, mut from: u64, out: &mut impl Write) -> io::Result<()> {
-        loop {
-            out.flush()?;
-            let mut state = self.state.lock();
-            self.news.wait_while(&mut state, |state| state.version == from);
-            if from < state.oldest {
-                return writeln!(out, r#"{{"type":"ERROR","object":{{"code":410}}}}"#);
-            }
-            let new = &state.events[state.events.partition_point(|event| event.0 <= from)..];
-            let new = Vec::from_iter(new.iter().filter(|event| event.1 == resource).cloned());
-            from = state.version;
-            drop(state);
-            for (_, _, event, object) in new {
-                writeln!(out, r#"{{"type":"{event}","object":{object}}}"#)?;
-            }
-        }
+        self.set_fault(Some(ApiFault::Status(503)));
     }
 }
