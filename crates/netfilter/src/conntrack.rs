@@ -1,6 +1,8 @@
 //! The kernel's table of tracked connections.
 
 mod flow;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 
 use netlink_packet_core::NLM_F_ACK;
 use nix::errno::Errno;

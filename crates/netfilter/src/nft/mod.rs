@@ -5,6 +5,8 @@
 mod batch;
 mod expression;
 mod firewalls;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod objects;
 mod read;
 
