@@ -93,7 +93,7 @@ pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
 /// again only after a minute, and a certificate never.
 pub(super) fn renewing(first: Client, config: &Config, kubeconfig: Option<&Path>) -> Client {
     let current = Arc::new(Mutex::new(first));
-    let origin = Arc::new((kubeconfig.map(Path::to_owned), config.cluster_url.clone()));
+    let origin = Arc::new((kubeconfig.map(Path::to_owned), config.clone()));
     let send = move |request: Request<Body>| {
         let (current, origin) = (current.clone(), origin.clone());
         async move {
@@ -111,8 +111,12 @@ pub(super) fn renewing(first: Client, config: &Config, kubeconfig: Option<&Path>
     Client::new(tower::service_fn(send), &config.default_namespace)
 }
 
-async fn renew(kubeconfig: Option<&Path>, server: &Uri) -> anyhow::Result<Client> {
-    let config = configure(kubeconfig, Some(server)).await?;
+async fn renew(kubeconfig: Option<&Path>, first: &Config) -> anyhow::Result<Client> {
+    let config = match kubeconfig {
+        Some(_) => configure(kubeconfig, Some(&first.cluster_url)).await?,
+        // It names the service account's token file, which a new client reads.
+        None => first.clone(),
+    };
     // A kubeconfig may name a program that makes the token.
     spawn_blocking(move || client(&config)).await?
 }
