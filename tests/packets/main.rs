@@ -26,6 +26,7 @@ mod node_ports;
 mod outages;
 mod policies;
 mod selection;
+mod soak;
 mod source_ranges;
 mod stray;
 mod support;
