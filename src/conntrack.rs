@@ -82,10 +82,9 @@ impl Conntrack {
         }
     }
 
-    /// Reports that the plans have replaced rules that were not known.
-    pub(crate) fn take_over(&self, planner: &Planner) {
-        let plans = planner.plans().into_iter().map(|(_, plan)| plan.clone());
-        self.send(planner, Commit::TookOver(plans.collect()));
+    /// Reports that `plans` have replaced rules that were not known.
+    pub(crate) fn take_over(&self, planner: &Planner, plans: Vec<Arc<Plan>>) {
+        self.send(planner, Commit::TookOver(plans));
         self.thread.unpark();
     }
 

@@ -29,12 +29,15 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut source = Source::open(&settings).await?;
-    let kernel = Kernel::open()?;
+    let mut kernel = Kernel::open()?;
+    kernel.check_features()?;
     info!("sluice {} starts on node {}", env!("CARGO_PKG_VERSION"), settings.node_name);
     sysctl::adjust_oom_score(settings.oom_score_adj);
     firewall::check();
 
     let inbox = Arc::new(Inbox::default());
+    let alarm = inbox.clone();
+    kernel.watch(move || alarm.wake())?;
     let metrics = Metrics::new(kernel.families());
     source.count_requests(&metrics);
     let events =

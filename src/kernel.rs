@@ -1,24 +1,50 @@
 //! Our tables in the kernel: the one place that writes to them.
 
+mod features;
+mod watch;
 mod writer;
 
-use anyhow::anyhow;
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow};
 use nix::errno::Errno;
-use sluice_model::{Family, Planner, Revision};
+use sluice_model::{Family, Host, Name, Plan, Revision};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
 use sluice_rules::{Found, Query, Ruleset, table};
 use socket2::{Domain, Socket, Type};
 use tracing::info;
 
+pub(crate) use self::watch::Suspicion;
+use self::watch::Watch;
 use self::writer::Writer;
 pub(crate) use self::writer::Written;
 
 pub(crate) struct Kernel {
     writer: Writer,
+    watch: Watch,
     families: Vec<Family>,
-    /// `None` while we cannot be sure what the tables hold: at first, and after a failure.
+    /// `None` while we cannot be sure what the tables hold: at first, after a failure, and for a
+    /// repair.
     ruleset: Option<Ruleset>,
+    /// Why the tables were read back, until a sync succeeds.
+    suspicion: Option<Suspicion>,
+}
+
+/// A sync that has succeeded.
+pub(crate) struct Synced {
+    pub(crate) written: Written,
+    /// Whether it read the tables back.
+    pub(crate) was_full: bool,
+    /// Who had been at them since the sync before.
+    pub(crate) suspicion: Option<Suspicion>,
+}
+
+/// A sync that has failed. Some of it may be in force.
+pub(crate) struct Failure {
+    pub(crate) error: Error,
+    /// The Service that the kernel refuses, if the fault is with one.
+    pub(crate) refused: Option<Name>,
 }
 
 impl Kernel {
@@ -26,7 +52,35 @@ impl Kernel {
     pub(crate) fn open() -> anyhow::Result<Self> {
         let mut connection = Connection::open().map_err(explain)?;
         connection.read_table(table(Family::V4)).map_err(explain)?;
-        Ok(Self { writer: Writer::new(connection), families: families(), ruleset: None })
+        let watch = Watch::new(&connection, table(Family::V4).name)
+            .context("cannot follow changes to nftables")?;
+        let writer = Writer::new(connection, watch.clone());
+        Ok(Self { writer, watch, families: families(), ruleset: None, suspicion: None })
+    }
+
+    /// Fails with the names of the features that the rules need and the kernel lacks.
+    pub(crate) fn check_features(&mut self) -> anyhow::Result<()> {
+        features::check(self.writer.connection(), &self.families)
+    }
+
+    /// From the first sync on, calls `alarm` when the tables [become suspect](Self::is_suspect).
+    pub(crate) fn watch(&self, alarm: impl Fn() + Send + 'static) -> anyhow::Result<()> {
+        self.watch.spawn(alarm).context("cannot start a thread")
+    }
+
+    /// Makes the tables suspect if anyone has committed unnoticed. It takes microseconds.
+    pub(crate) fn audit(&mut self) {
+        self.watch.audit(self.writer.connection());
+    }
+
+    /// Whether someone else may have changed the tables since they were read.
+    pub(crate) fn is_suspect(&self) -> bool {
+        self.watch.is_suspicious()
+    }
+
+    /// Has the next sync read the tables back.
+    pub(crate) fn forget(&mut self) {
+        self.ruleset = None;
     }
 
     /// The families that the kernel has.
@@ -34,22 +88,57 @@ impl Kernel {
         &self.families
     }
 
-    /// Brings the tables to the state of `planner`, which since the last call has made `revisions`.
-    pub(crate) fn sync(
+    /// Brings the tables to `plans`, which differ from those of the last success by `revisions`.
+    pub(crate) fn sync<'a>(
         &mut self,
-        planner: &Planner,
+        host: &Arc<Host>,
         revisions: &[Revision],
+        plans: impl FnOnce() -> Vec<(&'a Name, &'a Arc<Plan>)>,
+    ) -> Result<Synced, Failure> {
+        let was_full = self.ruleset.is_none();
+        match self.write(host, revisions, plans) {
+            Ok(written) => Ok(Synced { written, was_full, suspicion: self.suspicion.take() }),
+            Err(error) => {
+                // Unless the tables were just read, the fault may be in what we take them to hold.
+                let refused = self.writer.take_refused();
+                let refused = refused.filter(|_| was_full && self.is_to_blame(&error));
+                Err(Failure { error, refused })
+            }
+        }
+    }
+
+    /// Whether the Service that met `error` has caused it. It has not if the table is closed to us,
+    /// if the node is short of memory, or if someone has changed the table meanwhile.
+    fn is_to_blame(&mut self, error: &Error) -> bool {
+        use Errno::{EACCES, EAGAIN, EBUSY, EEXIST, EINTR, ENOBUFS, ENOENT, ENOMEM, EPERM};
+        match error.errno() {
+            Some(EPERM | EACCES | ENOMEM | ENOBUFS | EAGAIN | EINTR) => false,
+            Some(ENOENT | EEXIST | EBUSY) => {
+                self.audit();
+                !self.is_suspect()
+            }
+            _ => true,
+        }
+    }
+
+    fn write<'a>(
+        &mut self,
+        host: &Arc<Host>,
+        revisions: &[Revision],
+        plans: impl FnOnce() -> Vec<(&'a Name, &'a Arc<Plan>)>,
     ) -> Result<Written, Error> {
         let ruleset = match self.ruleset.take() {
             Some(mut ruleset) => {
-                ruleset.update(planner.host(), revisions, |step| self.writer.push(step))?;
+                ruleset.update(host, revisions, |step| self.writer.push(step))?;
                 ruleset
             }
             None => {
                 self.writer.reset();
+                self.audit();
+                self.suspicion = self.watch.take_suspicion().or(self.suspicion.take());
                 let found = self.read()?;
                 let write = |step: &_| self.writer.push(step);
-                Ruleset::take_over(found, planner.host(), planner.plans(), write)?
+                Ruleset::take_over(found, host, plans(), write)?
             }
         };
         let written = self.writer.finish()?;

@@ -51,6 +51,7 @@ pub(crate) struct Metrics {
     request_duration: HistogramVec,
 
     watch_stale: Gauge,
+    repairs: IntCounter,
     objects_with_problems: IntGaugeVec,
     pub(crate) events: IntCounterVec,
 }
@@ -158,6 +159,8 @@ impl Metrics {
                 "sluice_watch_stale_seconds",
                 "For how long changes in the API server may have been missed",
             ),
+            repairs: registry
+                .counter("sluice_repairs_total", "Syncs that undid another program's changes"),
             objects_with_problems: registry.gauges(
                 "sluice_objects_with_problems",
                 "Objects that are not in force as written",

@@ -1,24 +1,26 @@
 //! The sync thread: takes what has changed, writes it to the kernel, and then tells the rest.
 
+mod backlog;
 mod pace;
+mod vigil;
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::sync::Arc;
+use std::thread;
 use std::time::Instant;
-use std::{mem, thread};
 
 use sluice_config::Settings;
-use sluice_model::{Changes, Name, Planner, Revision};
+use sluice_model::{Changes, Key, Kind, Planner, Problem, Reason, Revision};
 use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
 
+use self::backlog::Backlog;
 use self::pace::{Next, Pace};
+use self::vigil::Vigil;
 use crate::conntrack::Conntrack;
 use crate::events::Events;
 use crate::health::Health;
 use crate::inbox::Inbox;
-use crate::kernel::{Kernel, Written};
+use crate::kernel::{Failure, Kernel, Suspicion, Synced, Written};
 use crate::metrics::{Metrics, SyncMeter};
 use crate::relay::Relay;
 use crate::{memory, sysctl};
@@ -31,8 +33,8 @@ pub(crate) struct Syncer {
     planner: Planner,
     kernel: Kernel,
     pace: Pace,
-    /// The revisions of syncs that have failed, each from the last plan that was committed.
-    uncommitted: BTreeMap<Name, Revision>,
+    vigil: Vigil,
+    backlog: Backlog,
     has_synced: bool,
     health: Arc<Health>,
     relay: Arc<Relay>,
@@ -62,7 +64,8 @@ impl Syncer {
             sysctls: None,
             planner: Planner::new(&first.routing),
             pace: Pace::new(first.min_sync_period),
-            uncommitted: BTreeMap::new(),
+            vigil: Vigil::default(),
+            backlog: Backlog::default(),
             has_synced: false,
             settings,
             inbox,
@@ -78,6 +81,7 @@ impl Syncer {
     pub(crate) fn run(mut self) {
         loop {
             let now = Instant::now();
+            let look_again = self.look_out(now);
             match self.pace.next(now, self.kernel.has_garbage()) {
                 Next::Sync => {
                     let succeeded = self.sync();
@@ -92,13 +96,41 @@ impl Syncer {
                 }
                 Next::Hold(until) => thread::sleep(until - now),
                 Next::AwaitChange(until) => {
-                    if let Some(since) = self.inbox.wait(until) {
+                    if let Some(since) = self.inbox.wait(earlier(until, look_again)) {
                         self.health.queued(since);
                         self.pace.changed();
                     }
                 }
             }
         }
+    }
+
+    /// Asks for the syncs that no change asks for: repairs, and new tries of what was refused.
+    /// Returns when to look again.
+    fn look_out(&mut self, now: Instant) -> Option<Instant> {
+        if !self.has_synced || self.pace.is_retrying() {
+            return None;
+        }
+        let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= now);
+        let period = self.settings.borrow().sync_period;
+        if is_due(self.vigil.audit_at(now, period)) {
+            self.kernel.audit();
+            self.vigil.audited(now);
+        }
+        let repair_at = self.kernel.is_suspect().then(|| self.vigil.repair_at(now));
+        if is_due(repair_at) {
+            self.kernel.forget();
+        }
+        let retry_at = self.backlog.retry_at();
+        if is_due(retry_at) {
+            self.backlog.retry();
+        }
+        let sync_at = earlier(repair_at, retry_at);
+        if is_due(sync_at) {
+            self.health.queued(now);
+            self.pace.changed();
+        }
+        earlier(sync_at, self.vigil.audit_at(now, period))
     }
 
     fn sync(&mut self) -> bool {
@@ -116,11 +148,13 @@ impl Syncer {
             self.planner.update(routing, node.as_ref(), &service_cidrs, services, &mut problems);
         problems.into_iter().for_each(|problem| self.events.problem(problem));
 
-        let result = self.kernel.sync(&self.planner, &revisions);
-        self.remember(revisions);
-        match result {
-            Ok(written) => {
-                let committed = Vec::from_iter(mem::take(&mut self.uncommitted).into_values());
+        self.backlog.add(revisions);
+        match self.write() {
+            Ok(Synced { written, was_full, suspicion }) => {
+                let committed = self.backlog.committed(Instant::now());
+                if let Some(suspicion) = suspicion.filter(|_| self.has_synced) {
+                    self.report_repair(&suspicion, written, &committed);
+                }
                 self.publish(&committed);
                 self.log(&committed, written, started);
                 self.has_synced = true;
@@ -133,8 +167,9 @@ impl Syncer {
                     sysctl::apply(&settings.conntrack);
                 }
                 // After the sysctls: a sweep can miss entries while the hash table is resized.
-                if new_sysctls || self.pace.is_retrying() {
-                    self.conntrack.take_over(&self.planner);
+                if new_sysctls || was_full {
+                    let plans = self.backlog.plans(&self.planner).into_iter();
+                    self.conntrack.take_over(&self.planner, plans.map(|it| it.1.clone()).collect());
                 }
                 true
             }
@@ -145,12 +180,50 @@ impl Syncer {
         }
     }
 
-    fn remember(&mut self, revisions: Vec<Revision>) {
-        for revision in revisions {
-            match self.uncommitted.entry(revision.name.clone()) {
-                Entry::Occupied(mut earlier) => earlier.get_mut().new = revision.new,
-                Entry::Vacant(place) => _ = place.insert(revision),
-            }
+    /// Commits the backlog, but for the Services that the kernel refuses.
+    fn write(&mut self) -> Result<Synced, sluice_netfilter::Error> {
+        loop {
+            let plans = || self.backlog.plans(&self.planner);
+            let Failure { error, refused } =
+                match self.kernel.sync(self.planner.host(), &self.backlog.pending(), plans) {
+                    Ok(synced) => {
+                        if synced.was_full {
+                            self.meter.read_back();
+                        }
+                        return Ok(synced);
+                    }
+                    Err(failure) => failure,
+                };
+            let Some(name) = refused else { return Err(error) };
+            let Some(plan) = self.backlog.set_aside(&name, &self.planner) else {
+                return Err(error);
+            };
+            self.events.problem(Problem {
+                object: Key { kind: Kind::Service, name },
+                uid: plan.service.uid.clone(),
+                reason: Reason::RulesRefused,
+                message: format!(
+                    "{error}; this version is set aside, and will be tried again. \
+                     Undo its last change, or see the node's kernel log"
+                ),
+            });
+        }
+    }
+
+    fn report_repair(&mut self, suspicion: &Suspicion, written: Written, committed: &[Revision]) {
+        self.vigil.repaired(Instant::now());
+        let (operations, wait) = (written.operations, self.vigil.wait());
+        // Without a notice, only writes that no change of ours explains are evidence.
+        if operations == 0 || (*suspicion == Suspicion::Unheard && !committed.is_empty()) {
+            return debug!("read the tables back after a commit by {suspicion}");
+        }
+        self.meter.repaired();
+        warn!(operations, "repaired the rules, which {suspicion} had changed");
+        if !wait.is_zero() {
+            warn!(
+                "the rules keep being changed, so the next repair waits {wait:?}; \
+                 make {suspicion} leave the tables named sluice alone"
+            );
         }
     }
 
@@ -164,6 +237,7 @@ impl Syncer {
             .map(|it| (it.name.clone(), it.new.as_ref().and_then(|plan| plan.health_check())));
         self.health.commit(self.planner.host(), checks);
         self.meter.commit(committed);
+        self.meter.refused(self.backlog.refused());
         self.health.synced();
     }
 
@@ -176,4 +250,9 @@ impl Syncer {
             debug!(services, operations, commits, ?longest_commit, ?took, "synced");
         }
     }
+}
+
+/// `None` is never.
+fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    one.into_iter().chain(other).min()
 }

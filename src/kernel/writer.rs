@@ -3,9 +3,15 @@
 use std::time::{Duration, Instant};
 use std::{mem, slice};
 
+use sluice_model::Name;
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::{Batch, Connection, Operation, Table};
 use sluice_rules::Step;
+
+use super::watch::Watch;
+
+/// For a batch of this many bytes, about 2,000 elements, the kernel is spared the notices.
+const LARGE_BATCH: usize = 128 * 1024;
 
 /// What a sync has cost.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,10 +24,38 @@ pub(crate) struct Written {
 
 pub(super) struct Writer {
     connection: Connection,
+    watch: Watch,
     /// Always committed before `change`.
-    prepare: Batch,
-    change: Batch,
+    prepare: Queue,
+    change: Queue,
     written: Written,
+    refused: Option<Name>,
+}
+
+struct Queue {
+    batch: Batch,
+    /// Where in the batch each step starts, and the Service that it is for.
+    steps: Vec<(usize, Option<Name>)>,
+}
+
+impl Queue {
+    fn new(connection: &Connection) -> Self {
+        Self { batch: connection.batch(), steps: Vec::new() }
+    }
+
+    fn try_extend(&mut self, service: Option<&Name>, operations: &[(Table, Operation)]) -> bool {
+        let start = self.batch.size();
+        let fits = self.batch.try_extend(operations);
+        if fits && !operations.is_empty() {
+            self.steps.push((start, service.cloned()));
+        }
+        fits
+    }
+
+    fn refused(&self) -> Option<Name> {
+        let at = self.batch.refused_at()?;
+        self.steps.iter().rfind(|(start, _)| *start <= at)?.1.clone()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,9 +65,14 @@ enum Lane {
 }
 
 impl Writer {
-    pub(super) fn new(connection: Connection) -> Self {
-        let (prepare, change) = (connection.batch(), connection.batch());
-        Self { connection, prepare, change, written: Written::default() }
+    pub(super) fn new(connection: Connection, watch: Watch) -> Self {
+        let (prepare, change) = (Queue::new(&connection), Queue::new(&connection));
+        Self { connection, watch, prepare, change, written: Written::default(), refused: None }
+    }
+
+    /// The Service whose operation made the last commit fail.
+    pub(super) fn take_refused(&mut self) -> Option<Name> {
+        self.refused.take()
     }
 
     pub(super) fn connection(&mut self) -> &mut Connection {
@@ -42,7 +81,8 @@ impl Writer {
 
     /// Forgets what has not been committed.
     pub(super) fn reset(&mut self) {
-        (self.prepare, self.change) = (self.connection.batch(), self.connection.batch());
+        (self.prepare, self.change) = (Queue::new(&self.connection), Queue::new(&self.connection));
+        self.refused = None;
         self.written = Written::default();
     }
 
@@ -52,8 +92,8 @@ impl Writer {
             self.commit(Lane::Change)?;
         }
         self.written.operations += step.prepare.len() + step.change.len();
-        self.queue(Lane::Prepare, &step.prepare)?;
-        self.queue(Lane::Change, &step.change)
+        self.queue(Lane::Prepare, step.service.as_ref(), &step.prepare)?;
+        self.queue(Lane::Change, step.service.as_ref(), &step.change)
     }
 
     /// Commits the rest.
@@ -63,32 +103,53 @@ impl Writer {
     }
 
     /// A step is split only if it is too large for a commit of its own.
-    fn queue(&mut self, lane: Lane, operations: &[(Table, Operation)]) -> Result<(), Error> {
-        if self.batch(lane).try_extend(operations) {
+    fn queue(
+        &mut self,
+        lane: Lane,
+        service: Option<&Name>,
+        operations: &[(Table, Operation)],
+    ) -> Result<(), Error> {
+        if self.lane(lane).try_extend(service, operations) {
             return Ok(());
         }
         self.commit(lane)?;
-        if self.batch(lane).try_extend(operations) {
+        if self.lane(lane).try_extend(service, operations) {
             return Ok(());
         }
         if operations.len() == 1 {
             return Err(nix::errno::Errno::EMSGSIZE.into());
         }
-        operations.iter().try_for_each(|operation| self.queue(lane, slice::from_ref(operation)))
+        operations
+            .iter()
+            .try_for_each(|operation| self.queue(lane, service, slice::from_ref(operation)))
     }
 
     fn commit(&mut self, up_to: Lane) -> Result<(), Error> {
         let change = (up_to == Lane::Change).then_some(&mut self.change);
-        for batch in [&mut self.prepare].into_iter().chain(change) {
-            self.written.commits += usize::from(!batch.is_empty());
+        let queues = [&mut self.prepare].into_iter().chain(change);
+        for queue in queues.filter(|queue| !queue.batch.is_empty()) {
+            let is_large = queue.batch.size() >= LARGE_BATCH;
+            if is_large {
+                self.watch.look_away();
+            }
             let started = Instant::now();
-            self.connection.commit(batch)?;
+            let result = self.connection.commit(&mut queue.batch);
             self.written.longest_commit = self.written.longest_commit.max(started.elapsed());
+            self.written.commits += 1;
+            match result {
+                Ok(()) => self.watch.count_own_commit(),
+                Err(_) => self.refused = queue.refused(),
+            }
+            queue.steps.clear();
+            if is_large {
+                self.watch.audit(&mut self.connection);
+            }
+            result?;
         }
         Ok(())
     }
 
-    fn batch(&mut self, lane: Lane) -> &mut Batch {
+    fn lane(&mut self, lane: Lane) -> &mut Queue {
         match lane {
             Lane::Prepare => &mut self.prepare,
             Lane::Change => &mut self.change,

@@ -73,6 +73,20 @@ impl SyncMeter {
         metrics.objects_with(Reason::AddressConflict).add(losers);
     }
 
+    /// The sync that is under way has read the tables back.
+    pub(crate) fn read_back(&mut self) {
+        self.next_is_full = true;
+    }
+
+    pub(crate) fn repaired(&self) {
+        self.metrics.repairs.inc();
+    }
+
+    /// So many Services are now set aside.
+    pub(crate) fn refused(&self, services: usize) {
+        self.metrics.objects_with(Reason::RulesRefused).set(services as i64);
+    }
+
     pub(crate) fn cleanup_failed(&self) {
         for family in self.metrics.each_family() {
             self.metrics.cleanup_failures.with_label_values(&family).inc();

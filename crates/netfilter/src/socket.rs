@@ -1,7 +1,7 @@
 //! A blocking nfnetlink socket.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_DUMP_INTR};
 use netlink_sys::protocols::NETLINK_NETFILTER;
@@ -49,6 +49,35 @@ impl Socket {
         setsockopt(&self.socket, sockopt::SndBufForce, &wanted)
             .or_else(|_| setsockopt(&self.socket, sockopt::SndBuf, &wanted))?;
         Ok(getsockopt(&self.socket, sockopt::SndBuf)?.saturating_sub(SEND_OVERHEAD).min(wanted))
+    }
+
+    /// Asks for room for `wanted` bytes that have not been read yet.
+    pub(crate) fn grow_receive_buffer(&self, wanted: usize) -> Result<(), Error> {
+        setsockopt(&self.socket, sockopt::RcvBufForce, &wanted)
+            .or_else(|_| setsockopt(&self.socket, sockopt::RcvBuf, &wanted))?;
+        Ok(())
+    }
+
+    /// Its address, which the kernel puts in the notices of what it commits.
+    pub(crate) fn port(&self) -> Result<u32, Error> {
+        let mut address = netlink_sys::SocketAddr::new(0, 0);
+        self.socket.get_address(&mut address)?;
+        Ok(address.port_number())
+    }
+
+    pub(crate) fn subscribe(&self, group: u32, on: bool) -> Result<(), Error> {
+        Ok(if on { self.socket.add_membership(group) } else { self.socket.drop_membership(group) }?)
+    }
+
+    /// Passes on the messages that are waiting.
+    pub(crate) fn drain(&mut self, mut each: impl FnMut(Message<'_>)) -> Result<(), Error> {
+        loop {
+            match self.receive(MsgFlags::MSG_DONTWAIT) {
+                Ok(datagram) => messages(datagram).try_for_each(|it| it.map(&mut each))?,
+                Err(Errno::EAGAIN) => return Ok(()),
+                Err(errno) => return Err(errno.into()),
+            }
+        }
     }
 
     /// Sends requests of which the last asks for an acknowledgement, and returns the sequence
@@ -167,6 +196,12 @@ impl Socket {
                 Err(errno) => return Err(errno),
             }
         }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

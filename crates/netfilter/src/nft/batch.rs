@@ -54,6 +54,7 @@ pub struct Batch {
     /// Where the last message starts; 0 while there is none.
     last_message: usize,
     open_list: Option<List>,
+    pub(super) refused_at: Option<usize>,
 }
 
 /// The list of elements that ends the last message, and that more elements can join.
@@ -68,7 +69,13 @@ struct List {
 impl Batch {
     /// An empty batch of at most `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        let mut batch = Self { out: Writer::default(), limit, last_message: 0, open_list: None };
+        let mut batch = Self {
+            out: Writer::default(),
+            limit,
+            last_message: 0,
+            open_list: None,
+            refused_at: None,
+        };
         batch.clear();
         batch
     }
@@ -76,6 +83,16 @@ impl Batch {
     /// Whether it holds no operation.
     pub fn is_empty(&self) -> bool {
         self.last_message == 0
+    }
+
+    /// How many bytes it has, which is where the next operation will start.
+    pub fn size(&self) -> usize {
+        self.out.bytes.len()
+    }
+
+    /// Where the operation was that the kernel refused in the last commit, if it named one.
+    pub fn refused_at(&self) -> Option<usize> {
+        self.refused_at
     }
 
     /// Adds all of `operations` if they fit, and otherwise none.
@@ -104,7 +121,17 @@ impl Batch {
     /// The bytes to send. Only the last operation is acknowledged: one reply for each would
     /// overflow the socket. Refusals come regardless.
     pub(super) fn seal(&mut self) -> &[u8] {
+        self.without_end();
+        self.close()
+    }
+
+    /// The bytes of a batch that the kernel works through, and then undoes for want of an end.
+    pub(super) fn without_end(&mut self) -> &[u8] {
         self.out.add_flags(self.last_message, NLM_F_ACK);
+        &self.out.bytes
+    }
+
+    pub(super) fn close(&mut self) -> &[u8] {
         self.marker(END);
         &self.out.bytes
     }

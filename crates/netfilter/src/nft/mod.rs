@@ -1,4 +1,4 @@
-//! nftables: atomic batches of changes, and reading a table back.
+//! nftables: atomic batches of changes, reading a table back, and notices of changes.
 //!
 //! Only what sluice uses is bound. Attribute numbers are those of `linux/netfilter/nf_tables.h`.
 
@@ -7,13 +7,17 @@ mod expression;
 mod firewalls;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod monitor;
 mod objects;
 mod read;
 
 pub use batch::{Batch, Operation};
 pub use expression::{Compare, Expression, Register, SetUpdate, Source};
+pub use monitor::{Monitor, Notice, Program};
 pub use objects::{Bytes, Element, Hook, HookPoint, Name, Set, SetData, Table, Value, Verdict};
 pub use read::{FoundChain, FoundSet, FoundTable};
+
+use nix::errno::Errno;
 
 use crate::Error;
 use crate::socket::Socket;
@@ -81,14 +85,25 @@ impl Connection {
         if batch.is_empty() {
             return Ok(());
         }
-        let result = match self.socket.transact(batch.seal()) {
-            Ok(None) => Ok(()),
-            Ok(Some((sequence, errno))) => {
-                Err(Error::Refused { request: batch.describe(sequence), errno })
-            }
-            Err(error) => Err(error),
-        };
+        let reply = self.socket.transact(batch.seal());
+        let result = judge(batch, reply);
         batch.clear();
         result
     }
+
+    /// Finds out whether the kernel would take `batch`, and changes nothing.
+    pub fn rehearse(&mut self, mut batch: Batch) -> Result<(), Error> {
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let reply = self.socket.transact(batch.without_end());
+        judge(&mut batch, reply)
+    }
+}
+
+fn judge(batch: &mut Batch, reply: Result<Option<(u32, Errno)>, Error>) -> Result<(), Error> {
+    batch.refused_at = None;
+    let Some((sequence, errno)) = reply? else { return Ok(()) };
+    batch.refused_at = (sequence > 0).then_some(sequence as usize);
+    Err(Error::Refused { request: batch.describe(sequence), errno })
 }

@@ -1,0 +1,187 @@
+//! Notices when someone else changes our tables.
+//!
+//! The kernel's notices tell of it at once. The kernel also numbers all commits, so counting those
+//! that we made or heard of shows whether any went unheard, without reading a table.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io, thread};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
+use sluice_netfilter::Error;
+use sluice_netfilter::nft::{Connection, Monitor, Notice, Program};
+
+/// After each reading, so that a program that commits all the time wakes us seldom.
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// Why the tables may not be as we left them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Suspicion {
+    Intruder(Program),
+    /// There were commits, to whatever table, of which no notice came.
+    Unheard,
+}
+
+impl fmt::Display for Suspicion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Intruder(Program { name, id }) => write!(f, "{name:?} (process {id})"),
+            Self::Unheard => f.write_str("an unknown program"),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Watch(Arc<Mutex<Ledger>>);
+
+struct Ledger {
+    monitor: Monitor,
+    /// The kernel's generation, if we know of every commit.
+    expected: u32,
+    /// The last that a notice has named since the last audit.
+    heard: Option<u32>,
+    suspicion: Option<Suspicion>,
+}
+
+impl Watch {
+    /// It hears nothing before its first [`audit`](Self::audit).
+    pub(super) fn new(connection: &Connection, table: &'static str) -> Result<Self, Error> {
+        let monitor = connection.monitor(table)?;
+        let ledger = Ledger { monitor, expected: 0, heard: None, suspicion: None };
+        Ok(Self(Arc::new(Mutex::new(ledger))))
+    }
+
+    /// Starts a thread that reads the notices, and calls `alarm` when a suspicion arises.
+    pub(super) fn spawn(&self, alarm: impl Fn() + Send + 'static) -> io::Result<()> {
+        let (ledger, socket) =
+            (self.0.clone(), self.0.lock().monitor.as_fd().try_clone_to_owned()?);
+        let follow = move || {
+            loop {
+                // Whatever ends the wait, reading does no harm.
+                _ = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+                let arose = ledger.lock().catch_up();
+                if arose {
+                    alarm();
+                }
+                thread::sleep(PAUSE);
+            }
+        };
+        thread::Builder::new().name("nft-notices".into()).spawn(follow).map(drop)
+    }
+
+    /// Listens, and becomes suspicious unless every commit since the last audit is accounted for.
+    pub(super) fn audit(&self, connection: &mut Connection) {
+        let listening = self.0.lock().monitor.listen(true);
+        let generation = listening.and_then(|()| connection.generation());
+        let mut ledger = self.0.lock();
+        ledger.catch_up();
+        let heard = ledger.heard.take();
+        // Others may have committed since we asked.
+        let latest = generation.ok().map(|asked| {
+            heard.filter(|it| it.wrapping_sub(asked).cast_signed() > 0).unwrap_or(asked)
+        });
+        if latest != Some(ledger.expected) {
+            ledger.suspicion.get_or_insert(Suspicion::Unheard);
+        }
+        ledger.expected = latest.unwrap_or(ledger.expected);
+    }
+
+    /// Stops listening until the next [`audit`](Self::audit).
+    pub(super) fn look_away(&self) {
+        // A failure only costs time.
+        _ = self.0.lock().monitor.listen(false);
+    }
+
+    pub(super) fn count_own_commit(&self) {
+        let mut ledger = self.0.lock();
+        ledger.expected = ledger.expected.wrapping_add(1);
+    }
+
+    pub(super) fn is_suspicious(&self) -> bool {
+        self.0.lock().suspicion.is_some()
+    }
+
+    pub(super) fn take_suspicion(&self) -> Option<Suspicion> {
+        self.0.lock().suspicion.take()
+    }
+}
+
+impl Ledger {
+    /// Returns whether this has raised a suspicion where there was none.
+    fn catch_up(&mut self) -> bool {
+        let Self { monitor, expected, heard, suspicion } = self;
+        let was_calm = suspicion.is_none();
+        monitor.drain(|notice| match notice {
+            Notice::Commit { generation, intruder } => {
+                (*expected, *heard) = (expected.wrapping_add(1), Some(generation));
+                *suspicion = intruder.map(Suspicion::Intruder).or(suspicion.take());
+            }
+            Notice::Lost => _ = suspicion.get_or_insert(Suspicion::Unheard),
+        });
+        was_calm && suspicion.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sluice_lab::{Host, Lab};
+
+    use super::*;
+
+    fn audit(watch: &Watch, connection: &mut Connection) -> Option<Suspicion> {
+        watch.audit(connection);
+        watch.take_suspicion()
+    }
+
+    fn start(host: &Host) -> (Watch, Connection) {
+        let mut connection = host.netns().run(Connection::open).unwrap();
+        let watch = host.netns().run(|| Watch::new(&connection, "sluice")).unwrap();
+        audit(&watch, &mut connection);
+        (watch, connection)
+    }
+
+    fn elements(count: u32) -> String {
+        Vec::from_iter((0..count).map(|it| it.to_string())).join(",")
+    }
+
+    #[test]
+    fn other_tables_raise_no_suspicion_however_much_they_change() {
+        let lab = Lab::new();
+        let (watch, mut connection) = start(&lab.client);
+        // Unfiltered, the notices of these would not fit the socket.
+        let many = elements(80_000);
+        lab.client
+            .nft(&format!("table ip cni {{ set s {{ type mark; elements = {{ {many} }} }}; }}"));
+        lab.client.nft("add table inet sluice; add table ip sluice-gate");
+        assert_eq!(audit(&watch, &mut connection), None);
+    }
+
+    #[test]
+    fn our_table_is_noticed_anywhere_in_a_commit() {
+        let lab = Lab::new();
+        let (watch, mut connection) = start(&lab.client);
+        for count in [1, 7, 30, 500] {
+            let set = format!("s{count} {{ type mark; elements = {{ {} }} }}", elements(count));
+            lab.client.nft(&format!(
+                "add table ip cni; add set ip cni {set}; add table ip6 sluice; delete table ip6 sluice"
+            ));
+            let found = audit(&watch, &mut connection);
+            assert!(
+                matches!(&found, Some(Suspicion::Intruder(it)) if it.name == "nft"),
+                "{found:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_commit_without_a_notice_is_found_by_the_audit() {
+        let lab = Lab::new();
+        let (watch, mut connection) = start(&lab.client);
+        watch.look_away();
+        lab.client.nft("add table ip sluice");
+        assert_eq!(audit(&watch, &mut connection), Some(Suspicion::Unheard));
+        assert_eq!(audit(&watch, &mut connection), None);
+    }
+}
