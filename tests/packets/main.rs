@@ -25,6 +25,8 @@ mod node_changes;
 mod node_ports;
 mod outages;
 mod policies;
+mod repair;
+mod restart;
 mod selection;
 mod soak;
 mod source_ranges;

@@ -1,0 +1,206 @@
+//! Someone else changes our tables, and the kernel refuses our changes.
+
+use std::{io::Write, process::Stdio, time::Duration};
+
+use serde_json::json;
+use sluice_lab::{
+    Family, Host, POD_PORT, Population, Probe, Protocol, Service, Source, tool, wait_for,
+    wait_for_eq,
+};
+
+use crate::{
+    metrics::{Scrape, wait_for_value},
+    support::{Site, Tables, patient},
+};
+
+const REPAIRS: &str = "sluice_repairs_total";
+const READINGS: &str =
+    r#"kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family="IPv4"}"#;
+const REFUSED: &str = r#"sluice_objects_with_problems{reason="RulesRefused"}"#;
+
+#[track_caller]
+fn assert_reaches(client: &Host, service: &Service, pod: &str) {
+    let outcome = client.send(patient(Protocol::Tcp, service.cluster_ip(Family::V4)));
+    assert_eq!(outcome.pod(), Some(pod), "{}: {outcome:?}", service.name());
+}
+
+#[test]
+fn every_kind_of_damage_is_repaired_counted_and_put_down_to_its_author() {
+    let site = Site::new();
+    let (node, web) = (site.node(), Service::new("web", 1));
+    site.manifests.apply_service(&web, &[site.pods[0].ready()]);
+    let sluice = || site.sluice().arg("--sync-period=1h");
+    let whole = Tables::compiled(&site.lab, sluice());
+    let ip = web.cluster_ip(Family::V4).ip();
+    let frontend = format!("{ip} . tcp . 80");
+    let damages = [
+        "flush ruleset".to_owned(),
+        "flush table ip sluice".into(),
+        "delete table ip6 sluice".into(),
+        "add table ip sluice { flags dormant; }".into(),
+        "flush chain ip sluice output; delete chain ip sluice output".into(),
+        "add chain ip sluice output { policy drop; }".into(),
+        "add chain ip sluice extra { type filter hook forward priority 0; policy drop; }".into(),
+        "flush chain ip sluice services".into(),
+        "insert rule ip sluice cluster-ip-4 drop".into(),
+        "flush map ip sluice address-backends".into(),
+        format!("delete element ip sluice addresses {{ {frontend} }}"),
+        format!(
+            "delete element ip sluice addresses {{ {frontend} }}
+            add element ip sluice addresses {{ {frontend} : drop }}"
+        ),
+        format!("add element ip sluice addresses {{ {ip} . tcp . 81 : drop }}"),
+    ];
+    // More for one process would be a fight.
+    for damages in damages.chunks(5) {
+        let proxy = sluice().start();
+        for (count, damage) in (1..).zip(damages) {
+            println!("{damage}");
+            node.nft(damage);
+            wait_for_value(node, REPAIRS, count);
+            whole.wait_until_alone(node);
+            assert_reaches(node, &web, "one");
+        }
+        let report = proxy.wait_for_log("repaired the rules");
+        assert!(report.contains(r#""nft" (process "#), "{report}");
+    }
+}
+
+#[test]
+fn a_flow_that_began_without_rules_is_translated_after_the_repair() {
+    let site = Site::new();
+    let (node, web) = (site.node(), Service::new("web", 1));
+    let many = Population::new(1000, 2);
+    let objects = (0..many.services).flat_map(|it| [many.service(it), many.slice(it, 0)]);
+    site.manifests.apply(&Vec::from_iter(objects));
+    site.manifests.apply_service(&web, &[site.pods[0].ready()]);
+    let proxy = site.sluice().arg("-v=4").start();
+    proxy.wait_for_log("swept conntrack");
+
+    proxy.signal(sluice_lab::Signal::SIGSTOP);
+    // The rule keeps conntrack and NAT at work, as a CNI's does.
+    node.nft(
+        "flush ruleset
+        table ip cni { chain out { type nat hook postrouting priority 100; oif 9999 masquerade; }; }",
+    );
+    let mut flow = site.pods[1].connect(Protocol::Udp, web.cluster_ip(Family::V4)).unwrap();
+    assert_eq!(flow.exchange().pod(), None);
+    proxy.signal(sluice_lab::Signal::SIGCONT);
+
+    wait_for("the flow to be answered", || flow.exchange(), |it| it.pod() == Some("one"));
+    println!("{}", proxy.wait_for_log("repaired the rules"));
+}
+
+#[test]
+fn other_tables_stay_and_neither_their_commits_nor_ours_cause_a_reading() {
+    let site = Site::new();
+    let (node, web) = (site.node(), Service::new("web", 1));
+    node.nft("table ip cni { set pods { type mark; }; }");
+    let _proxy = site.sluice().arg("--sync-period=100ms").start();
+    // Enough for a commit during which sluice does not listen.
+    let many = Population::new(30, 100);
+    let objects = (0..many.services).flat_map(|it| [many.service(it), many.slice(it, 0)]);
+    site.apply(&Vec::from_iter(objects));
+    for round in 0..10 {
+        node.nft(&format!("add element ip cni pods {{ {round} }}"));
+        site.apply(&web.objects(&[site.pods[round % 2].ready()]));
+    }
+    assert_eq!(Scrape::of(node).value(READINGS), Some(1.0));
+
+    let theirs = node.nft("list table ip cni");
+    node.nft("delete table ip sluice");
+    wait_for_value(node, REPAIRS, 1);
+    assert_eq!(node.nft("list table ip cni"), theirs);
+}
+
+#[test]
+fn a_fight_slows_repairs_down_but_does_not_end_them() {
+    let site = Site::new();
+    let (node, web) = (site.node(), Service::new("web", 1));
+    site.manifests.apply_service(&web, &[site.pods[0].ready()]);
+    let proxy = site.sluice().start();
+    for count in 1..=6 {
+        node.nft("flush ruleset");
+        wait_for_value(node, REPAIRS, count);
+    }
+    proxy.wait_for_log("the next repair waits 1s");
+    assert_reaches(node, &web, "one");
+}
+
+#[test]
+fn writes_that_keep_failing_fail_the_health_checks() {
+    let site = Site::new();
+    let (node, balancer) = (site.node(), &site.lab.client);
+    let web = Service::new("web", 1).external_local();
+    site.manifests.apply_service(&web, &[site.pods[0].ready()]);
+    let proxy = site.sluice().arg("--sync-period=200ms").start();
+    let wait_for_all = |status| {
+        for path in ["/healthz", "/livez"] {
+            proxy.wait_for_status(path, status);
+        }
+        let ask = || balancer.get(node.at(Family::V4, web.health_port()), "/");
+        wait_for_eq("the health port", || ask().ok().map(|it| it.status), Some(status));
+    };
+    wait_for_all(200);
+
+    // No one else can change a table that has an owner. It goes when its owner does.
+    let mut nft = tool("nft");
+    nft.arg("-i").stdin(Stdio::piped()).stdout(Stdio::null());
+    let mut owner = node.netns().run(|| nft.spawn()).unwrap();
+    let seize = b"delete table ip sluice; add table ip sluice { flags owner; }\n";
+    owner.stdin.as_ref().unwrap().write_all(seize).unwrap();
+    wait_for_all(503);
+    assert_eq!(Scrape::of(node).value(REFUSED), Some(0.0));
+
+    owner.wait().unwrap();
+    wait_for_all(200);
+    assert_reaches(node, &web, "one");
+}
+
+#[test]
+fn a_service_that_the_kernel_refuses_keeps_its_rules_and_holds_up_no_other() {
+    let site = Site::new();
+    let (node, balancer) = (site.node(), &site.lab.client);
+    let [one, two, _] = &site.pods;
+    // It has room for one frontend with source ranges.
+    node.nft(
+        "table ip sluice {
+            set restricted { type ipv4_addr . inet_proto . inet_service; size 1; }
+        }",
+    );
+    let service = |name, number| {
+        let open = Service::new(name, number).protocols(&[]);
+        open.port("http", Protocol::Tcp, 80, POD_PORT).external_local()
+    };
+    let ranges = json!({"spec": {"loadBalancerSourceRanges": ["0.0.0.0/1", "::/1"]}});
+    let first = service("first", 1).with(ranges.clone());
+    let (second, other) = (service("second", 2), service("the-other", 3));
+    site.manifests.apply_service(&first, &[one.ready()]);
+    site.manifests.apply_service(&second, &[one.ready()]);
+    let proxy = site.sluice().start();
+    let weight = || {
+        let reply = balancer.get(node.at(Family::V4, second.health_port()), "/").ok()?;
+        reply.header("X-Load-Balancing-Endpoint-Weight")?.parse::<u32>().ok()
+    };
+    wait_for_eq("the health port's count", weight, Some(1));
+    let traffic = node.traffic(Probe::new(Protocol::Tcp, second.cluster_ip(Family::V4)));
+
+    let refused = second.clone().with(ranges).objects(&[one.ready(), two.ready()]);
+    site.apply(&[refused, other.objects(&[two.ready()])].concat());
+    wait_for_value(node, REFUSED, 1);
+    assert!(proxy.wait_for_log("set aside").contains("default/second"));
+    assert_reaches(node, &other, "two");
+    site.apply(&other.objects(&[one.ready()]));
+    assert_reaches(node, &other, "one");
+    traffic.wait_for_more(50);
+    let tally = traffic.stop();
+    assert_eq!((tally.failures(), tally.pods()), (0, vec!["one"]), "{tally:?}");
+    assert_eq!(weight(), Some(1));
+    proxy.wait_until_healthy();
+
+    site.manifests.delete_service(&first);
+    wait_for_value(node, REFUSED, 0);
+    assert_eq!(weight(), Some(2));
+    let probe = Probe::new(Protocol::Tcp, second.cluster_ip(Family::V4));
+    assert_eq!(node.tally(probe.patience(Duration::from_secs(10)), 64).pods(), ["one", "two"]);
+}
