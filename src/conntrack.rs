@@ -24,6 +24,7 @@ use tracing::{debug, warn};
 
 use self::budget::Budget;
 use self::walk::Walk;
+use crate::handover::Gate;
 use crate::memory;
 use crate::metrics::Metrics;
 
@@ -52,6 +53,7 @@ impl Conntrack {
     pub(crate) fn start(
         addresses: watch::Receiver<BTreeSet<IpAddr>>,
         metrics: Arc<Metrics>,
+        gate: Gate,
     ) -> anyhow::Result<Self> {
         let (sender, commits) = mpsc::channel();
         let now = Instant::now();
@@ -61,6 +63,7 @@ impl Conntrack {
             patience: patience.clone(),
             addresses,
             metrics,
+            gate,
             suspects: Suspects::default(),
             urgent: Budget::urgent(now),
             patient: Budget::patient(now),
@@ -101,6 +104,7 @@ struct Sweeper {
     patience: Arc<AtomicIsize>,
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
     metrics: Arc<Metrics>,
+    gate: Gate,
     suspects: Suspects,
     urgent: Budget,
     patient: Budget,
@@ -144,6 +148,11 @@ impl Sweeper {
     /// Does every sweep that is due and can be afforded.
     fn round(&mut self) {
         self.catch_up();
+        let Some(_permit) = self.gate.permit() else {
+            // Whoever becomes the writer sweeps for everything.
+            self.suspects = Suspects::default();
+            return;
+        };
         let (epoch, now) = (self.suspects.epoch(), Instant::now());
         let (ready, waiting): (Vec<_>, Vec<_>) =
             self.suspects.due().partition(|&sweep| self.ready_at(sweep) <= now);

@@ -5,7 +5,6 @@ use std::thread;
 
 use anyhow::{Context, bail};
 use sluice_config::Settings;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tracing::info;
@@ -13,27 +12,37 @@ use tracing::info;
 use crate::configuration::{self, Configuration};
 use crate::conntrack::Conntrack;
 use crate::events::Events;
-use crate::health::Health;
-use crate::http::Server;
+use crate::handover::{Gate, Handover, Instance};
+use crate::health::{Health, NodeProbes, Readiness};
+use crate::http::{Server, Sockets};
 use crate::inbox::Inbox;
 use crate::interfaces;
 use crate::kernel::Kernel;
 use crate::metrics::{self, Metrics};
 use crate::relay::Relay;
+use crate::shutdown::Shutdown;
 use crate::source::Source;
 use crate::sync::{Followers, Syncer};
-use crate::{firewall, sysctl};
+use crate::{control, firewall, sysctl};
 
 /// Runs until a signal or a fatal error. The rules stay in the kernel either way.
 pub(crate) async fn run(settings: Settings, configuration: Configuration) -> anyhow::Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+    let shutdown = Shutdown::new(settings.shutdown_delay, settings.shutdown_timeout)?;
     let mut source = Source::open(&settings).await?;
     let mut kernel = Kernel::open()?;
     kernel.check_features()?;
     info!("sluice {} starts on node {}", env!("CARGO_PKG_VERSION"), settings.node_name);
     sysctl::adjust_oom_score(settings.oom_score_adj);
     firewall::check();
+
+    let (instance, control_socket) =
+        Instance::enrol().context("cannot look for other instances")?;
+    let (gate, sockets) = (Gate::new(), Arc::<Sockets>::default());
+    if instance.has_predecessor {
+        info!("another instance runs on this node; this one takes over once it is in sync");
+        sockets.stand_by();
+        source.progress().distrust_caches();
+    }
 
     let inbox = Arc::new(Inbox::default());
     let alarm = inbox.clone();
@@ -46,22 +55,35 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let needs_node = source.client().is_some();
     let health = Health::new(settings.sync_period, needs_node, kernel.families());
     let addresses = interfaces::follow().await?;
-    let conntrack = Conntrack::start(addresses.clone(), metrics.clone())?;
-    let server = Server::new();
+    let conntrack = Conntrack::start(addresses.clone(), metrics.clone(), gate.clone())?;
+    let server = Server::new(sockets.clone());
     let health_ports =
         tokio::spawn(health.clone().serve_services(server.clone(), addresses, events.clone()));
     let mut own_ports = JoinSet::new();
     let (address, hard_fail) = (settings.healthz_address, settings.bind_hard_fail);
-    own_ports.spawn(health.clone().serve_node(server.clone(), address, hard_fail, metrics.clone()));
+    let readiness = Readiness { inbox: inbox.clone(), leaving: shutdown.begun.clone() };
+    let probes = NodeProbes { health: health.clone(), metrics: metrics.clone(), readiness };
+    own_ports.spawn(probes.clone().serve(server.clone(), address, hard_fail));
+    own_ports.spawn(control::serve(control_socket, server.clone(), probes));
     let in_force = configuration::follow(configuration, settings.clone(), inbox.clone())?;
     own_ports
         .spawn(metrics::Port::new(metrics.clone(), inbox.clone(), in_force.clone()).serve(server));
 
     let relay = Relay::new();
-    tokio::spawn(relay.clone().serve(Server::new()));
+    tokio::spawn(relay.clone().serve(Server::new(sockets.clone())));
+
+    let handover = Handover {
+        instance,
+        gate: gate.clone(),
+        sockets: sockets.clone(),
+        progress: source.progress(),
+        inbox: inbox.clone(),
+        leaving: shutdown.begun.clone(),
+    };
+    let handover = tokio::spawn(handover.run());
 
     let followers = Followers { health, relay, conntrack };
-    let syncer = Syncer::new(in_force, kernel, inbox.clone(), followers, metrics, events);
+    let syncer = Syncer::new(in_force, kernel, gate, inbox.clone(), followers, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {
         let _alive = alive;
@@ -70,13 +92,11 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     thread::Builder::new().name("sync".into()).spawn(sync).context("cannot start a thread")?;
 
     tokio::select! {
-        Err(error) = source.follow(inbox) => return Err(error),
+        Err(error) = source.follow(inbox) => Err(error),
         _ = died => bail!("the sync thread has crashed"),
         _ = health_ports => bail!("the health servers have crashed"),
         Some(ended) = own_ports.join_next() => match ended.context("a server has crashed")?? {},
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        _ = handover => bail!("the hand-over has crashed"),
+        result = shutdown.run(&sockets) => result,
     }
-    info!("stopping; the rules stay");
-    Ok(())
 }

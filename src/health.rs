@@ -1,9 +1,10 @@
-//! What this node tells the kubelet and load balancers: `/healthz`, `/livez` and each Service's
-//! `healthCheckNodePort`. All of it speaks for the rules in the kernel, not for those wanted.
+//! What this node tells the kubelet and load balancers: `/healthz`, `/livez`, `/readyz` and each
+//! Service's `healthCheckNodePort`. It speaks for the rules in the kernel, not for those wanted.
 
 mod answers;
 mod checks;
 mod ports;
+mod readiness;
 mod status;
 
 use std::collections::BTreeSet;
@@ -19,10 +20,10 @@ use tokio::sync::{Notify, watch};
 
 use crate::events::Events;
 use crate::http::{FixedPort, Server};
-use crate::metrics::Metrics;
-use answers::NodeProbes;
+pub(crate) use answers::NodeProbes;
 use checks::Checks;
 use ports::{Failure, Ports};
+pub(crate) use readiness::Readiness;
 use status::Status;
 
 /// How soon an address that could not be bound is tried again.
@@ -81,19 +82,6 @@ impl Health {
         }
     }
 
-    /// Runs `/healthz` and `/livez`. It returns only if it must not retry a port that is taken.
-    pub(crate) async fn serve_node(
-        self: Arc<Self>,
-        server: Server,
-        address: Option<SocketAddr>,
-        hard_fail: bool,
-        metrics: Arc<Metrics>,
-    ) -> anyhow::Result<Infallible> {
-        let (paths, flag) = ("/healthz and /livez", "--healthz-bind-address");
-        let port = FixedPort { paths, flag, address, hard_fail };
-        port.serve(&server, &self.families, NodeProbes(self.clone(), metrics)).await
-    }
-
     /// Runs the Services' health ports; never returns.
     pub(crate) async fn serve_services(
         self: Arc<Self>,
@@ -103,6 +91,20 @@ impl Health {
     ) {
         let report = |it: Failure| events.health_port_failed(&it.service, &it.to_string());
         Ports::new(self, server, report).run(addresses).await;
+    }
+}
+
+impl NodeProbes {
+    /// Runs port 10256. It returns only if it must not retry a port that is taken.
+    pub(crate) async fn serve(
+        self,
+        server: Server,
+        address: Option<SocketAddr>,
+        hard_fail: bool,
+    ) -> anyhow::Result<Infallible> {
+        let (paths, flag) = ("/healthz, /livez and /readyz", "--healthz-bind-address");
+        let port = FixedPort { paths, flag, address, hard_fail };
+        port.serve(&server, &self.health.families, self.clone()).await
     }
 }
 
@@ -116,6 +118,7 @@ mod tests {
     use tokio_util::sync::CancellationToken;
 
     use super::*;
+    use crate::metrics::Metrics;
 
     #[test]
     fn healthz_opens_in_both_families_as_soon_as_it_can() {
@@ -126,8 +129,9 @@ mod tests {
         let squatter = node.netns().run(|| TcpListener::bind(address)).unwrap();
 
         let health = Health::new(Duration::from_secs(30), false, &Family::BOTH);
-        let serving =
-            health.clone().serve_node(Server::new(), Some(address), false, Metrics::new(&[]));
+        let (metrics, readiness) = (Metrics::new(&[]), Readiness::default());
+        let probes = NodeProbes { health: health.clone(), metrics, readiness };
+        let serving = probes.serve(Server::new(Arc::default()), Some(address), false);
         let stop = CancellationToken::new();
         let serving = stop.clone().run_until_cancelled_owned(serving);
         let _stop = stop.drop_guard();
@@ -137,7 +141,10 @@ mod tests {
         wait_for_eq("/livez", || status(V6, "/livez"), Some(200));
         drop(squatter);
         wait_for_eq("/healthz", || status(V4, "/healthz"), Some(503));
+        let readyz = node.get(node.at(V4, 10256), "/readyz").unwrap();
+        assert_eq!((readyz.status, readyz.body.matches("[-]").count()), (503, 2), "{readyz:?}");
         health.synced();
+        assert_eq!(status(V4, "/readyz"), Some(200));
         assert_eq!(status(V4, "/healthz?verbose"), Some(200));
         assert_eq!(status(V4, "/healthz/"), Some(404));
     }

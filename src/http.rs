@@ -7,6 +7,7 @@ mod connection;
 mod fixed;
 mod listener;
 mod pool;
+mod sockets;
 
 use std::net::SocketAddr;
 
@@ -17,6 +18,7 @@ use http_body_util::Full;
 
 pub(crate) use fixed::FixedPort;
 pub(crate) use listener::{ListenError, Listener, Server, wildcard};
+pub(crate) use sockets::Sockets;
 
 /// A request's head. Bodies are not read.
 pub(crate) type Request = ::http::request::Parts;

@@ -3,10 +3,12 @@
 mod chores;
 mod configuration;
 mod conntrack;
+mod control;
 mod daemon;
 mod dry_run;
 mod events;
 mod firewall;
+mod handover;
 mod health;
 mod http;
 mod inbox;
@@ -17,6 +19,7 @@ mod memory;
 mod metrics;
 mod notices;
 mod relay;
+mod shutdown;
 mod source;
 mod sync;
 mod sysctl;
@@ -58,6 +61,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Action::Cleanup => start().and_then(|_| chores::cleanup()),
         Action::InitOnly => chores::init_only(&start()?.0),
         Action::WriteConfig(path) => chores::write_config(&start()?.0, &path),
+        Action::Probe(probe) => control::probe(probe),
         Action::Version => Ok(writeln!(io::stdout(), "sluice {}", env!("CARGO_PKG_VERSION"))?),
     }
 }

@@ -21,7 +21,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use self::target::Target;
-use crate::http::{Ends, Listener, Server};
+use crate::http::{Ends, Listener, Server, Sockets};
 
 /// Open connections, over all ports.
 const CONNECTIONS: usize = 4096;
@@ -78,10 +78,12 @@ impl Relay {
     /// Keeps a listener on each address that has a target; never returns.
     pub(crate) async fn serve(self: Arc<Self>, server: Server) {
         let mut listeners = HashMap::<SocketAddr, Listener>::new();
-        let mut failing = HashSet::new();
+        let (mut failing, mut deferred) = (HashSet::new(), Vec::new());
+        let mut modes = server.sockets().modes();
         loop {
             let mut due = mem::take(&mut self.state.lock().unsettled);
             due.extend(&failing);
+            due.extend(deferred.drain(..));
             for address in due {
                 let service = self.state.lock().targets.get(&address).map(|it| it.service.clone());
                 let was_failing = failing.remove(&address);
@@ -94,9 +96,13 @@ impl Relay {
                 if listeners.contains_key(&address) {
                     continue;
                 }
-                let relay = self.clone();
+                if !server.may_listen() {
+                    deferred.push(address);
+                    continue;
+                }
+                let (relay, sockets) = (self.clone(), server.sockets().clone());
                 let admit = move |client, ends, _| {
-                    relay.admit(client, ends);
+                    relay.admit(client, ends, &sockets);
                     ready(())
                 };
                 match server.open(&[], address, admit) {
@@ -116,12 +122,13 @@ impl Relay {
             }
             tokio::select! {
                 () = self.changed.notified() => {}
+                Ok(()) = modes.changed() => {}
                 () = sleep(RETRY), if !failing.is_empty() => {}
             }
         }
     }
 
-    fn admit(&self, client: TcpStream, ends: Ends) {
+    fn admit(&self, client: TcpStream, ends: Ends, sockets: &Sockets) {
         let (mut state, now) = (self.state.lock(), Instant::now());
         let Ok(seat) = self.seats.clone().try_acquire_owned() else {
             if state.last_warning.is_none_or(|last| now - last >= WARNING_INTERVAL) {
@@ -135,7 +142,7 @@ impl Relay {
         };
         let Some(target) = state.targets.get_mut(&ends.local) else { return pipe::reset(&client) };
         let (service, backend) = (target.service.clone(), target.choose(now));
-        tokio::spawn(async move {
+        sockets.spawn(async move {
             pipe::relay(client, ends, &service, backend).await;
             drop(seat);
         });

@@ -18,6 +18,7 @@ use self::pace::{Next, Pace};
 use self::vigil::Vigil;
 use crate::conntrack::Conntrack;
 use crate::events::Events;
+use crate::handover::{Gate, Permit};
 use crate::health::Health;
 use crate::inbox::Inbox;
 use crate::kernel::{Failure, Kernel, Suspicion, Synced, Written};
@@ -32,6 +33,7 @@ pub(crate) struct Syncer {
     inbox: Arc<Inbox>,
     planner: Planner,
     kernel: Kernel,
+    gate: Gate,
     pace: Pace,
     vigil: Vigil,
     backlog: Backlog,
@@ -54,6 +56,7 @@ impl Syncer {
     pub(crate) fn new(
         settings: watch::Receiver<Arc<Settings>>,
         kernel: Kernel,
+        gate: Gate,
         inbox: Arc<Inbox>,
         Followers { health, relay, conntrack }: Followers,
         metrics: Arc<Metrics>,
@@ -70,6 +73,7 @@ impl Syncer {
             settings,
             inbox,
             kernel,
+            gate,
             health,
             relay,
             conntrack,
@@ -84,11 +88,20 @@ impl Syncer {
             let look_again = self.look_out(now);
             match self.pace.next(now, self.kernel.has_garbage()) {
                 Next::Sync => {
-                    let succeeded = self.sync();
-                    self.meter.ended(now.elapsed(), succeeded);
+                    let permit = self.gate.enter();
+                    let started = Instant::now();
+                    let succeeded = self.sync(permit.as_ref());
+                    if let Some(permit) = permit {
+                        self.meter.ended(started.elapsed(), succeeded);
+                        permit.synced(succeeded);
+                    }
                     self.pace.synced(Instant::now(), succeeded);
                 }
                 Next::CollectGarbage => {
+                    let Some(_permit) = self.gate.permit() else {
+                        self.kernel.forget();
+                        continue;
+                    };
                     if let Err(error) = self.kernel.collect_garbage() {
                         self.meter.cleanup_failed();
                         warn!("cannot remove unused chains, which do no harm: {error}");
@@ -133,7 +146,8 @@ impl Syncer {
         earlier(sync_at, self.vigil.audit_at(now, period))
     }
 
-    fn sync(&mut self) -> bool {
+    /// Without a permit it writes nothing, and publishes what another instance is writing.
+    fn sync(&mut self, permit: Option<&Permit>) -> bool {
         let started = Instant::now();
         let changes = self.inbox.take();
         self.meter.taken(&changes);
@@ -149,6 +163,16 @@ impl Syncer {
         problems.into_iter().for_each(|problem| self.events.problem(problem));
 
         self.backlog.add(revisions);
+        if permit.is_none_or(Permit::is_first) {
+            // What another instance has written is no damage to repair, and must be read back.
+            self.kernel.forget();
+            (self.has_synced, self.sysctls) = (false, None);
+        }
+        if permit.is_none() {
+            let planned = self.backlog.committed(Instant::now());
+            self.publish(&planned);
+            return true;
+        }
         match self.write() {
             Ok(Synced { written, was_full, suspicion }) => {
                 let committed = self.backlog.committed(Instant::now());

@@ -10,8 +10,8 @@ use serde::Serialize;
 use serde_json::Value;
 use sluice_model::{Family, Name};
 
-use super::Health;
 use super::status::Status;
+use super::{Health, Readiness};
 use crate::http::{self, Ends, Handler, Request, Response};
 use crate::metrics::Metrics;
 
@@ -19,23 +19,28 @@ const WEIGHT: HeaderName = HeaderName::from_static("x-load-balancing-endpoint-we
 /// Go's zero time, 0001-01-01.
 const NEVER: Timestamp = Timestamp::constant(-62_135_596_800, 0);
 
-/// Serves `/healthz` and `/livez`.
+/// Serves `/healthz`, `/livez` and `/readyz`.
 #[derive(Clone)]
-pub(super) struct NodeProbes(pub(super) Arc<Health>, pub(super) Arc<Metrics>);
+pub(crate) struct NodeProbes {
+    pub(crate) health: Arc<Health>,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) readiness: Readiness,
+}
 
 impl Handler for NodeProbes {
     async fn answer(&self, request: Request, _: Ends) -> Response {
+        let status = *self.health.status.lock();
         let question = match request.uri.path() {
             "/healthz" => Question::Healthz,
             "/livez" => Question::Livez,
+            "/readyz" => return self.readiness.answer(status.last_sync.is_some()),
             _ => return http::not_found(),
         };
-        let status = *self.0.status.lock();
         let answer =
-            node_answer(question, &status, &self.0.families, Instant::now(), Timestamp::now());
+            node_answer(question, &status, &self.health.families, Instant::now(), Timestamp::now());
         match question {
-            Question::Healthz => self.1.healthz_answered(answer.status()),
-            Question::Livez => self.1.livez_answered(answer.status()),
+            Question::Healthz => self.metrics.healthz_answered(answer.status()),
+            Question::Livez => self.metrics.livez_answered(answer.status()),
         }
         answer
     }

@@ -57,7 +57,7 @@ impl<R: FnMut(Failure)> Ports<R> {
     }
 
     pub(super) async fn run(mut self, mut interfaces: watch::Receiver<BTreeSet<IpAddr>>) {
-        let mut retry_at = Instant::now();
+        let (mut retry_at, mut modes) = (Instant::now(), self.server.sockets().modes());
         loop {
             let mut due = self.changed_ports(&interfaces.borrow_and_update());
             if self.unfinished.is_empty() || retry_at <= Instant::now() {
@@ -70,6 +70,7 @@ impl<R: FnMut(Failure)> Ports<R> {
             }
             tokio::select! {
                 () = self.health.ports_changed.notified() => {}
+                Ok(()) = modes.changed() => retry_at = Instant::now(),
                 Ok(()) = interfaces.changed() => {}
                 () = sleep_until(retry_at), if !self.unfinished.is_empty() => {}
             }
@@ -131,6 +132,10 @@ impl<R: FnMut(Failure)> Ports<R> {
     async fn listen(&mut self, number: u16, port: &mut Port, family: Family) -> Result<(), Cause> {
         let wanted = &self.addresses[family];
         let missing: Vec<_> = wanted.iter().filter(|ip| !port.listeners.contains_key(ip)).collect();
+        if !missing.is_empty() && !self.server.may_listen() {
+            self.unfinished.insert(number);
+            return Ok(());
+        }
         let mut result = Ok(());
         for &&ip in &missing {
             let address = SocketAddr::new(ip, number);

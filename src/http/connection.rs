@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::time::Duration;
 
+use ::http::header::{CONNECTION, HeaderValue};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -50,10 +51,13 @@ pub(super) async fn serve(
         activity.send_replace(Some(next));
     };
     let service = service_fn(|request: hyper::Request<Incoming>| {
-        let (begin, handler) = (&begin, &handler);
+        let (begin, handler, closing) = (&begin, &handler, &closing);
         async move {
             begin(Activity::Busy);
-            let response = handler.answer(request.into_parts().0, ends).await;
+            let mut response = handler.answer(request.into_parts().0, ends).await;
+            if closing.is_cancelled() {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
             begin(Activity::Idle);
             Ok::<_, Infallible>(response)
         }

@@ -12,6 +12,7 @@ use sluice_model::Family;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use super::sockets::Mode;
 use super::{Handler, Listener, Server, wildcard};
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -55,6 +56,7 @@ impl FixedPort {
         let Self { paths, flag, .. } = self;
         let mut reported = false;
         loop {
+            _ = server.sockets().modes().wait_for(|&mode| mode == Mode::Serving).await;
             match server.listen(address, handler.clone()) {
                 Ok(listener) => {
                     info!("serving {paths} on {address}");

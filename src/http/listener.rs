@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -10,7 +10,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::Mutex;
 use sluice_model::Family;
 use socket2::{Domain, SockRef, Socket, Type};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -18,6 +18,7 @@ use tracing::{debug, warn};
 
 use super::connection::{TIMEOUTS, serve};
 use super::pool::Pool;
+use super::sockets::{Mode, Sockets};
 use super::{Ends, Handler};
 
 /// Over all ports together.
@@ -56,16 +57,33 @@ fn remedy(error: &io::Error) -> &'static str {
 #[derive(Clone)]
 pub(crate) struct Server {
     pool: Pool,
+    sockets: Arc<Sockets>,
     last_warning: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Server {
     /// Also raises the process's limit on open files: each health port takes one for each address.
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(sockets: Arc<Sockets>) -> Self {
         // Clients must leave descriptors for the watches and for netlink.
         let capacity = raise_file_limit().map_or(CONNECTIONS, |files| files / 4);
         let pool = Pool::new(capacity.clamp(1, CONNECTIONS) as usize);
-        Self { pool, last_warning: Arc::default() }
+        Self { pool, sockets, last_warning: Arc::default() }
+    }
+
+    pub(crate) fn sockets(&self) -> &Arc<Sockets> {
+        &self.sockets
+    }
+
+    /// Whether it is this instance's turn to open ports.
+    pub(crate) fn may_listen(&self) -> bool {
+        self.sockets.mode() == Mode::Serving
+    }
+
+    /// Serves a connection that has no IP addresses. A shutdown does not wait for it.
+    pub(crate) async fn serve_local(&self, stream: UnixStream, handler: impl Handler) {
+        let nowhere = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let (ends, seat) = (Ends { peer: nowhere, local: nowhere }, self.pool.admit().await);
+        tokio::spawn(serve(stream, ends, handler, seat, CancellationToken::new(), TIMEOUTS));
     }
 
     /// Serves `address`, in its own family alone.
@@ -85,36 +103,48 @@ impl Server {
         address: SocketAddr,
         handler: impl Handler,
     ) -> Result<Listener, ListenError> {
-        let pool = self.pool.clone();
+        let server = self.clone();
         self.open(others, address, move |stream, ends, closing| {
-            let (pool, handler) = (pool.clone(), handler.clone());
+            let (server, handler) = (server.clone(), handler.clone());
             async move {
-                let seat = pool.admit().await;
-                tokio::spawn(serve(stream, ends, handler, seat, closing, TIMEOUTS));
+                let seat = server.pool.admit().await;
+                server.sockets.spawn(serve(stream, ends, handler, seat, closing, TIMEOUTS));
             }
         })
     }
 
-    /// Gives each connection to `admit`, with a token that is cancelled when the port closes. The
-    /// next is accepted when that has finished.
+    /// Gives each connection to `admit`, with a token that is cancelled when it should end soon.
+    /// The next is accepted when that has finished.
     pub(crate) fn open<Admitted: Future<Output = ()> + Send + 'static>(
         &self,
         others: &[&Listener],
         address: SocketAddr,
         admit: impl Fn(TcpStream, Ends, CancellationToken) -> Admitted + Send + 'static,
     ) -> Result<Listener, ListenError> {
+        let socket = match self.sockets.take_inherited(address) {
+            Some(socket) => Ok(socket),
+            None => self.bind_beside(others, address),
+        };
+        let socket = socket.and_then(|socket| TcpListener::from_std(socket.into()));
+        let socket = Arc::new(socket.map_err(|cause| ListenError { address, cause })?);
+        self.sockets.register(address, &socket);
+        debug!(%address, "listening");
+        let (weak, closing) = (Arc::downgrade(&socket), CancellationToken::new());
+        let accepting = self.clone().accept(socket, admit, closing.clone());
+        let task = self.sockets.accepting.spawn(accepting);
+        Ok(Listener { socket: weak, task, closing: closing.drop_guard() })
+    }
+
+    fn bind_beside(&self, others: &[&Listener], address: SocketAddr) -> io::Result<Socket> {
+        let own = Vec::from_iter(others.iter().filter_map(|other| other.socket.upgrade()));
+        let inherited = self.sockets.inherited_on(address.port());
+        let own = own.iter().map(|it| SockRef::from(&**it));
+        let others = Vec::from_iter(own.chain(inherited.iter().map(SockRef::from)));
         // `SO_REUSEPORT` is on only for this moment. Left on, it would let another process take a
         // share of the probes unnoticed.
-        let share = |on| {
-            others.iter().try_for_each(|other| SockRef::from(&*other.socket).set_reuse_port(on))
-        };
+        let share = |on| others.iter().try_for_each(|other| other.set_reuse_port(on));
         let socket = share(true).and_then(|()| bind(address, !others.is_empty()));
-        let socket = share(false).and(socket).map_err(|cause| ListenError { address, cause })?;
-        let socket = Arc::new(socket);
-        debug!(%address, "listening");
-        let closing = CancellationToken::new();
-        let task = tokio::spawn(self.clone().accept(socket.clone(), admit, closing.clone()));
-        Ok(Listener { socket, task, closing: closing.drop_guard() })
+        share(false).and(socket)
     }
 
     async fn accept<Admitted: Future<Output = ()>>(
@@ -123,14 +153,41 @@ impl Server {
         admit: impl Fn(TcpStream, Ends, CancellationToken) -> Admitted,
         closing: CancellationToken,
     ) {
-        while let Some(accepted) = closing.run_until_cancelled(socket.accept()).await {
+        let mut modes = self.sockets.modes();
+        let new_turn = || self.sockets.no_keep_alive.child_token().drop_guard();
+        let (mut turn, mut accepting) = (new_turn(), false);
+        loop {
+            let mode = *modes.borrow_and_update();
+            match mode {
+                Mode::Serving | Mode::Yielding => accepting = true,
+                // Clients that keep a connection alive move on to the instance that serves.
+                Mode::Standby => (turn, accepting) = (new_turn(), false),
+                Mode::Closed => break,
+            }
+            let accepted = tokio::select! {
+                biased;
+                () = closing.cancelled() => return,
+                _ = modes.changed() => continue,
+                accepted = socket.accept(), if accepting => accepted,
+            };
             match accepted.and_then(|(stream, peer)| prepare(stream, peer)) {
                 Ok((stream, ends)) => {
-                    let admitted = admit(stream, ends, closing.clone());
+                    let admitted = admit(stream, ends, turn.token().clone());
                     admitted.await;
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => self.recover(&error).await,
+            }
+        }
+        // Closing the socket would reset the connections that are queued on it.
+        for _ in (0..BACKLOG).take_while(|_| accepting) {
+            match accept_queued(&socket) {
+                Ok((stream, ends)) => {
+                    let admitted = admit(stream, ends, turn.token().clone());
+                    admitted.await;
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(_) => {}
             }
         }
     }
@@ -161,7 +218,7 @@ impl Server {
 
 /// An open port. When it is dropped the port closes, and its connections finish their request.
 pub(crate) struct Listener {
-    socket: Arc<TcpListener>,
+    socket: Weak<TcpListener>,
     task: JoinHandle<()>,
     closing: DropGuard,
 }
@@ -175,7 +232,7 @@ impl Listener {
     }
 }
 
-fn bind(address: SocketAddr, overlapping: bool) -> io::Result<TcpListener> {
+fn bind(address: SocketAddr, overlapping: bool) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     // The connections of an earlier process may still be in TIME_WAIT.
     socket.set_reuse_address(true)?;
@@ -188,7 +245,16 @@ fn bind(address: SocketAddr, overlapping: bool) -> io::Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     socket.set_reuse_port(false)?;
-    TcpListener::from_std(socket.into())
+    Ok(socket)
+}
+
+/// Asks the kernel, which may know of a connection that the runtime has not noticed yet.
+fn accept_queued(socket: &TcpListener) -> io::Result<(TcpStream, Ends)> {
+    let (stream, _) = SockRef::from(socket).accept()?;
+    stream.set_nonblocking(true)?;
+    let stream = TcpStream::from_std(stream.into())?;
+    let peer = stream.peer_addr()?;
+    prepare(stream, peer)
 }
 
 fn prepare(stream: TcpStream, peer: SocketAddr) -> io::Result<(TcpStream, Ends)> {

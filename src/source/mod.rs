@@ -2,6 +2,7 @@
 
 mod api;
 mod manifests;
+mod progress;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use sluice_config::Settings;
 
 use self::api::ApiSource;
 use self::manifests::ManifestSource;
+pub(crate) use self::progress::{Progress, Versions};
 use crate::inbox::Inbox;
 use crate::metrics::Metrics;
 
@@ -54,6 +56,14 @@ impl Source {
     pub(crate) fn count_requests(&mut self, metrics: &Arc<Metrics>) {
         if let Self::Api(source) = self {
             source.count_requests(metrics);
+        }
+    }
+
+    /// How far it has followed the cluster.
+    pub(crate) fn progress(&self) -> Arc<Progress> {
+        match self {
+            Self::Api(source) => source.progress.clone(),
+            Self::Manifests(_) => Arc::default(),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use clap::{Parser, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::given::{Given, Switch};
 use crate::ignored::{self, IgnoredFlags};
@@ -15,7 +15,11 @@ use crate::{Error, Settings, file};
 #[command(name = "sluice", args_override_self = true, allow_negative_numbers = true)]
 #[command(after_help = "--help adds the rarer flags. Every flag of kube-proxy is accepted.")]
 #[command(after_long_help = ignored::help())]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+
     /// A KubeProxyConfiguration, which is followed for edits; a flag beats it
     #[arg(long, value_name = "PATH")]
     config: Option<OsString>,
@@ -52,6 +56,31 @@ pub struct Arguments {
     ignored: IgnoredFlags,
 }
 
+#[derive(Clone, Debug, Subcommand)]
+enum Command {
+    /// Ask the daemon of this container whether it is ready or live; exits with 0 if so
+    Probe(Probe),
+}
+
+/// A question to a running daemon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Args)]
+pub struct Probe {
+    /// What to ask
+    pub question: Question,
+    /// The daemon's process, where several are in sight
+    #[arg(long)]
+    pub pid: Option<i32>,
+}
+
+/// What a probe asks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Question {
+    /// As /readyz
+    Ready,
+    /// As /livez
+    Live,
+}
+
 /// What the process is asked to do.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -65,6 +94,8 @@ pub enum Action {
     InitOnly,
     /// Write the settings there and exit.
     WriteConfig(PathBuf),
+    /// Ask a running daemon and exit.
+    Probe(Probe),
     /// Print the version and exit.
     Version,
 }
@@ -96,6 +127,9 @@ impl Arguments {
 
     /// What the process is asked to do.
     pub fn action(&self) -> Result<Action, Error> {
+        if let Some(Command::Probe(probe)) = self.command {
+            return Ok(Action::Probe(probe));
+        }
         // kube-proxy takes `--version=v1.2.3` as the version to report, and runs.
         if matches!(self.version.as_deref(), Some("true" | "raw")) {
             return Ok(Action::Version);

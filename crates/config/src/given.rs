@@ -164,7 +164,7 @@ pub(crate) struct Given {
     #[arg(value_name = "SCORE", value_parser = values::oom_score)]
     pub(crate) oom_score_adj: Option<i16>,
 
-    /// Where /healthz and /livez listen, or "off" [default: 0.0.0.0:10256]
+    /// Where /healthz, /livez and /readyz listen, or "off" [default: 0.0.0.0:10256]
     #[arg(long, help_heading = "Monitoring")]
     #[arg(value_name = "IP[:PORT]", value_parser = values::listen_address)]
     pub(crate) healthz_bind_address: Option<ListenAddress>,
@@ -188,6 +188,16 @@ pub(crate) struct Given {
     #[arg(long, help_heading = "Monitoring", hide_short_help = true)]
     #[arg(switch())]
     pub(crate) bind_address_hard_fail: Option<bool>,
+
+    /// After SIGTERM or SIGINT, how long to go on syncing and answering probes [default: 0s]
+    #[arg(long, help_heading = "Shutdown")]
+    #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
+    pub(crate) shutdown_delay: Option<Duration>,
+
+    /// How long open requests and relayed connections then get to finish [default: 30s]
+    #[arg(long, help_heading = "Shutdown")]
+    #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
+    pub(crate) shutdown_timeout: Option<Duration>,
 
     /// How much to log: 3 adds each change, 5 every detail, 6 and up the libraries too [default: 0]
     #[arg(short = 'v', long = "v", help_heading = "Monitoring")]

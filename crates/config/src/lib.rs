@@ -12,6 +12,6 @@ mod settings;
 mod v1alpha1;
 mod values;
 
-pub use arguments::{Action, Arguments, Format, Remarks};
+pub use arguments::{Action, Arguments, Format, Probe, Question, Remarks};
 pub use file::FileError;
 pub use settings::{Conntrack, Error, LogFormat, Mode, Settings};

@@ -11,6 +11,7 @@ use crate::values::{DetectLocal, NodePortEntries, OrEmpty};
 
 const MIN_SYNC_PERIOD: Duration = Duration::from_millis(10);
 const SYNC_PERIOD: Duration = Duration::from_secs(30);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 const HEALTHZ_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
 const OOM_SCORE_ADJ: i16 = -999;
@@ -42,6 +43,10 @@ pub struct Settings {
     pub metrics_address: Option<SocketAddr>,
     /// Exit if one of those two cannot be bound.
     pub bind_hard_fail: bool,
+    /// How long the ports stay open after a signal.
+    pub shutdown_delay: Duration,
+    /// How long open connections get after that.
+    pub shutdown_timeout: Duration,
     /// This process's `oom_score_adj`.
     pub oom_score_adj: i16,
     /// The kernel's connection tracking.
@@ -204,6 +209,8 @@ impl Settings {
             healthz_address: given.healthz_bind_address.unwrap_or_default().resolve(healthz),
             metrics_address: given.metrics_bind_address.unwrap_or_default().resolve(metrics),
             bind_hard_fail: given.bind_address_hard_fail.unwrap_or(false),
+            shutdown_delay: given.shutdown_delay.unwrap_or_default(),
+            shutdown_timeout: given.shutdown_timeout.unwrap_or(SHUTDOWN_TIMEOUT),
             oom_score_adj: given.oom_score_adj.unwrap_or(OOM_SCORE_ADJ),
             conntrack: conntrack(given),
             verbosity: given.verbosity.unwrap_or(0),

@@ -89,6 +89,13 @@ impl ProxyCommand {
         self
     }
 
+    /// Runs it through `wrapper`, such as `unshare`. Call this before `env` and `unprivileged`.
+    pub fn wrapped_in(mut self, mut wrapper: Command) -> Self {
+        wrapper.arg(self.command.get_program());
+        self.command = wrapper;
+        self
+    }
+
     /// Takes away all its capabilities.
     pub fn unprivileged(mut self) -> Self {
         unprivileged(&mut self.command);

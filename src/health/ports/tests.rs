@@ -29,7 +29,9 @@ impl Served {
         let health = Health::new(Duration::from_secs(30), false, &Family::BOTH);
         let (report, failures) = mpsc::channel();
         let stop = CancellationToken::new();
-        let ports = Ports::new(health.clone(), Server::new(), move |it| drop(report.send(it)));
+        let ports = Ports::new(health.clone(), Server::new(Arc::default()), move |it| {
+            drop(report.send(it))
+        });
         let work = stop.clone().run_until_cancelled_owned(async {
             ports.run(interfaces::follow().await.unwrap()).await;
         });

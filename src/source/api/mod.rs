@@ -22,6 +22,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use self::reflector::{Reflector, Timing};
+use super::Progress;
 use crate::inbox::Inbox;
 use crate::metrics::Metrics;
 
@@ -33,6 +34,7 @@ pub(crate) struct ApiSource {
     server: Arc<str>,
     node_name: Arc<str>,
     timing: Timing,
+    pub(super) progress: Arc<Progress>,
 }
 
 impl ApiSource {
@@ -44,7 +46,13 @@ impl ApiSource {
         let config = connect::configure(kubeconfig, master).await?;
         let server = config.cluster_url.to_string().into();
         let client = connect::renewing(connect::client(&config)?, &config, kubeconfig);
-        Ok(Self { client, server, node_name: node_name.into(), timing: Timing::DEFAULT })
+        Ok(Self {
+            client,
+            server,
+            node_name: node_name.into(),
+            timing: Timing::DEFAULT,
+            progress: Arc::default(),
+        })
     }
 
     pub(super) fn count_requests(&mut self, metrics: &Arc<Metrics>) {

@@ -15,6 +15,7 @@ use super::backoff::{Backoff, SHORT_OUTAGE};
 use super::failure::Failure;
 use super::request::{Answer, Freshness, Query, Resource};
 use crate::inbox::Inbox;
+use crate::source::Progress;
 
 /// A quiet kind gets no bookmarks, so the end of a watch is the only sign of life to count on.
 const WATCH_SECONDS: std::ops::RangeInclusive<u64> = 60..=75;
@@ -59,6 +60,7 @@ pub(super) struct Reflector {
     timing: Timing,
     kind: Kind,
     inbox: Arc<Inbox>,
+    progress: Arc<Progress>,
     outage: Option<Outage>,
     /// How the last list ended.
     listed: Listed,
@@ -81,6 +83,7 @@ impl Reflector {
             timing: source.timing,
             kind,
             inbox: Arc::clone(inbox),
+            progress: Arc::clone(&source.progress),
             outage: None,
             listed: Listed::Never,
         }
@@ -98,7 +101,8 @@ impl Reflector {
 
     pub(super) async fn run(mut self) -> Infallible {
         self.inbox.mark_stale(self.kind, Instant::now());
-        let mut step = Step::List(Freshness::Any);
+        let fresh = self.progress.distrusts_caches();
+        let mut step = Step::List(if fresh { Freshness::Latest } else { Freshness::Any });
         loop {
             step = match step {
                 Step::List(freshness) => match self.list(&freshness).await {
@@ -114,9 +118,10 @@ impl Reflector {
                         Step::List(if rejected { Freshness::Latest } else { freshness })
                     }
                 },
-                Step::Watch { mut from } => match self.watch(&mut from).await {
-                    Ok(()) => Step::Watch { from },
-                    Err(failure) => {
+                Step::Watch { mut from } => match self.watch_until_outrun(&mut from).await {
+                    None => Step::List(Freshness::Latest),
+                    Some(Ok(())) => Step::Watch { from },
+                    Some(Err(failure)) => {
                         self.pause("watch", &failure).await;
                         if failure.needs_relist() || self.is_unavailable(&failure) {
                             Step::List(Freshness::NotOlderThan(from))
@@ -162,6 +167,8 @@ impl Reflector {
             }
         };
         self.inbox.edit(|cluster| cluster.finish(listing));
+        let fresh_at = matches!(freshness, Freshness::Latest).then_some(started);
+        self.progress.listed(Resource::of(self.kind).plural, &version, fresh_at);
         crate::memory::release_after(count);
         debug!(kind = %self.kind, count, version, took = ?started.elapsed(), "listed");
 
@@ -175,6 +182,15 @@ impl Reflector {
             );
         }
         Ok(version)
+    }
+
+    /// `None` if another instance has seen what this watch does not deliver.
+    async fn watch_until_outrun(&mut self, version: &mut String) -> Option<Result<(), Failure>> {
+        let progress = Arc::clone(&self.progress);
+        tokio::select! {
+            () = progress.list_needed(Resource::of(self.kind).plural) => None,
+            result = self.watch(version) => Some(result),
+        }
     }
 
     /// Applies events until the server ends the watch, and keeps `version` at the last one.
@@ -204,10 +220,12 @@ impl Reflector {
                     WatchEvent::Progress { update, resource_version } => (update, resource_version),
                     WatchEvent::Failure(status) => return Err(Failure::Aborted(status)),
                 };
+                let changed = update.is_some();
                 if let Some(update) = update {
                     self.inbox.edit(|cluster| cluster.apply(update));
                 }
                 if let Some(reached) = resource_version {
+                    self.progress.watched(Resource::of(self.kind).plural, &reached, changed);
                     *version = reached;
                 }
             }

@@ -1,0 +1,67 @@
+//! Finds the daemon of this container, and asks it.
+
+use std::fs;
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use nix::sys::socket::{getsockopt, sockopt};
+use sluice_config::{Probe, Question};
+use socket2::{Domain, Socket, Type};
+
+use crate::handover::roster::{self, Door, Group, Id};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// `sluice probe`.
+pub(crate) fn probe(Probe { question, pid }: Probe) -> anyhow::Result<()> {
+    let (path, quality) = match question {
+        Question::Ready => ("/readyz", "ready"),
+        Question::Live => ("/livez", "live"),
+    };
+    let (passes, body) = get(find(pid)?, path).context("the daemon does not answer")?;
+    writeln!(io::stdout(), "{}", body.trim_end())?;
+    ensure!(passes, "the daemon is not {quality}");
+    Ok(())
+}
+
+/// Whether the status is 200, and the body.
+fn get(mut daemon: Socket, path: &str) -> anyhow::Result<(bool, String)> {
+    daemon.set_nonblocking(false)?;
+    daemon.set_read_timeout(Some(PATIENCE))?;
+    // Version 1.0 rules out chunks and keep-alive, so the body is all that follows the head.
+    daemon.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let mut answer = String::new();
+    daemon.read_to_string(&mut answer)?;
+    let (head, body) = answer.split_once("\r\n\r\n").context("it closed the connection")?;
+    Ok((head.split(' ').nth(1) == Some("200"), body.into()))
+}
+
+fn find(wanted: Option<i32>) -> anyhow::Result<Socket> {
+    let daemons = roster::members(Group::Daemons)?.into_iter().filter_map(|id| connect(id).ok());
+    // The kernel gives 0 for a process outside our PID namespace.
+    let mut found = Vec::from_iter(
+        daemons.filter(|&(pid, _)| pid != 0 && wanted.is_none_or(|wanted| wanted == pid)),
+    );
+    // Under `hostPID` all are visible, but each container still has its own mounts.
+    let mounts = |process: &str| fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
+    let is_ours = |(pid, _): &(i32, Socket)| mounts(&pid.to_string()) == mounts("self");
+    if found.iter().any(is_ours) {
+        found.retain(is_ours);
+    }
+    if found.len() > 1 {
+        let pids = Vec::from_iter(found.iter().map(|(pid, _)| pid));
+        bail!("several daemons run here, as processes {pids:?}; choose one with --pid");
+    }
+    let (_, daemon) = found.pop().context(
+        "no daemon is running here; run this in sluice's own container, or on its node with its --pid",
+    )?;
+    Ok(daemon)
+}
+
+fn connect(id: Id) -> io::Result<(i32, Socket)> {
+    // Not blocking, or another instance that is frozen with a full backlog would hold us up.
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    socket.connect(&id.address(Door::Control)?)?;
+    Ok((getsockopt(&socket, sockopt::PeerCredentials)?.pid(), socket))
+}

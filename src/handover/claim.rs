@@ -1,0 +1,78 @@
+//! The successor's side: asking every other instance to stop writing.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::pin::pin;
+use std::time::Duration;
+
+use tokio::time::timeout;
+use tracing::warn;
+
+use super::link::{Link, Message, PROTOCOL, Rank};
+use super::roster::{self, Group, Id};
+use crate::source::{Progress, Versions};
+
+/// How long we may take to come as far in the cluster's history as another instance.
+const CATCH_UP: Duration = Duration::from_secs(30);
+const SLOW_ANSWER: Duration = Duration::from_secs(5);
+
+pub(super) enum Outcome {
+    /// Nobody else writes, and our view is no older than any that was written.
+    Won { links: Vec<Link>, sockets: Vec<OwnedFd> },
+    /// This instance outranks us.
+    Lost(Rank, Link),
+}
+
+pub(super) async fn claim(rank: Rank, progress: &Progress) -> io::Result<Outcome> {
+    let mut links = Vec::new();
+    // Nobody is stopped until all have answered, and we are nearly level with them.
+    for peer in others(Id(rank.id))? {
+        let Some(link) = Link::call(peer)? else { continue };
+        match answer(peer, &link).await? {
+            (Message::Hello { versions, .. }, _) => catch_up(progress, &versions).await?,
+            (other, _) => return Err(unexpected(&other)),
+        }
+        links.push((peer, link));
+    }
+    let (mut granted, mut sockets) = (Vec::new(), Vec::new());
+    for (peer, link) in links {
+        link.send(&Message::Claim { protocol: PROTOCOL, rank }).await?;
+        loop {
+            match answer(peer, &link).await? {
+                (Message::Sockets, more) => sockets.extend(more),
+                (Message::Granted { versions }, _) => break catch_up(progress, &versions).await?,
+                (Message::Denied { rank }, _) => return Ok(Outcome::Lost(rank, link)),
+                (other, _) => return Err(unexpected(&other)),
+            }
+        }
+        granted.push(link);
+    }
+    Ok(Outcome::Won { links: granted, sockets })
+}
+
+pub(super) fn others(own: Id) -> io::Result<Vec<Id>> {
+    Ok(roster::members(Group::Daemons)?.into_iter().filter(|&it| it != own).collect())
+}
+
+/// Has no time limit: one that is frozen may be in the middle of a sync, and go on at any moment.
+async fn answer(peer: Id, link: &Link) -> io::Result<(Message, Vec<OwnedFd>)> {
+    let mut answer = pin!(link.receive());
+    if let Ok(answer) = timeout(SLOW_ANSWER, &mut answer).await {
+        return answer;
+    }
+    warn!(
+        "instance {peer} does not answer, and this one writes nothing until it does or ends; if \
+         it is frozen, kill it (`ss -xlp src @sluice/{peer}/handover` names the process)"
+    );
+    answer.await
+}
+
+async fn catch_up(progress: &Progress, versions: &Versions) -> io::Result<()> {
+    timeout(CATCH_UP, progress.catch_up(versions)).await.map_err(|_| {
+        io::Error::other("another instance has a later view of the cluster than this one can get")
+    })
+}
+
+fn unexpected(message: &Message) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, format!("another instance sent {message:?} out of turn"))
+}

@@ -1,0 +1,59 @@
+//! From the first signal to the exit code.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::info;
+
+use crate::http::Sockets;
+
+pub(crate) struct Shutdown {
+    signals: [Signal; 2],
+    /// Cancelled by the first signal.
+    pub(crate) begun: CancellationToken,
+    delay: Duration,
+    timeout: Duration,
+}
+
+impl Shutdown {
+    /// Call it early: PID 1 gets no signal for which it has no handler.
+    pub(crate) fn new(delay: Duration, timeout: Duration) -> io::Result<Self> {
+        let signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+        Ok(Self { signals, begun: CancellationToken::new(), delay, timeout })
+    }
+
+    /// Returns when the process is to exit; with an error if that cuts a connection. The rest of
+    /// the daemon must run until then.
+    pub(crate) async fn run(mut self, sockets: &Sockets) -> anyhow::Result<()> {
+        let (delay, limit) = (self.delay, self.timeout);
+        self.signal().await;
+        self.begun.cancel();
+        sockets.end_keep_alives();
+        info!(?delay, "stopping; the rules stay");
+        let finish = async {
+            sleep(delay).await;
+            sockets.close().await;
+            info!(connections = sockets.connections(), "the ports are closed");
+            timeout(limit, sockets.drained()).await.ok().with_context(|| {
+                let open = sockets.connections();
+                format!("--shutdown-timeout of {limit:?} has passed; connections cut: {open}")
+            })
+        };
+        tokio::select! {
+            result = finish => result,
+            () = self.signal() => bail!("stopped at once by a second signal"),
+        }
+    }
+
+    async fn signal(&mut self) {
+        let [terminate, interrupt] = &mut self.signals;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Several instances on one node, as in a surge upgrade.
+
+use std::io::Read;
+use std::net::TcpListener;
+use std::{fs, mem};
+
+use sluice_lab::Family::V4;
+use sluice_lab::{
+    DEADLINE, Protocol, Proxy, ProxyCommand, Service, Signal, Source, StubApi, wait_for,
+    wait_for_eq,
+};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::support::{Site, Vigil, probe};
+
+const STOPPED: &str = "has stopped writing";
+const IN_FORCE: &str = "the rules are in force";
+
+struct Upgrade {
+    site: Site,
+    web: Service,
+}
+
+impl Upgrade {
+    fn new() -> Self {
+        let (site, web) = (Site::new(), Service::new("web", 1).external_local());
+        site.manifests.apply_service(&web, &[site.pods[0].ready()]);
+        Self { site, web }
+    }
+
+    fn sluice(&self, source: &impl Source) -> ProxyCommand {
+        let flags = ["--nodeport-addresses=primary,localhost", "--v=3"];
+        self.site.node().sluice(source).args(flags)
+    }
+
+    fn start(&self) -> Proxy {
+        self.ready(self.sluice(&self.site.manifests).spawn())
+    }
+
+    #[track_caller]
+    fn ready(&self, daemon: Proxy) -> Proxy {
+        let ask = || probe(self.site.node(), &daemon, "ready");
+        wait_for("readiness", ask, |it| it.status.success());
+        daemon
+    }
+
+    fn vigil(&self) -> Vigil {
+        Vigil::start(&self.site.lab, &self.web)
+    }
+
+    /// Makes a change, and asserts that `writer` writes it and none of the `others` does.
+    #[track_caller]
+    fn assert_writer(&self, writer: &Proxy, others: &[&Proxy]) {
+        let syncs = |it: &Proxy| it.log().matches("operations=").count();
+        let all = || Vec::from_iter(others.iter().map(|it| syncs(it)));
+        let (before, others_before) = (syncs(writer), all());
+        self.site.lab.settle(&self.site.manifests, [self.site.node()]);
+        wait_for("a sync", || syncs(writer), |&it| it > before);
+        assert_eq!(all(), others_before);
+    }
+
+    fn pod(&self) -> Option<String> {
+        self.site.node().probe(Protocol::Tcp, self.web.cluster_ip(V4)).pod().map(Into::into)
+    }
+}
+
+#[track_caller]
+fn wait_for_count(daemon: &Proxy, text: &str, count: usize) {
+    wait_for_eq(text, || daemon.log().matches(text).count(), count);
+}
+
+#[track_caller]
+fn stop(daemon: Proxy) {
+    daemon.signal(Signal::SIGTERM);
+    assert!(daemon.wait().success());
+}
+
+#[test]
+fn upgrades_and_a_rollback_fail_no_connection_and_no_probe() {
+    let it = Upgrade::new();
+    // More sockets than one message carries.
+    for number in 2..70 {
+        let service = Service::new(&format!("more-{number}"), number).external_local();
+        it.site.manifests.apply_service(&service, &[it.site.pods[0].ready()]);
+    }
+    let mut current = it.start();
+    let vigil = it.vigil();
+    for _ in 0..2 {
+        let old = mem::replace(&mut current, it.start());
+        old.wait_for_log(STOPPED);
+        it.assert_writer(&current, &[&old]);
+        stop(old);
+        vigil.wait_for_more();
+        assert!(!current.log().contains("cannot listen"));
+    }
+    let withdrawn = it.start();
+    stop(withdrawn);
+    wait_for_count(&current, IN_FORCE, 2);
+    it.assert_writer(&current, &[]);
+    vigil.assert_nothing_failed();
+    assert_eq!(it.site.node().nft("list tables"), "table ip sluice\ntable ip6 sluice\n");
+}
+
+#[test]
+fn of_three_the_newest_that_lives_writes() {
+    let it = Upgrade::new();
+    let (first, second, third) = (it.start(), it.start(), it.start());
+    it.assert_writer(&third, &[&first, &second]);
+
+    // A process that is killed takes the requests in its hands with it, so no probe runs yet.
+    third.kill();
+    wait_for_count(&second, IN_FORCE, 2);
+    let vigil = it.vigil();
+    it.assert_writer(&second, &[&first]);
+    vigil.assert_nothing_failed();
+
+    // Frozen, the first can only learn from the kernel what the second has written.
+    first.signal(Signal::SIGSTOP);
+    it.site.manifests.set_endpoints(&it.web, &[it.site.pods[1].ready()]);
+    wait_for_eq("the pod", || it.pod(), Some("two".to_owned()));
+    it.site.manifests.set_endpoints(&it.web, &[it.site.pods[0].ready()]);
+    second.kill();
+    let queued = it.site.node().connect(Protocol::Tcp, (V4.loopback(), it.web.node_port()).into());
+    first.signal(Signal::SIGCONT);
+    assert!(queued.unwrap().exchange().pod().is_some());
+    wait_for_count(&first, IN_FORCE, 2);
+    it.assert_writer(&first, &[]);
+    assert_eq!(it.pod().as_deref(), Some("one"));
+}
+
+#[test]
+fn a_frozen_predecessor_is_waited_for_until_it_is_killed() {
+    let it = Upgrade::new();
+    let old = it.start();
+    old.signal(Signal::SIGSTOP);
+    it.site.manifests.set_endpoints(&it.web, &[it.site.pods[1].ready()]);
+    let new = it.sluice(&it.site.manifests).spawn();
+    new.wait_for_log("does not answer");
+    assert_eq!(it.pod().as_deref(), Some("one"));
+    assert!(probe(it.site.node(), &new, "ready").stdout.contains("[-]first-sync"));
+    probe(it.site.node(), &new, "live").success();
+
+    old.kill();
+    let _new = it.ready(new);
+    assert_eq!(it.pod().as_deref(), Some("two"));
+    it.vigil().assert_nothing_failed();
+}
+
+#[test]
+fn a_successor_that_cannot_list_leaves_everything_alone() {
+    let it = Upgrade::new();
+    let (old, node) = (it.start(), it.site.node());
+    let vigil = it.vigil();
+    let silent = node.netns().run(|| TcpListener::bind((V4.loopback(), 0))).unwrap();
+    let master = format!("--master=http://{}", silent.local_addr().unwrap());
+    let new = node.sluice_without_source().args([&master, "--bind-address-hard-fail"]).spawn();
+    wait_for("an answer", || probe(node, &new, "live"), |it| it.status.success());
+
+    let answer = probe(node, &new, "ready");
+    assert!(!answer.status.success() && answer.stdout.contains("[-]lists"), "{answer:?}");
+    probe(node, &old, "ready").success();
+    it.assert_writer(&old, &[&new]);
+    stop(new);
+    vigil.assert_nothing_failed();
+}
+
+#[test]
+fn a_successor_whose_server_lags_lists_again_before_it_writes() {
+    let it = Upgrade::new();
+    let [current, lagging] = [(); 2].map(|()| StubApi::start(&it.site.lab));
+    for api in [&current, &lagging] {
+        api.apply(&[it.site.node().object()]);
+        api.apply_service(&it.web, &[it.site.pods[0].ready()]);
+    }
+    let _old = it.ready(it.sluice(&current).spawn());
+    current.set_endpoints(&it.web, &[it.site.pods[1].ready()]);
+    wait_for_eq("the pod", || it.pod(), Some("two".to_owned()));
+
+    let log = it.ready(it.sluice(&lagging).spawn()).log();
+    let before = log.split(IN_FORCE).next().unwrap();
+    // This server never catches up, so it is asked again before the claim and after the grant.
+    assert_eq!(before.matches("listed kind=EndpointSlice").count(), 3, "{log}");
+    assert_eq!(before.matches("listed kind=Node").count(), 1, "{log}");
+}
+
+#[test]
+fn a_name_without_an_entry_in_the_roster_counts_for_nothing() {
+    let it = Upgrade::new();
+    let netns = it.site.node().netns();
+    let named = |name: &str| {
+        let socket = netns.run(|| Socket::new(Domain::UNIX, Type::SEQPACKET, None)).unwrap();
+        socket.bind(&SockAddr::unix(format!("\0sluice/{name}")).unwrap()).unwrap();
+        socket
+    };
+    let squatter = named("7fffffff/handover");
+    squatter.listen(1).unwrap();
+    let daemon = it.start();
+
+    let sockets = fs::read_to_string(format!("/proc/{}/net/unix", daemon.id())).unwrap();
+    let is_door = |it: &&str| it.ends_with("/handover") && !it.contains("7fffffff");
+    let door = sockets.split_whitespace().find(is_door).unwrap().replace('@', "\0");
+    let mut caller = named("7fffffff/caller");
+    caller.connect(&SockAddr::unix(door).unwrap()).unwrap();
+    caller.set_read_timeout(Some(DEADLINE)).unwrap();
+    assert_eq!(caller.read(&mut [0; 1024]).unwrap(), 0, "the daemon has greeted a stranger");
+    daemon.wait_for_log("refused a hand-over");
+    it.assert_writer(&daemon, &[]);
+}
