@@ -4,13 +4,16 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, bail};
+use futures_util::future::OptionFuture;
 use sluice_config::Settings;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tracing::info;
 
+use crate::committed::Committed;
 use crate::configuration::{self, Configuration};
 use crate::conntrack::Conntrack;
+use crate::drain::{self, Drain, Peers};
 use crate::events::Events;
 use crate::handover::{Gate, Handover, Instance};
 use crate::health::{Health, NodeProbes, Readiness};
@@ -57,8 +60,11 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let addresses = interfaces::follow().await?;
     let conntrack = Conntrack::start(addresses.clone(), metrics.clone(), gate.clone())?;
     let server = Server::new(sockets.clone());
-    let health_ports =
-        tokio::spawn(health.clone().serve_services(server.clone(), addresses, events.clone()));
+    let health_ports = tokio::spawn(health.clone().serve_services(
+        server.clone(),
+        addresses.clone(),
+        events.clone(),
+    ));
     let mut own_ports = JoinSet::new();
     let (address, hard_fail) = (settings.healthz_address, settings.bind_hard_fail);
     let readiness = Readiness { inbox: inbox.clone(), leaving: shutdown.begun.clone() };
@@ -68,6 +74,27 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let in_force = configuration::follow(configuration, settings.clone(), inbox.clone())?;
     own_ports
         .spawn(metrics::Port::new(metrics.clone(), inbox.clone(), in_force.clone()).serve(server));
+
+    let committed = Committed::new(inbox.clone());
+    let drain =
+        settings.drain_peers.clone().zip(settings.routing.drain_port).map(|(peers, port)| {
+            Drain::new(drain::Parts {
+                node_name: settings.node_name.as_str().into(),
+                port: port.get(),
+                committed: committed.clone(),
+                peers: Peers::start(source.client(), peers, port.get(), &settings.node_name),
+                inbox: inbox.clone(),
+                writing: gate.clone(),
+                addresses,
+                events: events.clone(),
+                metrics: metrics.clone(),
+            })
+        });
+    if let Some(drain) = drain.clone() {
+        // With a pool of its own, so that a flood of the health ports evicts no held hook.
+        own_ports.spawn(drain.serve(Server::new(sockets.clone()), kernel.families().to_vec()));
+    }
+    let hooks = async { _ = OptionFuture::from(drain.as_ref().map(Drain::idle)).await };
 
     let relay = Relay::new();
     tokio::spawn(relay.clone().serve(Server::new(sockets.clone())));
@@ -82,7 +109,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     };
     let handover = tokio::spawn(handover.run());
 
-    let followers = Followers { health, relay, conntrack };
+    let followers = Followers { health, relay, conntrack, committed };
     let syncer = Syncer::new(in_force, kernel, gate, inbox.clone(), followers, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {
@@ -97,6 +124,6 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         _ = health_ports => bail!("the health servers have crashed"),
         Some(ended) = own_ports.join_next() => match ended.context("a server has crashed")?? {},
         _ = handover => bail!("the hand-over has crashed"),
-        result = shutdown.run(&sockets) => result,
+        result = shutdown.run(&sockets, hooks) => result,
     }
 }

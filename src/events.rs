@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use sluice_model::{Key, Kind, Name, Problem};
+use sluice_model::{Key, Kind, Name, Pod, Problem};
 use tokio::sync::mpsc;
 use tracing::warn;
 
@@ -74,6 +74,16 @@ impl Events {
         let uid = self.inbox.edit(|cluster| cluster.service(service)?.uid.clone());
         let object = Key { kind: Kind::Service, name: service.clone() };
         self.queue(Notice::new(Topic::HealthPort, object, uid, message));
+    }
+
+    /// A preStop hook has run out of time. If its pod is not known, the Event goes to the Node.
+    pub(crate) fn drain_timed_out(&self, pod: Option<&Pod>, node_name: &str, message: &str) {
+        warn!("{message}");
+        let node = Key { kind: Kind::Node, name: Name::new("", node_name) };
+        self.queue(match pod {
+            Some(pod) => Notice::about_pod(Topic::DrainTimeout, pod, message),
+            None => Notice::new(Topic::DrainTimeout, node, Some(node_name.into()), message),
+        });
     }
 
     fn queue(&self, notice: Notice) {

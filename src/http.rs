@@ -3,6 +3,7 @@
 //! Anyone who can reach the node can reach these ports, and a load balancer takes the node out of
 //! service if they do not answer. So a new connection is always let in, and an old one pays for it.
 
+mod client;
 mod connection;
 mod fixed;
 mod listener;
@@ -16,6 +17,7 @@ use ::http::{HeaderValue, StatusCode};
 use bytes::Bytes;
 use http_body_util::Full;
 
+pub(crate) use client::get;
 pub(crate) use fixed::FixedPort;
 pub(crate) use listener::{ListenError, Listener, Server, wildcard};
 pub(crate) use sockets::Sockets;
@@ -29,6 +31,8 @@ pub(crate) type Response = ::http::Response<Full<Bytes>>;
 pub(crate) struct Ends {
     pub(crate) peer: SocketAddr,
     pub(crate) local: SocketAddr,
+    /// What the peer connected to, which differs from `local` if a rule has redirected it.
+    pub(crate) original: SocketAddr,
 }
 
 /// Answers the requests of a port.

@@ -1,10 +1,12 @@
 //! sluice: a replacement for kube-proxy.
 
 mod chores;
+mod committed;
 mod configuration;
 mod conntrack;
 mod control;
 mod daemon;
+mod drain;
 mod dry_run;
 mod events;
 mod firewall;

@@ -54,6 +54,8 @@ pub(crate) struct Metrics {
     repairs: IntCounter,
     objects_with_problems: IntGaugeVec,
     pub(crate) events: IntCounterVec,
+    drains_held: IntGauge,
+    drain_duration: HistogramVec,
 }
 
 impl Metrics {
@@ -171,6 +173,13 @@ impl Metrics {
                 "Events, by what became of them",
                 &["outcome"],
             ),
+            drains_held: registry.gauge("sluice_drain_held", "preStop hooks that are being held"),
+            drain_duration: registry.histograms(
+                "sluice_drain_duration_seconds",
+                "How long preStop hooks were held",
+                &["outcome"],
+                &[0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 45.0, 60.0, 120.0, 300.0],
+            ),
             families: families.to_vec(),
             started: Timestamp::now(),
             registry,
@@ -191,6 +200,22 @@ impl Metrics {
     pub(crate) fn conntrack_reconciled(&self, family: Family, took: Duration, deleted: u64) {
         self.conntrack_duration.with_label_values(&[label(family)]).observe(took.as_secs_f64());
         self.conntrack_deleted.with_label_values(&[label(family)]).inc_by(deleted);
+    }
+
+    /// Counts a hook as held, until the result is dropped.
+    pub(crate) fn drain_held(&self) -> impl Drop + use<> {
+        struct Held(IntGauge);
+        impl Drop for Held {
+            fn drop(&mut self) {
+                self.0.dec();
+            }
+        }
+        self.drains_held.inc();
+        Held(self.drains_held.clone())
+    }
+
+    pub(crate) fn drain_released(&self, outcome: &'static str, held: Duration) {
+        self.drain_duration.with_label_values(&[outcome]).observe(held.as_secs_f64());
     }
 
     pub(crate) fn healthz_answered(&self, status: StatusCode) {

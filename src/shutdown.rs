@@ -27,8 +27,12 @@ impl Shutdown {
     }
 
     /// Returns when the process is to exit; with an error if that cuts a connection. The rest of
-    /// the daemon must run until then.
-    pub(crate) async fn run(mut self, sockets: &Sockets) -> anyhow::Result<()> {
+    /// the daemon must run until then. The ports stay open until `held` has ended.
+    pub(crate) async fn run(
+        mut self,
+        sockets: &Sockets,
+        held: impl Future<Output = ()>,
+    ) -> anyhow::Result<()> {
         let (delay, limit) = (self.delay, self.timeout);
         self.signal().await;
         self.begun.cancel();
@@ -36,6 +40,7 @@ impl Shutdown {
         info!(?delay, "stopping; the rules stay");
         let finish = async {
             sleep(delay).await;
+            held.await;
             sockets.close().await;
             info!(connections = sockets.connections(), "the ports are closed");
             timeout(limit, sockets.drained()).await.ok().with_context(|| {

@@ -9,13 +9,14 @@ use std::thread;
 use std::time::Instant;
 
 use sluice_config::Settings;
-use sluice_model::{Changes, Key, Kind, Planner, Problem, Reason, Revision};
+use sluice_model::{Changes, Key, Kind, Planner, Problem, Reason, Revision, SliceVersions};
 use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
 
 use self::backlog::Backlog;
 use self::pace::{Next, Pace};
 use self::vigil::Vigil;
+use crate::committed::Committed;
 use crate::conntrack::Conntrack;
 use crate::events::Events;
 use crate::handover::{Gate, Permit};
@@ -41,6 +42,7 @@ pub(crate) struct Syncer {
     health: Arc<Health>,
     relay: Arc<Relay>,
     conntrack: Conntrack,
+    committed: Committed,
     meter: SyncMeter,
     events: Arc<Events>,
 }
@@ -50,6 +52,7 @@ pub(crate) struct Followers {
     pub(crate) health: Arc<Health>,
     pub(crate) relay: Arc<Relay>,
     pub(crate) conntrack: Conntrack,
+    pub(crate) committed: Committed,
 }
 
 impl Syncer {
@@ -58,7 +61,7 @@ impl Syncer {
         kernel: Kernel,
         gate: Gate,
         inbox: Arc<Inbox>,
-        Followers { health, relay, conntrack }: Followers,
+        Followers { health, relay, conntrack, committed }: Followers,
         metrics: Arc<Metrics>,
         events: Arc<Events>,
     ) -> Self {
@@ -77,6 +80,7 @@ impl Syncer {
             health,
             relay,
             conntrack,
+            committed,
             meter: SyncMeter::new(metrics),
             events,
         }
@@ -151,7 +155,7 @@ impl Syncer {
         let started = Instant::now();
         let changes = self.inbox.take();
         self.meter.taken(&changes);
-        let Changes { services, node, service_cidrs, mut problems, .. } = changes;
+        let Changes { services, node, service_cidrs, mut problems, slice_versions, .. } = changes;
         self.health.set_node(node.as_ref());
         // After the inbox, so that a reload that is missed here leaves its request for a sync.
         let settings = self.settings.borrow().clone();
@@ -170,7 +174,7 @@ impl Syncer {
         }
         if permit.is_none() {
             let planned = self.backlog.committed(Instant::now());
-            self.publish(&planned);
+            self.publish(&planned, slice_versions);
             return true;
         }
         match self.write() {
@@ -179,7 +183,7 @@ impl Syncer {
                 if let Some(suspicion) = suspicion.filter(|_| self.has_synced) {
                     self.report_repair(&suspicion, written, &committed);
                 }
-                self.publish(&committed);
+                self.publish(&committed, slice_versions);
                 self.log(&committed, written, started);
                 self.has_synced = true;
                 let services = committed.len();
@@ -252,7 +256,7 @@ impl Syncer {
     }
 
     /// Whatever speaks for the node learns of a change here, once it is in the kernel.
-    fn publish(&mut self, committed: &[Revision]) {
+    fn publish(&mut self, committed: &[Revision], versions: SliceVersions) {
         self.relay.commit(committed);
         if self.has_synced {
             self.conntrack.commit(&self.planner, committed);
@@ -260,6 +264,7 @@ impl Syncer {
         let checks = (committed.iter())
             .map(|it| (it.name.clone(), it.new.as_ref().and_then(|plan| plan.health_check())));
         self.health.commit(self.planner.host(), checks);
+        self.committed.commit(self.planner.host(), committed, versions);
         self.meter.commit(committed);
         self.meter.refused(self.backlog.refused());
         self.health.synced();

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
-use sluice_model::{Key, Kind, Reason};
+use sluice_model::{Key, Kind, Name, Pod, Reason};
 
 // The API server's limits, in bytes.
 const MAX_NOTE: usize = 1024;
@@ -18,12 +18,15 @@ const MAX_INSTANCE: usize = 128;
 pub(super) enum Topic {
     Starting,
     HealthPort,
+    DrainTimeout,
     Problem(Reason),
 }
 
 pub(super) struct Notice {
     topic: Topic,
-    object: Key,
+    /// `None` for a Pod, which is not among the kinds that are watched.
+    kind: Option<Kind>,
+    name: Name,
     uid: Option<Box<str>>,
     note: String,
     time: Timestamp,
@@ -32,33 +35,43 @@ pub(super) struct Notice {
 
 impl Notice {
     pub(super) fn new(topic: Topic, object: Key, uid: Option<Box<str>>, note: &str) -> Self {
-        let note = cut(note, MAX_NOTE);
-        Self { topic, object, uid, note, time: Timestamp::now(), noticed: Instant::now() }
+        let (note, kind, name) = (cut(note, MAX_NOTE), Some(object.kind), object.name);
+        Self { topic, kind, name, uid, note, time: Timestamp::now(), noticed: Instant::now() }
+    }
+
+    pub(super) fn about_pod(topic: Topic, pod: &Pod, note: &str) -> Self {
+        let object = Key { kind: Kind::Service, name: pod.name.clone() };
+        Self { kind: None, ..Self::new(topic, object, pod.uid.clone(), note) }
+    }
+
+    fn kind(&self) -> String {
+        self.kind.map_or("Pod".into(), |kind| kind.to_string())
     }
 
     /// Whether other nodes have the same to say. They do of rules that a kernel refuses, as most
     /// nodes of a cluster run the same kernel.
     pub(super) fn is_common(&self) -> bool {
-        matches!(self.topic, Topic::Problem(_)) && self.object.kind != Kind::Node
+        matches!(self.topic, Topic::Problem(_)) && self.kind != Some(Kind::Node)
     }
 
     /// Stands for the object and the reason.
     pub(super) fn subject(&self) -> u64 {
         let uid = self.uid.as_deref().unwrap_or_default();
-        hash([&self.object.to_string(), uid, &self.reason()])
+        hash([&format!("{} {}", self.kind(), self.name), uid, &self.reason()])
     }
 
     pub(super) fn event(&self, node_name: &str) -> Event {
-        let Key { kind, name } = &self.object;
+        let name = &self.name;
         let namespace = Some(name.namespace()).filter(|it| !it.is_empty());
-        let api_version = match kind {
-            Kind::Service | Kind::Node => "v1",
-            Kind::EndpointSlice => "discovery.k8s.io/v1",
-            Kind::ServiceCidr => "networking.k8s.io/v1",
+        let api_version = match self.kind {
+            None | Some(Kind::Service | Kind::Node) => "v1",
+            Some(Kind::EndpointSlice) => "discovery.k8s.io/v1",
+            Some(Kind::ServiceCidr) => "networking.k8s.io/v1",
         };
         let (severity, action) = match self.topic {
             Topic::Starting => ("Normal", "StartKubeProxy"),
             Topic::HealthPort => ("Warning", "Listen"),
+            Topic::DrainTimeout => ("Warning", "Drain"),
             Topic::Problem(_) => ("Warning", "SyncProxyRules"),
         };
         Event {
@@ -69,7 +82,7 @@ impl Notice {
             },
             regarding: Some(ObjectReference {
                 api_version: Some(api_version.into()),
-                kind: Some(kind.to_string()),
+                kind: Some(self.kind()),
                 namespace: namespace.map(String::from),
                 name: Some(name.name().into()),
                 uid: self.uid.as_deref().map(String::from),
@@ -90,6 +103,7 @@ impl Notice {
         match self.topic {
             Topic::Starting => "Starting".into(),
             Topic::HealthPort => "FailedToStartServiceHealthcheck".into(),
+            Topic::DrainTimeout => "DrainTimeout".into(),
             Topic::Problem(reason) => reason.to_string(),
         }
     }
@@ -121,8 +135,6 @@ fn cut(text: &str, bytes: usize) -> String {
 
 #[cfg(test)]
 mod tests {
-    use sluice_model::Name;
-
     use super::*;
 
     fn event(topic: Topic, uid: &str, note: &str, node: &str) -> Event {

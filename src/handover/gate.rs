@@ -64,6 +64,17 @@ impl Gate {
         granted.then(|| Permit(self.clone()))
     }
 
+    /// Whether the rules in the kernel are the ones that this instance has published.
+    pub(crate) fn is_in_charge(&self) -> bool {
+        let state = self.state.borrow();
+        state.role == Role::Writer && state.first_sync.is_some() && state.has_written
+    }
+
+    /// Whether another instance writes.
+    pub(crate) fn is_following(&self) -> bool {
+        self.role() == Role::Follower
+    }
+
     pub(super) fn role(&self) -> Role {
         self.state.borrow().role
     }

@@ -82,7 +82,8 @@ impl Server {
     /// Serves a connection that has no IP addresses. A shutdown does not wait for it.
     pub(crate) async fn serve_local(&self, stream: UnixStream, handler: impl Handler) {
         let nowhere = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        let (ends, seat) = (Ends { peer: nowhere, local: nowhere }, self.pool.admit().await);
+        let (ends, seat) =
+            (Ends { peer: nowhere, local: nowhere, original: nowhere }, self.pool.admit().await);
         tokio::spawn(serve(stream, ends, handler, seat, CancellationToken::new(), TIMEOUTS));
     }
 
@@ -260,7 +261,11 @@ fn accept_queued(socket: &TcpListener) -> io::Result<(TcpStream, Ends)> {
 fn prepare(stream: TcpStream, peer: SocketAddr) -> io::Result<(TcpStream, Ends)> {
     stream.set_nodelay(true)?;
     let local = stream.local_addr()?;
-    Ok((stream, Ends { peer, local }))
+    let socket = SockRef::from(&stream);
+    let original =
+        if local.is_ipv4() { socket.original_dst_v4() } else { socket.original_dst_v6() };
+    let original = original.ok().and_then(|address| address.as_socket()).unwrap_or(local);
+    Ok((stream, Ends { peer, local, original }))
 }
 
 /// Returns the limit now in force.

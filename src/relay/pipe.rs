@@ -21,7 +21,7 @@ const KEEPALIVE: Duration = Duration::from_secs(15);
 const BUFFER: usize = 16 * 1024;
 
 pub(super) async fn relay(client: TcpStream, ends: Ends, service: &Name, backend: Backend) {
-    let Ends { peer: from, local: to } = ends;
+    let Ends { peer: from, local: to, .. } = ends;
     debug!(%service, %from, %to, %backend, "relay opened");
     match connect_and_copy(&client, backend).await {
         Ok((sent, received)) => {

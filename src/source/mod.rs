@@ -10,6 +10,7 @@ use std::sync::Arc;
 use sluice_config::Settings;
 
 use self::api::ApiSource;
+pub(crate) use self::api::Backoff;
 use self::manifests::ManifestSource;
 pub(crate) use self::progress::{Progress, Versions};
 use crate::inbox::Inbox;

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 const SECOND: u128 = 1_000_000_000;
 
+/// What is wrong with a duration.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Invalid {
+#[allow(missing_docs, reason = "each variant's message explains it")]
+pub enum Invalid {
     #[error("not a duration; write a number and a unit, as in 500ms, 30s or 1m30s")]
     Syntax,
     #[error("a number has no unit; add one of ns, us, ms, s, m and h, as in 30s")]
@@ -18,7 +20,8 @@ pub(crate) enum Invalid {
     TooLong,
 }
 
-pub(crate) fn parse(text: &str) -> Result<Duration, Invalid> {
+/// Reads a duration as Go does.
+pub fn parse(text: &str) -> Result<Duration, Invalid> {
     let mut rest = text.strip_prefix(['+', '-']).unwrap_or(text);
     if rest == "0" {
         return Ok(Duration::ZERO);

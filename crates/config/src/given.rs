@@ -3,11 +3,12 @@
 
 use std::ffi::OsString;
 use std::net::IpAddr;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use sluice_model::{InterfaceName, MarkBit};
+use sluice_model::{InterfaceName, MarkBit, Name};
 
 use crate::values::{self, ClusterCidrs, DetectLocal, ListenAddress, NodePortEntries, OrEmpty};
 use crate::{LogFormat, Mode, duration};
@@ -188,6 +189,15 @@ pub(crate) struct Given {
     #[arg(long, help_heading = "Monitoring", hide_short_help = true)]
     #[arg(switch())]
     pub(crate) bind_address_hard_fail: Option<bool>,
+
+    /// Turn the drain gate on; the headless Service whose endpoints are the sluice of every node
+    #[arg(long, help_heading = "Drain gate")]
+    #[arg(value_name = "NAMESPACE/SERVICE", value_parser = values::service_name)]
+    pub(crate) drain_peers: Option<Name>,
+
+    /// The port of preStop hooks and of peers, the same on every node [default: 10266]
+    #[arg(long, value_name = "PORT", help_heading = "Drain gate")]
+    pub(crate) drain_port: Option<NonZeroU16>,
 
     /// After SIGTERM or SIGINT, how long to go on syncing and answering probes [default: 0s]
     #[arg(long, help_heading = "Shutdown")]

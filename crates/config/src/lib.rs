@@ -13,5 +13,6 @@ mod v1alpha1;
 mod values;
 
 pub use arguments::{Action, Arguments, Format, Probe, Question, Remarks};
+pub use duration::{Invalid as InvalidDuration, parse as parse_duration};
 pub use file::FileError;
 pub use settings::{Conntrack, Error, LogFormat, Mode, Settings};

@@ -1,10 +1,11 @@
 //! The settings in force: complete, and consistent with one another.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sluice_model::{InterfaceName, NodePortAddresses, PodDetection, Routing};
+use sluice_model::{InterfaceName, Name, NodePortAddresses, PodDetection, Routing};
 
 use crate::given::Given;
 use crate::values::{DetectLocal, NodePortEntries, OrEmpty};
@@ -14,6 +15,7 @@ const SYNC_PERIOD: Duration = Duration::from_secs(30);
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 const HEALTHZ_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
+const DRAIN_PORT: NonZeroU16 = NonZeroU16::new(10266).unwrap();
 const OOM_SCORE_ADJ: i16 = -999;
 
 /// Everything that the operator can set.
@@ -47,6 +49,8 @@ pub struct Settings {
     pub shutdown_delay: Duration,
     /// How long open connections get after that.
     pub shutdown_timeout: Duration,
+    /// The headless Service of the drain gate's peers. The gate's port is in `routing`.
+    pub drain_peers: Option<Name>,
     /// This process's `oom_score_adj`.
     pub oom_score_adj: i16,
     /// The kernel's connection tracking.
@@ -209,6 +213,7 @@ impl Settings {
             healthz_address: given.healthz_bind_address.unwrap_or_default().resolve(healthz),
             metrics_address: given.metrics_bind_address.unwrap_or_default().resolve(metrics),
             bind_hard_fail: given.bind_address_hard_fail.unwrap_or(false),
+            drain_peers: given.drain_peers.clone(),
             shutdown_delay: given.shutdown_delay.unwrap_or_default(),
             shutdown_timeout: given.shutdown_timeout.unwrap_or(SHUTDOWN_TIMEOUT),
             oom_score_adj: given.oom_score_adj.unwrap_or(OOM_SCORE_ADJ),
@@ -258,6 +263,7 @@ fn routing(given: &Given, mode: Mode) -> Result<Routing, Error> {
         node_ip: given.bind_address.flatten().filter(|ip| !ip.is_unspecified()),
         masquerade_all: given.masquerade_all.unwrap_or(default.masquerade_all),
         masquerade_bit: given.masquerade_bit.unwrap_or(default.masquerade_bit),
+        drain_port: given.drain_peers.as_ref().map(|_| given.drain_port.unwrap_or(DRAIN_PORT)),
     })
 }
 

@@ -5,7 +5,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::IpNet;
-use sluice_model::{Family, InterfaceName, MarkBit, NodePortAddresses, PerFamily};
+use sluice_model::{Family, InterfaceName, MarkBit, Name, NodePortAddresses, PerFamily};
 
 use crate::{LogFormat, Mode};
 
@@ -96,6 +96,17 @@ pub(crate) fn server(text: &str) -> Result<http::Uri, Invalid> {
     let url = if text.contains("://") { text.to_owned() } else { format!("https://{text}") };
     let is_web = |url: &http::Uri| matches!(url.scheme_str(), Some("http" | "https"));
     url.parse().ok().filter(is_web).ok_or(Invalid::Server)
+}
+
+pub(crate) fn service_name(text: &str) -> Result<Name, &'static str> {
+    let is_label = |part: &str| {
+        let legal = |it: u8| it.is_ascii_lowercase() || it.is_ascii_digit() || it == b'-';
+        (1..=63).contains(&part.len()) && part.bytes().all(legal)
+    };
+    let parts =
+        text.split_once('/').filter(|(namespace, name)| is_label(namespace) && is_label(name));
+    let (namespace, name) = parts.ok_or("give NAMESPACE/SERVICE, as in kube-system/sluice")?;
+    Ok(Name::new(namespace, name))
 }
 
 pub(crate) fn mark_bit(text: &str) -> Result<MarkBit, Invalid> {

@@ -23,6 +23,17 @@ pub struct Update {
     pub problems: Vec<Problem>,
     /// For a slice, when the change to a pod or Service that led to this version was made.
     pub triggered: Option<Timestamp>,
+    /// For a slice, its `resourceVersion`; otherwise, or if that is not a number, 0.
+    pub version: u64,
+}
+
+/// Places in the API server's history of slices, which is the same for every node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SliceVersions {
+    /// Everything up to here is known.
+    pub reached: u64,
+    /// The last change that mattered. Unlike the version of a list, every node's watch gets there.
+    pub changed: u64,
 }
 
 /// What an object has become.
@@ -50,7 +61,7 @@ impl Update {
 
     /// A deletion.
     pub fn absent(key: Key) -> Self {
-        Self { key, content: Content::Absent, problems: Vec::new(), triggered: None }
+        Self { key, content: Content::Absent, problems: Vec::new(), triggered: None, version: 0 }
     }
 }
 
@@ -95,6 +106,8 @@ pub struct Changes {
     pub service_updates: u64,
     /// How many changes to slices were merged into this.
     pub slice_updates: u64,
+    /// How far the slices had come.
+    pub slice_versions: SliceVersions,
 }
 
 /// The store that sources write to and the sync loop reads from.
@@ -108,13 +121,15 @@ pub struct Cluster {
     listed: BTreeSet<Kind>,
     changed_services: HashSet<Name>,
     host_changed: bool,
+    slice_versions: SliceVersions,
     pending: Changes,
 }
 
 impl Cluster {
     /// Takes in news of one object. News that changes nothing that we use leaves no trace.
     pub fn apply(&mut self, update: Update) {
-        let Update { key, content, problems, triggered } = self.bounded(update);
+        let Update { key, content, problems, triggered, version } = self.bounded(update);
+        self.slice_versions.reached = self.slice_versions.reached.max(version);
         if problems.is_empty() {
             self.problems.remove(&key);
         } else {
@@ -124,6 +139,7 @@ impl Cluster {
         if self.holds(&key, &content) {
             return;
         }
+        self.slice_versions.changed = self.slice_versions.changed.max(version);
         let name = key.name;
         match (content, key.kind) {
             (Content::Unreadable, _) => {}
@@ -182,6 +198,17 @@ impl Cluster {
         self.host_changed |= self.listed.insert(kind);
     }
 
+    /// Records the version of a list of slices. It goes back if etcd has been restored.
+    pub fn slices_listed_at(&mut self, version: u64) {
+        let changed = self.slice_versions.changed.min(version);
+        self.slice_versions = SliceVersions { reached: version, changed };
+    }
+
+    /// How far the slices have come.
+    pub fn slice_versions(&self) -> SliceVersions {
+        self.slice_versions
+    }
+
     /// Whether every kind has been listed once. Until then, rules made from it would be wrong.
     pub fn is_complete(&self) -> bool {
         self.listed.len() == Kind::ALL.len()
@@ -211,6 +238,7 @@ impl Cluster {
             services: services.collect(),
             node: self.node.as_ref().map(|(_, node)| node.clone()),
             service_cidrs: self.service_cidrs.values().flatten().copied().collect(),
+            slice_versions: self.slice_versions,
             ..mem::take(&mut self.pending)
         }
     }

@@ -1,6 +1,7 @@
 //! The settings and node facts that apply to every Service.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::num::NonZeroU16;
 
 use ipnet::IpNet;
 
@@ -20,6 +21,8 @@ pub struct Routing {
     pub masquerade_all: bool,
     /// The bit of the packet mark that asks for masquerade.
     pub masquerade_bit: MarkBit,
+    /// The drain gate's port, if the gate is on.
+    pub drain_port: Option<NonZeroU16>,
 }
 
 impl Default for Routing {
@@ -30,6 +33,7 @@ impl Default for Routing {
             node_ip: None,
             masquerade_all: false,
             masquerade_bit: MarkBit(14),
+            drain_port: None,
         }
     }
 }
@@ -138,6 +142,8 @@ pub struct Host {
     pub masquerade_all: bool,
     /// The bit of the packet mark that asks for masquerade.
     pub masquerade_bit: MarkBit,
+    /// The drain gate's port, if the gate is on.
+    pub drain_port: Option<NonZeroU16>,
     /// What differs by family.
     pub stacks: PerFamily<Stack>,
 }
@@ -149,6 +155,8 @@ pub struct Stack {
     pub primary_ip: Option<IpAddr>,
     /// `None` if pods cannot be told from outside clients.
     pub pods: Option<PodMatch>,
+    /// The node's pod ranges, if the drain gate is on. Nothing else needs them apart from `pods`.
+    pub pod_cidrs: Vec<IpNet>,
     /// Where the kernel translates NodePorts.
     pub nodeports: NodePortScope,
     /// The loopback addresses on which NodePorts are wanted. The kernel cannot translate those.
@@ -162,12 +170,14 @@ impl Host {
     pub fn new(routing: &Routing, node: Option<&Node>, service_cidrs: &[IpNet]) -> Self {
         let unknown = Node::default();
         let node = node.unwrap_or(&unknown);
+        let gated = routing.drain_port.is_some();
         let stacks = PerFamily::from_fn(|family| {
             let stand_in = routing.node_ip.filter(|&ip| Family::of(ip) == family);
             let primary_ip = stand_in.or(node.primary_ips[family]);
             Stack {
                 primary_ip,
                 pods: routing.pod_detection.resolve(family, node),
+                pod_cidrs: merge(family, node.pod_cidrs.iter().copied().filter(|_| gated)),
                 nodeports: routing.nodeport_addresses.scope(family, primary_ip),
                 loopback_nodeports: routing.nodeport_addresses.loopback(family),
                 service_cidrs: merge(family, service_cidrs.iter().copied()),
@@ -177,6 +187,7 @@ impl Host {
             zone: node.zone.clone(),
             masquerade_all: routing.masquerade_all,
             masquerade_bit: routing.masquerade_bit,
+            drain_port: routing.drain_port,
             stacks,
         }
     }

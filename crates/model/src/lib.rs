@@ -11,9 +11,10 @@ mod plan;
 mod planner;
 mod problem;
 mod select;
+mod standing;
 mod suspects;
 
-pub use cluster::{Changes, Cluster, Content, Listing, Snapshot, Update};
+pub use cluster::{Changes, Cluster, Content, Listing, SliceVersions, Snapshot, Update};
 pub use decode::{
     ApiStatus, Decoded, ListDecoder, ListEnd, StreamError, WatchDecoder, WatchEvent, decode_object,
 };
@@ -24,10 +25,11 @@ pub use host::{
 pub use name::{Key, Kind, Name};
 pub use net::{Family, PerFamily, Protocol};
 pub use objects::{
-    Conditions, Endpoint, Node, Object, Place, Policy, Service, ServicePort, Slice, SlicePort,
+    Conditions, Endpoint, Node, Object, Place, Pod, Policy, Service, ServicePort, Slice, SlicePort,
 };
 pub use plan::{Destination, Frontend, FrontendKind, HealthCheck, Plan, PortPlan};
 pub use planner::{Planner, Revision};
 pub use problem::{Problem, Reason};
 pub use select::{Backend, Basis, Candidate, Selection};
+pub use standing::{LocalEndpoint, Standing};
 pub use suspects::{Epoch, Flow, Suspects, Sweep};

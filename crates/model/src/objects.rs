@@ -5,6 +5,7 @@
 
 use std::net::IpAddr;
 use std::num::{NonZeroU16, NonZeroU32};
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -90,6 +91,17 @@ pub struct Slice {
     pub endpoints: Box<[Endpoint]>,
     /// The distinct values of `hints.forZones`, which endpoints refer to by index.
     pub zone_hints: Box<[Box<[Box<str>]>]>,
+    /// The `targetRef` of each endpoint on this node that has one.
+    pub local_pods: Box<[(IpAddr, Arc<Pod>)]>,
+}
+
+/// The pod behind an endpoint.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Pod {
+    /// Its name.
+    pub name: Name,
+    /// Its `metadata.uid`.
+    pub uid: Option<Box<str>>,
 }
 
 /// One of a slice's ports.

@@ -123,7 +123,7 @@ impl Chain {
             Self::Services => [dispatch(Door::Address), to_node_ports(stack, family)].concat(),
             // What arrives for an address that the node holds is for some local program.
             Self::Prerouting => entrance(stack, &[OnNode(End::Destination, IsNot)]),
-            Self::Output => entrance(stack, &[]),
+            Self::Output => [to_drain_gate(host, stack), entrance(stack, &[])].concat(),
             Self::Input => vec![vec![Translated, Jump(Self::Affinity)]],
             Self::Postrouting => postrouting(host, stack),
         }
@@ -152,6 +152,14 @@ fn to_node_ports(stack: &Stack, family: Family) -> Vec<Rule> {
         NodePortScope::All => vec![rule(None)],
         NodePortScope::Within(ranges) => ranges.iter().copied().map(Some).map(rule).collect(),
     }
+}
+
+/// The kubelet sends a pod's preStop hook to the pod's address.
+fn to_drain_gate(host: &Host, stack: &Stack) -> Vec<Rule> {
+    let Some(port) = host.drain_port else { return Vec::new() };
+    let ranges = stack.pod_cidrs.iter().map(|&range| Within(End::Destination, Is, range));
+    let pods = [In(Is, Set::LocalEndpoints)].into_iter().chain(ranges);
+    pods.map(|is_pod| vec![TcpPort(port.get()), is_pod, Redirect]).collect()
 }
 
 /// Routes Services, and then stops what is for a ClusterIP but has found no frontend.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use sluice_model::{
-    Backend, Family, Frontend, FrontendKind, Name, Place, Plan, Policy, PortPlan, Protocol,
-    ServicePort,
+    Backend, Candidate, Family, Frontend, FrontendKind, Name, Place, Plan, Policy, PortPlan,
+    Protocol, ServicePort,
 };
 use sluice_netfilter::nft::Verdict;
 
@@ -167,6 +167,7 @@ pub(crate) enum Listed {
     ClusterIp(IpAddr),
     Delegated(IpAddr),
     Hairpin(IpAddr),
+    Local(IpAddr),
 }
 
 impl Listed {
@@ -176,7 +177,10 @@ impl Listed {
         let own = if plan.service.delegated { Self::Delegated } else { Self::ClusterIp };
         let mut all: Vec<_> = (ports.iter().flat_map(|port| &port.candidates))
             .filter(|candidate| candidate.node != Place::Elsewhere)
-            .map(|candidate| Self::Hairpin(candidate.backend.address))
+            .flat_map(|&Candidate { backend: Backend { address, .. }, node, .. }| {
+                let is_gated = node == Place::Here && plan.host().drain_port.is_some();
+                [Self::Hairpin(address)].into_iter().chain(is_gated.then_some(Self::Local(address)))
+            })
             .chain(plan.service.cluster_ips[family].map(own))
             .collect();
         all.sort_unstable();
@@ -189,6 +193,7 @@ impl Listed {
             Self::ClusterIp(address) => (Set::ClusterIps, address),
             Self::Delegated(address) => (Set::DelegatedIps, address),
             Self::Hairpin(address) => (Set::Hairpins, address),
+            Self::Local(address) => (Set::LocalEndpoints, address),
         }
     }
 }

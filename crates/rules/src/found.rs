@@ -152,6 +152,7 @@ impl Found {
             }
             (Set::ClusterIps, _) => self.list(Listed::ClusterIp(key.address()?)),
             (Set::DelegatedIps, _) => self.list(Listed::Delegated(key.address()?)),
+            (Set::LocalEndpoints, _) => self.list(Listed::Local(key.address()?)),
             (Set::Hairpins, _) => {
                 self.list(Listed::Hairpin(key.address().filter(|&it| key.address() == Some(it))?));
             }

@@ -51,6 +51,8 @@ pub(crate) enum Set {
     DelegatedIps,
     /// Each endpoint that may be on this node, as source and destination.
     Hairpins,
+    /// Each endpoint that is on this node, if the drain gate is on.
+    LocalEndpoints,
     /// Client to pin, for one Service port. The packet path fills it.
     Clients(Arc<PortId>),
 }
@@ -93,6 +95,7 @@ impl Set {
             Self::ClusterIps,
             Self::DelegatedIps,
             Self::Hairpins,
+            Self::LocalEndpoints,
         ];
         for door in Door::BOTH {
             sets.extend([Self::Frontends(door), Self::Affinity(door)]);
@@ -125,6 +128,7 @@ impl Set {
             Self::ClusterIps => "cluster-ips",
             Self::DelegatedIps => "delegated-ips",
             Self::Hairpins => "hairpins",
+            Self::LocalEndpoints => "local-endpoints",
             Self::Clients(port) => return format!("{CLIENTS}{}", port.identifier()).into(),
         })
     }
@@ -139,7 +143,9 @@ impl Set {
             Self::AllowedSources => {
                 vec![Field::Destination, Field::ConnectionProtocol, Field::Port, Field::Source]
             }
-            Self::ClusterIps | Self::DelegatedIps => vec![Field::Destination],
+            Self::ClusterIps | Self::DelegatedIps | Self::LocalEndpoints => {
+                vec![Field::Destination]
+            }
             Self::Hairpins => vec![Field::Source, Field::Destination],
             Self::Clients(_) => vec![Field::Source],
         }

@@ -55,6 +55,8 @@ pub(crate) enum Statement {
     InterfacePrefix(Compare, InterfaceName),
     /// Tests the protocol.
     Protocol(Protocol),
+    /// Tests for TCP, and for this destination port.
+    TcpPort(u16),
     /// Tests whether the destination has been translated.
     Translated,
     /// Tests whether the packet's key is in a set.
@@ -81,6 +83,7 @@ pub(crate) enum Statement {
     /// Forgets the client's pin.
     DeletePin(Arc<PortId>),
     Masquerade,
+    Redirect,
     Reject,
     Drop,
     Jump(Chain),

@@ -47,7 +47,14 @@ impl Port {
         let [peer, local] = ["192.0.2.1:1", "192.0.2.2:2"].map(|end| end.parse().unwrap());
         let seat = timeout(DEADLINE, self.pool.admit()).await.expect("a seat");
         let (echo, closing) = (Echo(self.slow.clone()), self.closing.clone());
-        tokio::spawn(serve(server, Ends { peer, local }, echo, seat, closing, self.timeouts));
+        tokio::spawn(serve(
+            server,
+            Ends { peer, local, original: local },
+            echo,
+            seat,
+            closing,
+            self.timeouts,
+        ));
         client
     }
 }

@@ -12,20 +12,20 @@ const SHORTCUTS: u8 = 2;
 
 /// The delays of one outage. They double up to a cap, and are jittered so that the nodes of a
 /// cluster do not all come back together.
-pub(super) struct Backoff {
+pub(crate) struct Backoff {
     ceiling: Duration,
     shortcuts: u8,
     random: fastrand::Rng,
 }
 
 impl Backoff {
-    pub(super) fn new(random: fastrand::Rng) -> Self {
+    pub(crate) fn new(random: fastrand::Rng) -> Self {
         Self { ceiling: FIRST_DELAY, shortcuts: SHORTCUTS, random }
     }
 
     /// The wait after a failure, `outage` after the first. The server's `retry_after` is honoured
     /// up to half the cap, which leaves room for the jitter.
-    pub(super) fn delay(&mut self, outage: Duration, retry_after: Option<Duration>) -> Duration {
+    pub(crate) fn delay(&mut self, outage: Duration, retry_after: Option<Duration>) -> Duration {
         let cap = if outage < SHORT_OUTAGE { SHORT_OUTAGE_CAP } else { LONG_OUTAGE_CAP };
         let asked = retry_after.unwrap_or_default().saturating_mul(2);
         let ceiling = self.ceiling.max(asked).min(cap);

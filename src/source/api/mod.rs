@@ -21,6 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::warn;
 
+pub(crate) use self::backoff::Backoff;
 use self::reflector::{Reflector, Timing};
 use super::Progress;
 use crate::inbox::Inbox;

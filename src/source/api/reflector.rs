@@ -166,7 +166,12 @@ impl Reflector {
                 None => break end.resource_version,
             }
         };
-        self.inbox.edit(|cluster| cluster.finish(listing));
+        self.inbox.edit(|cluster| {
+            cluster.finish(listing);
+            if self.kind == Kind::EndpointSlice {
+                cluster.slices_listed_at(version.parse().unwrap_or(0));
+            }
+        });
         let fresh_at = matches!(freshness, Freshness::Latest).then_some(started);
         self.progress.listed(Resource::of(self.kind).plural, &version, fresh_at);
         crate::memory::release_after(count);

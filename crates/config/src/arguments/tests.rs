@@ -43,6 +43,7 @@ fn defaults() {
         mode: Mode::Nftables,
         metrics_address: "127.0.0.1:10249".parse().ok(),
         bind_hard_fail: false,
+        drain_peers: None,
         shutdown_delay: Duration::ZERO,
         shutdown_timeout: Duration::from_secs(30),
         oom_score_adj: -999,

@@ -11,7 +11,14 @@ fn service(called: &str) -> Update {
 
 fn slice(called: &str, service: &str) -> Update {
     let (ports, endpoints, zone_hints) = Default::default();
-    let slice = Slice { service: name(service), family: Family::V4, ports, endpoints, zone_hints };
+    let slice = Slice {
+        service: name(service),
+        family: Family::V4,
+        ports,
+        endpoints,
+        zone_hints,
+        local_pods: Box::default(),
+    };
     let triggered = Some(Timestamp::UNIX_EPOCH);
     Update { triggered, ..Update::present(name(called), Object::Slice(slice)) }
 }
@@ -30,7 +37,13 @@ fn service_cidr() -> Update {
 fn unreadable(Update { key, .. }: Update) -> Update {
     let reason = Reason::InvalidObject;
     let problem = Problem { object: key.clone(), uid: None, reason, message: "bad".into() };
-    Update { key, content: Content::Unreadable, problems: vec![problem], triggered: None }
+    Update {
+        key,
+        content: Content::Unreadable,
+        problems: vec![problem],
+        triggered: None,
+        version: 0,
+    }
 }
 
 fn list(cluster: &mut Cluster, kind: Kind, items: &[Update]) {

@@ -90,7 +90,7 @@ impl<'a> Check<'a> {
                 Content::Unreadable
             }
         };
-        Update { key: self.key, content, problems: self.problems, triggered: None }
+        Update { key: self.key, content, problems: self.problems, triggered: None, version: 0 }
     }
 }
 

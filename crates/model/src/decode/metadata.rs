@@ -82,6 +82,10 @@ impl Metadata<'_> {
         text(&self.namespace).unwrap_or("default")
     }
 
+    pub(super) fn version(&self) -> Option<u64> {
+        text(&self.resource_version)?.parse().ok()
+    }
+
     /// It only feeds a metric, so a bad value is not worth a report.
     pub(super) fn triggered(&self) -> Option<Timestamp> {
         text(&self.annotations.as_ref()?.trigger_time)?.parse().ok()

@@ -69,7 +69,8 @@ trait Raw<'a>: Deserialize<'a> {
         let mut check = Check::new(Self::KIND, metadata, node_name);
         let outcome = self.validate(metadata, &mut check);
         let triggered = metadata.triggered().filter(|_| Self::KIND == Kind::EndpointSlice);
-        Update { triggered, ..check.conclude(outcome) }
+        let version = metadata.version().filter(|_| Self::KIND == Kind::EndpointSlice);
+        Update { triggered, version: version.unwrap_or(0), ..check.conclude(outcome) }
     }
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 use super::check::{self, Check, Fault};
 use super::metadata::{Metadata, Text, items, text};
 use super::{Raw, address};
-use crate::{Conditions, Endpoint, Family, Kind, Name, Object, Place, Slice, SlicePort};
+use crate::{Conditions, Endpoint, Family, Kind, Name, Object, Place, Pod, Slice, SlicePort};
 
 /// The API allows 1,000; a manifest may bring a whole Service in one slice.
 const MAX_ENDPOINTS: usize = 50_000;
@@ -32,6 +32,15 @@ struct RawEndpoint<'a> {
     conditions: Option<RawConditions>,
     node_name: Option<Text<'a>>,
     hints: Option<Hints<'a>>,
+    target_ref: Option<Target<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a mapping")]
+struct Target<'a> {
+    #[serde(borrow)]
+    name: Option<Text<'a>>,
+    uid: Option<Text<'a>>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -127,7 +136,7 @@ impl<'a> Raw<'a> for RawSlice<'a> {
             )));
         }
 
-        let mut zone_hints = ZoneHints::default();
+        let (mut zone_hints, mut local_pods) = (ZoneHints::default(), Vec::new());
         let mut endpoints = Vec::with_capacity(written.len());
         for (index, raw) in written.iter().enumerate() {
             let Some(First(Some(address))) = &raw.addresses else { continue };
@@ -138,6 +147,11 @@ impl<'a> Raw<'a> for RawSlice<'a> {
                 .unwrap_or_default();
             let field = format_args!("endpoints[{index}].hints.forZones");
             let conditions = raw.conditions.unwrap_or_default();
+            let node = place(text(&raw.node_name), check.node_name);
+            if let (Place::Here, Some(Target { name: Some(name), uid })) = (node, &raw.target_ref) {
+                let pod = Pod { name: Name::new(namespace, name), uid: text(uid).map(Box::from) };
+                local_pods.push((address, pod.into()));
+            }
             endpoints.push(Endpoint {
                 address,
                 conditions: Conditions {
@@ -145,7 +159,7 @@ impl<'a> Raw<'a> for RawSlice<'a> {
                     serving: conditions.serving.unwrap_or(true),
                     terminating: conditions.terminating.unwrap_or(false),
                 },
-                node: place(text(&raw.node_name), check.node_name),
+                node,
                 node_hint: place(names(nodes), check.node_name),
                 zone_hint: check.keep(field, zone_hints.index(zones)).flatten(),
             });
@@ -156,6 +170,7 @@ impl<'a> Raw<'a> for RawSlice<'a> {
             ports: self.ports(check),
             endpoints: endpoints.into(),
             zone_hints: zone_hints.0.into(),
+            local_pods: local_pods.into(),
         })))
     }
 }

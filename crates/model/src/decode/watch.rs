@@ -114,7 +114,7 @@ fn progress(
 ) -> Result<WatchEvent, StreamError> {
     let update = match r#type {
         "ADDED" | "MODIFIED" => Some(update),
-        "DELETED" => Some(Update::absent(update.key)),
+        "DELETED" => Some(Update { version: update.version, ..Update::absent(update.key) }),
         "BOOKMARK" => None,
         _ => return Err(StreamError::Expected("a known type of watch event")),
     };

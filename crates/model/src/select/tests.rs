@@ -24,6 +24,7 @@ fn slice(port: u16, endpoints: &[Endpoint]) -> Arc<Slice> {
         ports: [SlicePort { name: "http".into(), protocol: Protocol::Tcp, port }].into(),
         endpoints: endpoints.into(),
         zone_hints: [["here".into()].into(), ["there".into()].into()].into(),
+        local_pods: Box::default(),
     })
 }
 

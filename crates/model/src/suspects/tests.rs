@@ -87,6 +87,7 @@ impl World {
                 .collect(),
             endpoints: pods.iter().map(endpoint).collect(),
             zone_hints: Box::default(),
+            local_pods: Box::default(),
         };
         let snapshot = Snapshot { service: service.map(Arc::new), slices: [slice.into()].into() };
         let primary_ips = PerFamily { v4: Some(self.primary), v6: None };

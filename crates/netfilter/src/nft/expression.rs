@@ -102,6 +102,8 @@ pub enum Expression {
     Dnat { family: Family, address: Register, port: Register },
     /// Translates the connection's source to the outgoing interface's address and a random port.
     Masquerade,
+    /// Translates the connection's destination address to one of this machine's.
+    Redirect,
     /// Drops the packet and answers "port unreachable".
     Reject(Family),
     /// Ends the rule with a verdict.
@@ -175,6 +177,7 @@ impl Expression {
                 const FULLY_RANDOM: u32 = 0x10;
                 plain(out, "masq", &[(1, FULLY_RANDOM)]);
             }
+            Self::Redirect => plain(out, "redir", &[]),
             Self::Reject(family) => {
                 const ICMP_UNREACHABLE: u32 = 0;
                 let port_unreachable = if *family == Family::Ip { 3 } else { 4 };

@@ -141,6 +141,8 @@ fn statement(statement: &Statement, family: Family) -> Value {
         }
         Statement::Protocol(protocol) =>
             compare(meta(MetaKey::L4proto), Operator::EQ, text(protocol)),
+        &Statement::TcpPort(port) =>
+            compare(payload("tcp", "dport"), Operator::EQ, number(port.into())),
         Statement::Translated => compare(connection("status", None), Operator::IN, text("dnat")),
         Statement::In(sense, set) => test(key(&set.key(), family), sense, reference(set)),
         Statement::Marked(bit) => {
@@ -191,6 +193,7 @@ fn statement(statement: &Statement, family: Family) -> Value {
                 ..nat
             }))
         }
+        Statement::Redirect => stmt::Statement::Redirect(None),
         Statement::Reject => stmt::Statement::Reject(Some(Reject::new(None, None))),
         Statement::Drop => stmt::Statement::Drop(None),
         Statement::Jump(chain) => stmt::Statement::Jump(JumpTarget { target: chain.name() }),
@@ -200,10 +203,6 @@ fn statement(statement: &Statement, family: Family) -> Value {
 
 pub(super) fn key(fields: &[Field], family: Family) -> Expression {
     let ip = table(family).family.to_string();
-    let payload = |protocol: &str, field: &'static str| {
-        let field = PayloadField { protocol: protocol.to_owned().into(), field: field.into() };
-        Expression::Named(Named::Payload(Payload::PayloadField(field)))
-    };
     concatenate(fields.iter().map(|field| match *field {
         Field::Source => payload(&ip, "saddr"),
         Field::Destination => payload(&ip, "daddr"),
@@ -234,6 +233,11 @@ fn prefix(range: IpNet) -> Expression {
     }
     let prefix = Prefix { addr: text(range.addr()).into(), len: range.prefix_len().into() };
     Expression::Named(Named::Prefix(prefix))
+}
+
+fn payload(protocol: &str, field: &'static str) -> Expression {
+    let field = PayloadField { protocol: protocol.to_owned().into(), field: field.into() };
+    Expression::Named(Named::Payload(Payload::PayloadField(field)))
 }
 
 fn meta(key: MetaKey) -> Expression {

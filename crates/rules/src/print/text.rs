@@ -97,6 +97,7 @@ fn statement(statement: &Statement, family: Family) -> String {
             format!("iifname {}\"{}*\"", not(sense), name.as_str())
         }
         Statement::Protocol(protocol) => format!("meta l4proto {protocol}"),
+        Statement::TcpPort(port) => format!("tcp dport {port}"),
         Statement::Translated => "ct status dnat".to_owned(),
         Statement::In(sense, set) => {
             format!("{} {}@{}", key(&set.key(), family), not(sense), set.name())
@@ -123,6 +124,7 @@ fn statement(statement: &Statement, family: Family) -> String {
             format!("delete @{} {{ {ip} saddr : meta priority }}", clients(port))
         }
         Statement::Masquerade => "masquerade fully-random".to_owned(),
+        Statement::Redirect => "redirect".to_owned(),
         Statement::Reject => "reject".to_owned(),
         Statement::Drop => "drop".to_owned(),
         Statement::Jump(chain) => format!("jump {}", chain.name()),

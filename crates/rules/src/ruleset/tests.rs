@@ -63,6 +63,7 @@ fn snapshot(service: Service, endpoints: &[(u16, bool, bool)]) -> Snapshot {
             ports: [SlicePort { name: "http".into(), protocol: Protocol::Tcp, port }].into(),
             endpoints: endpoints.iter().map(endpoint).collect(),
             zone_hints: Box::default(),
+            local_pods: Box::default(),
         })
     };
     Snapshot { service: Some(service.into()), slices: Family::BOTH.map(slice).into() }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sluice_model::Family;
+use sluice_model::{Family, Protocol};
 use sluice_netfilter::nft::{Bytes, Compare, Expression, Register, SetUpdate, Source, Verdict};
 
 use super::{End, Field, Rule, Statement};
@@ -66,6 +66,11 @@ impl Program {
                 self.load(Source::Protocol);
                 Expression::Compare(FIRST, Compare::Is, Bytes::from_iter([protocol.number()]))
             }
+            Statement::TcpPort(port) => {
+                self.statement(&Statement::Protocol(Protocol::Tcp));
+                self.load(Source::DestinationPort);
+                Expression::Compare(FIRST, Compare::Is, Bytes::from_iter(port.to_be_bytes()))
+            }
             Statement::Translated => self.has_bit(Source::ConnectionStatus, DESTINATION_TRANSLATED),
             Statement::In(sense, set) => {
                 self.key(&set.key(), FIRST);
@@ -107,6 +112,7 @@ impl Program {
                 self.update(&Set::Clients(port.clone()), SetUpdate::Delete)
             }
             Statement::Masquerade => Expression::Masquerade,
+            Statement::Redirect => Expression::Redirect,
             Statement::Reject => Expression::Reject(family),
             Statement::Drop => Expression::Verdict(Verdict::Drop),
             Statement::Jump(chain) => Expression::Verdict(Verdict::Jump(chain.name())),

@@ -1,0 +1,73 @@
+//! Whether new connections can still reach an endpoint.
+
+use std::sync::Arc;
+
+use crate::{Backend, Family, FrontendKind, Place, Plan, Pod, Policy, Protocol, Selection};
+
+/// An endpoint on this node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LocalEndpoint {
+    /// Its address and port.
+    pub backend: Backend,
+    /// Its pod, if the slice says.
+    pub pod: Option<Arc<Pod>>,
+}
+
+/// What this node does with one endpoint of a Service. The default is that of one not listed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    /// It is listed, and not marked terminating.
+    pub live: bool,
+    /// It is chosen among the endpoints of the whole cluster.
+    pub cluster: bool,
+    /// It is chosen for outside clients, under the external policy Local.
+    pub external_local: bool,
+    /// It is chosen for the ClusterIP, under the internal policy Local.
+    pub internal_local: bool,
+    /// It is listed for a UDP port.
+    pub udp: bool,
+}
+
+impl Plan {
+    /// Its endpoints on this node, in whatever state.
+    pub fn local_endpoints(&self) -> Vec<LocalEndpoint> {
+        if !self.slices.iter().flat_map(|it| &it.endpoints).any(|it| it.node == Place::Here) {
+            return Vec::new();
+        }
+        let ports = Family::BOTH.into_iter().flat_map(|family| self.ports(family));
+        let here = ports.flat_map(|port| port.candidates).filter(|it| it.node == Place::Here);
+        let mut backends = Vec::from_iter(here.map(|candidate| candidate.backend));
+        backends.sort_unstable();
+        backends.dedup();
+        let pods = || self.slices.iter().flat_map(|slice| &slice.local_pods);
+        let with_pod = |backend: Backend| {
+            let pod = pods().find(|(address, _)| *address == backend.address);
+            LocalEndpoint { backend, pod: pod.map(|(_, pod)| pod.clone()) }
+        };
+        backends.into_iter().map(with_pod).collect()
+    }
+
+    /// What this node does with `backend`, over all the Service's ports.
+    pub fn standing(&self, backend: Backend) -> Standing {
+        let mut standing = Standing::default();
+        let has = |selection: &Selection| selection.backends.binary_search(&backend).is_ok();
+        for port in self.ports(Family::of(backend.address)) {
+            let Some(listed) = port.candidates.iter().find(|it| it.backend == backend) else {
+                continue;
+            };
+            standing.live |= !listed.conditions.terminating;
+            standing.udp |= port.port.protocol == Protocol::Udp;
+            for frontend in &port.frontends {
+                let is_local = self.policy(frontend.kind) == Policy::Local;
+                if frontend.kind == FrontendKind::ClusterIp && is_local {
+                    standing.internal_local |= has(&port.local);
+                } else {
+                    // Pods and the node use the whole cluster under either external policy.
+                    standing.cluster |= has(&port.cluster);
+                    standing.external_local |= is_local && has(&port.local);
+                }
+            }
+        }
+        standing
+    }
+}

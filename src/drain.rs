@@ -1,0 +1,204 @@
+//! The drain gate: holds a pod's preStop hook until no new connection can reach the pod.
+
+mod hold;
+mod hook;
+mod peers;
+mod protocol;
+mod wait;
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ::http::{Method, StatusCode};
+use serde::{Deserialize, Serialize};
+use sluice_model::Family;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::TaskTracker;
+use tracing::{debug, info, warn};
+
+use self::hook::Hook;
+pub(crate) use self::peers::Peers;
+use self::wait::Wait;
+use crate::committed::Committed;
+use crate::events::Events;
+use crate::handover::Gate as Writing;
+use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
+use crate::inbox::Inbox;
+use crate::metrics::Metrics;
+
+/// How often a held hook looks at its conditions.
+const TICK: Duration = Duration::from_millis(25);
+/// Peers' requests that may wait at once. Further ones are answered without waiting.
+const LONG_POLLS: usize = 256;
+
+/// Serves the gate's port.
+#[derive(Clone)]
+pub(crate) struct Drain(Arc<Shared>);
+
+struct Shared {
+    parts: Parts,
+    long_polls: Semaphore,
+    held: TaskTracker,
+}
+
+/// What the gate works with.
+pub(crate) struct Parts {
+    pub(crate) node_name: Arc<str>,
+    pub(crate) port: u16,
+    pub(crate) committed: Committed,
+    pub(crate) peers: Peers,
+    pub(crate) inbox: Arc<Inbox>,
+    pub(crate) writing: Writing,
+    pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    pub(crate) events: Arc<Events>,
+    pub(crate) metrics: Arc<Metrics>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Outcome {
+    Drained,
+    /// The pod was never marked terminating.
+    Unconfirmed,
+    Timeout,
+}
+
+/// The body of the answer to a hook.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Release {
+    outcome: Outcome,
+    held_by: Vec<String>,
+    waited_seconds: f64,
+}
+
+impl Drain {
+    pub(crate) fn new(parts: Parts) -> Self {
+        let held = TaskTracker::new();
+        held.close();
+        Self(Arc::new(Shared { parts, long_polls: Semaphore::new(LONG_POLLS), held }))
+    }
+
+    /// Serves the port on all addresses, until it is dropped.
+    pub(crate) async fn serve(
+        self,
+        server: Server,
+        families: Vec<Family>,
+    ) -> anyhow::Result<Infallible> {
+        let address = Some((Ipv4Addr::UNSPECIFIED, self.0.parts.port).into());
+        let port =
+            FixedPort { paths: "the drain gate", flag: "--drain-port", address, hard_fail: false };
+        port.serve(&server, &families, self).await
+    }
+
+    /// Returns when no hook is held.
+    pub(crate) async fn idle(&self) {
+        self.0.held.wait().await;
+    }
+
+    async fn drain(&self, request: &Request, ends: Ends) -> Response {
+        let parts = &self.0.parts;
+        let is_own = |ip: IpAddr| ip.is_loopback() || parts.addresses.borrow().contains(&ip);
+        if !ends.local.ip().is_loopback() && !is_own(ends.peer.ip()) {
+            return http::text(StatusCode::FORBIDDEN, "only the node itself may call /drain\n");
+        }
+        let query = request.uri.query().unwrap_or_default();
+        let hook = match Hook::parse(query, ends.original.ip()) {
+            Ok(hook) => hook,
+            Err(error) => {
+                warn!("the preStop hook of the pod at {} is refused: {error}", ends.original.ip());
+                return http::text(StatusCode::BAD_REQUEST, format!("{error}\n"));
+            }
+        };
+        let release = self.0.held.track_future(self.hold(hook)).await;
+        let timed_out = release.outcome == Outcome::Timeout;
+        let status = if timed_out { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::OK };
+        http::json(status, serde_json::to_vec(&release).expect("every key is a string"))
+    }
+
+    async fn hold(&self, hook: Hook) -> Release {
+        let (parts, started) = (&self.0.parts, Instant::now());
+        debug!(address = %hook.address, "holding a preStop hook");
+        let _held = parts.metrics.drain_held();
+        let mut wait = Wait::new(parts, &hook, started);
+        loop {
+            // After a hand-over the probes, the commits and the conntrack sweeps are another's.
+            if parts.writing.is_following()
+                && let Some(release) = self.pass_on(&hook, started).await
+            {
+                return release;
+            }
+            let waited = started.elapsed();
+            let (outcome, holds) = match wait.check(Instant::now()) {
+                Ok(outcome) => (outcome, Vec::new()),
+                Err(holds) if waited >= hook.timeout => (Outcome::Timeout, holds),
+                Err(_) => {
+                    sleep(TICK).await;
+                    continue;
+                }
+            };
+            let held_by = holds.iter().map(ToString::to_string).collect();
+            let release = Release { outcome, held_by, waited_seconds: waited.as_secs_f64() };
+            self.report(&wait, &release, waited);
+            return release;
+        }
+    }
+
+    /// Has the instance that now has the port see the hook through. `None` if none does.
+    async fn pass_on(&self, hook: &Hook, started: Instant) -> Option<Release> {
+        let rest = hook.after(started.elapsed());
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, self.0.parts.port));
+        let path = format!("/drain?{}", rest.query());
+        // If the port is ours after all, the request comes back to us.
+        if hook.passed_on >= hook::MOST_PASSES {
+            return None;
+        }
+        let reply = timeout(rest.timeout + Duration::from_secs(1), http::get(address, &path)).await;
+        let release: Release = serde_json::from_slice(reply.ok()?.ok()?.body()).ok()?;
+        Some(Release { waited_seconds: started.elapsed().as_secs_f64(), ..release })
+    }
+
+    fn report(&self, wait: &Wait<'_>, release: &Release, waited: Duration) {
+        let (parts, subject) = (&self.0.parts, wait.subject());
+        let outcome = match release.outcome {
+            Outcome::Drained => {
+                info!(?waited, "{subject} is drained");
+                "drained"
+            }
+            Outcome::Unconfirmed => {
+                info!(
+                    ?waited,
+                    "{subject} is released unconfirmed: no Service has it as terminating"
+                );
+                "unconfirmed"
+            }
+            Outcome::Timeout => {
+                let holds = release.held_by.join("; ");
+                let message = format!(
+                    "{subject} is released after {waited:.1?} without being drained: {holds}"
+                );
+                parts.events.drain_timed_out(wait.pod(), &parts.node_name, &message);
+                "timeout"
+            }
+        };
+        parts.metrics.drain_released(outcome, waited);
+    }
+}
+
+impl Handler for Drain {
+    async fn answer(&self, request: Request, ends: Ends) -> Response {
+        match (&request.method, request.uri.path()) {
+            (&Method::GET, "/drain") => self.drain(&request, ends).await,
+            (&Method::GET, protocol::PATH) => {
+                let may_wait = self.0.long_polls.try_acquire();
+                let query = request.uri.query().unwrap_or_default();
+                protocol::answer(&self.0.parts, query, may_wait.is_ok()).await
+            }
+            _ => http::not_found(),
+        }
+    }
+}

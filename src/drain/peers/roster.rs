@@ -1,0 +1,144 @@
+//! The nodes that run sluice, or have done, from the slices of its headless Service.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::TryStreamExt;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::api::{Api, ListParams, WatchEvent, WatchParams};
+use parking_lot::Mutex;
+use sluice_model::Name;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, warn};
+
+use super::NodeName;
+use crate::source::Backoff;
+
+const WATCH_SECONDS: u32 = 60;
+const SILENCE: Duration = Duration::from_secs(85);
+
+#[derive(Default)]
+pub(super) struct Roster {
+    own: Box<str>,
+    slices: HashMap<String, Vec<(NodeName, IpAddr)>>,
+    /// The other nodes. One whose pod has vanished has no address, and stays: so do its rules.
+    nodes: BTreeMap<NodeName, Arc<[IpAddr]>>,
+    is_known: bool,
+}
+
+impl Roster {
+    pub(super) fn follow(client: kube::Client, service: &Name, own: &str) -> Arc<Mutex<Self>> {
+        let roster = Arc::new(Mutex::new(Self { own: own.into(), ..Self::default() }));
+        let api = Api::namespaced(client, service.namespace());
+        let selector = format!("kubernetes.io/service-name={}", service.name());
+        tokio::spawn(follow(api, selector, roster.clone()));
+        roster
+    }
+
+    /// A Service without endpoints is more likely a wrong name than a cluster without nodes.
+    pub(super) fn is_known(&self) -> bool {
+        self.is_known
+    }
+
+    /// Each node, and whether its pod is in the slices.
+    pub(super) fn all(&self) -> impl Iterator<Item = (&NodeName, bool)> {
+        self.nodes.iter().map(|(node, addresses)| (node, !addresses.is_empty()))
+    }
+
+    pub(super) fn present(&self) -> impl Iterator<Item = (NodeName, Arc<[IpAddr]>)> {
+        let present = self.nodes.iter().filter(|(_, addresses)| !addresses.is_empty());
+        present.map(|(node, addresses)| (node.clone(), addresses.clone()))
+    }
+
+    /// Forgets a deleted Node, once its pod has gone too.
+    pub(super) fn forget(&mut self, node: &str) {
+        if self.nodes.get(node).is_some_and(|addresses| addresses.is_empty()) {
+            self.nodes.remove(node);
+        }
+    }
+
+    /// Conditions play no part: a sluice that is not ready has rules all the same.
+    fn set(&mut self, slice: EndpointSlice) {
+        let peers = slice.endpoints.into_iter().filter_map(|endpoint| {
+            let address: IpAddr = endpoint.addresses.first()?.parse().ok()?;
+            Some((endpoint.node_name.unwrap_or_else(|| address.to_string()).into(), address))
+        });
+        self.slices.insert(slice.metadata.name.unwrap_or_default(), peers.collect());
+    }
+
+    fn update(&mut self) {
+        let mut listed = HashMap::<_, Vec<_>>::new();
+        for (node, address) in self.slices.values().flatten() {
+            listed.entry(node.clone()).or_default().push(*address);
+        }
+        self.is_known |= !listed.is_empty();
+        listed.remove(&*self.own);
+        self.nodes.values_mut().for_each(|addresses| *addresses = Arc::default());
+        for (node, mut addresses) in listed {
+            addresses.sort_unstable();
+            addresses.dedup();
+            self.nodes.insert(node, addresses.into());
+        }
+    }
+}
+
+async fn follow(api: Api<EndpointSlice>, selector: String, roster: Arc<Mutex<Roster>>) {
+    let mut outage = None;
+    loop {
+        let started = Instant::now();
+        let Err(error) = list_and_watch(&api, &selector, &roster).await;
+        if outage.is_none() || started.elapsed() > Duration::from_secs(WATCH_SECONDS.into()) {
+            outage = Some((Instant::now(), Backoff::new(fastrand::Rng::new())));
+            match roster.lock().is_known {
+                true => debug!("cannot follow the slices of --drain-peers: {error:#}"),
+                false => {
+                    warn!("cannot follow the slices of --drain-peers, and will retry: {error:#}")
+                }
+            }
+        }
+        if let Some((since, backoff)) = &mut outage {
+            sleep(backoff.delay(since.elapsed(), None)).await;
+        }
+    }
+}
+
+async fn list_and_watch(
+    api: &Api<EndpointSlice>,
+    selector: &str,
+    roster: &Mutex<Roster>,
+) -> anyhow::Result<std::convert::Infallible> {
+    let list =
+        timeout(SILENCE, api.list(&ListParams::default().labels(selector).match_any())).await??;
+    let mut version = list.metadata.resource_version.unwrap_or_default();
+    {
+        let mut roster = roster.lock();
+        roster.slices.clear();
+        list.items.into_iter().for_each(|slice| roster.set(slice));
+        roster.update();
+    }
+    let parameters = WatchParams::default().labels(selector).timeout(WATCH_SECONDS);
+    loop {
+        let opened = Instant::now();
+        let mut events = pin!(timeout(SILENCE, api.watch(&parameters, &version)).await??);
+        while let Some(event) = timeout(SILENCE, events.try_next()).await?? {
+            let mut roster = roster.lock();
+            match event {
+                WatchEvent::Added(slice) | WatchEvent::Modified(slice) => {
+                    version = slice.metadata.resource_version.clone().unwrap_or(version);
+                    roster.set(slice);
+                }
+                WatchEvent::Deleted(slice) => {
+                    version = slice.metadata.resource_version.unwrap_or(version);
+                    roster.slices.remove(&slice.metadata.name.unwrap_or_default());
+                }
+                WatchEvent::Bookmark(bookmark) => version = bookmark.metadata.resource_version,
+                WatchEvent::Error(status) => anyhow::bail!("{status}"),
+            }
+            roster.update();
+        }
+        anyhow::ensure!(opened.elapsed() > Duration::from_secs(1), "the watch ended at once");
+    }
+}

@@ -1,0 +1,142 @@
+//! One held hook, and its conditions.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use sluice_model::{Backend, LocalEndpoint, Name, Plan, Pod, Standing};
+use tokio::sync::watch;
+
+use super::hold::Hold;
+use super::hook::Hook;
+use super::peers::Ticket;
+use super::protocol::Question;
+use super::{Outcome, Parts};
+use crate::committed::State;
+
+pub(super) struct Wait<'a> {
+    parts: &'a Parts,
+    hook: &'a Hook,
+    started: Instant,
+    committed: watch::Receiver<State>,
+    pod: Option<Arc<Pod>>,
+    /// Every endpoint that the pod has been since the hook came. One may have left its slice.
+    endpoints: BTreeMap<(Name, Backend), Endpoint>,
+    /// How far the watch had come when the time to settle ran out.
+    settled_at: Option<u64>,
+}
+
+#[derive(Default)]
+struct Endpoint {
+    plan: Option<Arc<Plan>>,
+    standing: Standing,
+    /// Asked of the peers for as long as this node has given the endpoint up.
+    ticket: Option<Ticket>,
+}
+
+impl<'a> Wait<'a> {
+    pub(super) fn new(parts: &'a Parts, hook: &'a Hook, started: Instant) -> Self {
+        let mut committed = parts.committed.watch();
+        committed.mark_changed();
+        let endpoints = BTreeMap::new();
+        Self { parts, hook, started, committed, pod: None, endpoints, settled_at: None }
+    }
+
+    pub(super) fn pod(&self) -> Option<&Pod> {
+        self.pod.as_deref()
+    }
+
+    /// For messages.
+    pub(super) fn subject(&self) -> String {
+        match &self.pod {
+            Some(pod) => format!("Pod {}", pod.name),
+            None => format!("the pod at {}", self.hook.address),
+        }
+    }
+
+    /// The outcome, or all that stands in its way.
+    pub(super) fn check(&mut self, now: Instant) -> Result<Outcome, Vec<Hold>> {
+        if self.committed.has_changed().unwrap_or(false) {
+            self.follow_commit();
+        }
+        // The hook may well come before the slices change.
+        let unmarked = self.endpoints.values().all(|it| it.standing.live);
+        let mut holds =
+            Vec::from_iter((!self.parts.writing.is_in_charge()).then_some(Hold::NoRules));
+        if !unmarked {
+            self.endpoints.iter().for_each(|(key, it)| holds.extend(self.holds(key, it)));
+        } else if now - self.started < self.hook.settle {
+            let first = self.endpoints.keys().next();
+            holds.push(first.map_or(Hold::NotListed, |(it, _)| Hold::NotTerminating(it.clone())));
+        } else {
+            holds.extend(self.doubt());
+        }
+        holds.extend((now - self.started < self.hook.min).then_some(Hold::Minimum));
+        if holds.is_empty() {
+            return Ok(if unmarked { Outcome::Unconfirmed } else { Outcome::Drained });
+        }
+        let mut distinct = Vec::new();
+        for hold in holds {
+            if !distinct.contains(&hold) {
+                distinct.push(hold);
+            }
+        }
+        Err(distinct)
+    }
+
+    fn holds(&self, (service, _): &(Name, Backend), endpoint: &Endpoint) -> Vec<Hold> {
+        let Some(ticket) = &endpoint.ticket else {
+            let hold = if endpoint.standing.live { Hold::NotTerminating } else { Hold::Chosen };
+            return vec![hold(service.clone())];
+        };
+        ticket.hold().into_iter().collect()
+    }
+
+    /// Why the pod might be terminating although the rules do not have it so.
+    fn doubt(&mut self) -> Option<Hold> {
+        if self.parts.inbox.stale_since().is_some() {
+            self.settled_at = None;
+            return Some(Hold::Stale);
+        }
+        let version = *self.settled_at.get_or_insert_with(|| self.parts.committed.received());
+        // A commit since this check began may be the very one that marks it.
+        let current = self.parts.committed.has_reached(version)
+            && !self.committed.has_changed().unwrap_or(false);
+        (!current).then_some(Hold::Behind)
+    }
+
+    fn follow_commit(&mut self) {
+        let (hook, state) = (self.hook, self.committed.borrow_and_update());
+        let local =
+            || state.local.iter().flat_map(|(name, all)| all.iter().map(move |it| (name, it)));
+        let is_named = |it: &LocalEndpoint| {
+            it.backend.address == hook.address
+                && hook.port.is_none_or(|port| port == it.backend.port)
+        };
+        if self.pod.is_none() {
+            self.pod = local().filter(|(_, it)| is_named(it)).find_map(|(_, it)| it.pod.clone());
+        }
+        // The pod is what ties its other family and its other ports to the hook.
+        let is_ours = |it: &LocalEndpoint| is_named(it) || it.pod.is_some() && it.pod == self.pod;
+        for (service, endpoint) in local().filter(|(_, it)| is_ours(it)) {
+            self.endpoints.entry((service.clone(), endpoint.backend)).or_default();
+        }
+        let plans = self.endpoints.keys().map(|(service, _)| state.plans.get(service).cloned());
+        let (plans, version) = (Vec::from_iter(plans), state.versions.changed);
+        drop(state);
+
+        for (((service, backend), endpoint), plan) in self.endpoints.iter_mut().zip(plans) {
+            if endpoint.plan.as_ref().map(Arc::as_ptr) == plan.as_ref().map(Arc::as_ptr) {
+                continue;
+            }
+            let standing = plan.as_ref().map(|it| it.standing(*backend)).unwrap_or_default();
+            let ask = || {
+                let question = Question { version, service: service.clone(), backend: *backend };
+                self.parts.peers.ask(question)
+            };
+            let ticket = endpoint.ticket.take();
+            let ticket = (!standing.live && !standing.cluster).then(|| ticket.unwrap_or_else(ask));
+            *endpoint = Endpoint { plan, standing, ticket };
+        }
+    }
+}
