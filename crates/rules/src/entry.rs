@@ -135,7 +135,8 @@ impl Entry {
             slots: self.slots.each_ref().map(|slots| numbered(slots)),
             pins: self.slots.each_ref().map(|slots| pinned(slots)),
             restricted: self.allowed_sources.is_some(),
-            allowed_sources: self.allowed_sources.as_deref().unwrap_or_default().to_vec(),
+            allowed_sources: [self.allowed_sources.as_deref().unwrap_or_default(); 2]
+                .map(Vec::from),
         }
     }
 

@@ -116,8 +116,10 @@ impl Found {
                 items.sort_unstable();
                 items.dedup_by_key(|item| item.0);
             }
-            held.allowed_sources.sort_unstable();
-            held.allowed_sources.dedup();
+            for ranges in &mut held.allowed_sources {
+                ranges.sort_unstable();
+                ranges.dedup();
+            }
         }
     }
 
@@ -142,13 +144,13 @@ impl Found {
                 map[scope as usize].push(item);
             }
             (Set::Restricted, _) => self.at(key.frontend(Door::Address)?).restricted = true,
-            (Set::AllowedSources, _) => {
+            (&Set::AllowedSources(twin), _) => {
                 let mut end = unpack(&element.key_end);
                 let to = key
                     .frontend(Door::Address)
                     .filter(|&to| end.frontend(Door::Address) == Some(to))?;
                 let range = prefix(key.address()?, end.address()?)?;
-                self.at(to).allowed_sources.push(range);
+                self.at(to).allowed_sources[twin as usize].push(range);
             }
             (Set::ClusterIps, _) => self.list(Listed::ClusterIp(key.address()?)),
             (Set::DelegatedIps, _) => self.list(Listed::Delegated(key.address()?)),

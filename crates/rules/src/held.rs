@@ -5,7 +5,7 @@ use sluice_model::{Backend, Destination};
 use sluice_netfilter::nft::{Element, Value, Verdict};
 
 use crate::entry::Listed;
-use crate::set::{Door, Packer, Scope, Set};
+use crate::set::{Door, Packer, Scope, Set, Twin};
 
 /// A verdict and its comment.
 type Labelled = (Verdict, Option<String>);
@@ -21,8 +21,8 @@ pub(crate) struct Held {
     /// For each scope, sorted by pin.
     pub(crate) pins: [Vec<(u32, Backend)>; 2],
     pub(crate) restricted: bool,
-    /// Sorted.
-    pub(crate) allowed_sources: Vec<IpNet>,
+    /// For each twin, sorted.
+    pub(crate) allowed_sources: [Vec<IpNet>; 2],
 }
 
 /// What is done to an element.
@@ -99,12 +99,15 @@ impl Held {
         if self.restricted && !new.restricted {
             emit(Edit::Delete, &Set::Restricted, plain(key.clone()));
         }
-        for (edit, these, those) in [(Edit::Delete, self, new), (Edit::Add, new, self)] {
-            let lacks = |range: &&IpNet| those.allowed_sources.binary_search(range).is_err();
-            for range in these.allowed_sources.iter().filter(lacks) {
-                let key_end = key.clone().address(range.broadcast()).0;
-                let element = Element { key_end, ..plain(key.clone().address(range.network())) };
-                emit(edit, &Set::AllowedSources, element);
+        for twin in [Twin::Early, Twin::Late] {
+            let [old, new] = [self, new].map(|it| &it.allowed_sources[twin as usize]);
+            for (edit, these, those) in [(Edit::Delete, old, new), (Edit::Add, new, old)] {
+                for range in these.iter().filter(|range| those.binary_search(range).is_err()) {
+                    let [key, key_end] =
+                        [range.network(), range.broadcast()].map(|it| key.clone().address(it).0);
+                    let element = Element { key, key_end, ..Element::default() };
+                    emit(edit, &Set::AllowedSources(twin), element);
+                }
             }
         }
         if new.restricted && !self.restricted {

@@ -7,7 +7,7 @@ use sluice_model::{Family, Host, PodMatch};
 use sluice_netfilter::nft::Compare::{Is, IsNot};
 
 use crate::chain::Chain;
-use crate::set::{Door, Scope, Set};
+use crate::set::{Door, Scope, Set, Twin};
 use crate::slots::Class;
 use crate::statement::Statement::{self, *};
 use crate::statement::{End, Rule};
@@ -87,7 +87,8 @@ impl Route {
 
 /// Drops what a frontend's source ranges do not allow.
 pub(crate) fn guard() -> Rule {
-    vec![In(Is, Set::Restricted), In(IsNot, Set::AllowedSources), Drop]
+    let [early, late] = [Twin::Early, Twin::Late].map(|it| In(IsNot, Set::AllowedSources(it)));
+    vec![In(Is, Set::Restricted), early, late, Drop]
 }
 
 /// Tests of which any shows a pod, or else tests that together show that it is not one.

@@ -22,8 +22,8 @@ pub struct Ruleset {
 pub struct Step {
     /// The Service that they are for.
     pub service: Option<Name>,
-    /// New chains and sets, to which nothing leads yet. They must be in an earlier commit than
-    /// `change`: a packet that is under way during a commit finds a new chain empty.
+    /// What must be in an earlier commit than `change`: new chains, which a packet that is under
+    /// way during a commit finds empty; new sets; and one of the two copies of source ranges.
     pub prepare: Vec<(nft::Table, Operation)>,
     /// Best committed together, but every state between them routes correctly.
     pub change: Vec<(nft::Table, Operation)>,

@@ -30,6 +30,14 @@ pub(crate) enum Scope {
     Local,
 }
 
+/// In older kernels, such as 6.1, a look-up finds neither the old nor the new ranges while a commit replaces
+/// them. So there are two copies, which change in different commits, and either admits a client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Twin {
+    Early,
+    Late,
+}
+
 /// A set or a map.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Set {
@@ -44,7 +52,7 @@ pub(crate) enum Set {
     /// The frontends that have source ranges.
     Restricted,
     /// Their source ranges.
-    AllowedSources,
+    AllowedSources(Twin),
     /// The ClusterIPs that we route.
     ClusterIps,
     /// The ClusterIPs that another proxy routes.
@@ -91,7 +99,8 @@ impl Set {
     pub(crate) fn fixed() -> Vec<Self> {
         let mut sets = vec![
             Self::Restricted,
-            Self::AllowedSources,
+            Self::AllowedSources(Twin::Early),
+            Self::AllowedSources(Twin::Late),
             Self::ClusterIps,
             Self::DelegatedIps,
             Self::Hairpins,
@@ -124,7 +133,8 @@ impl Set {
             Self::Affinity(Address) => "address-affinity",
             Self::Affinity(NodePort) => "nodeport-affinity",
             Self::Restricted => "restricted",
-            Self::AllowedSources => "allowed-sources",
+            Self::AllowedSources(Twin::Early) => "allowed-sources",
+            Self::AllowedSources(Twin::Late) => "allowed-sources-copy",
             Self::ClusterIps => "cluster-ips",
             Self::DelegatedIps => "delegated-ips",
             Self::Hairpins => "hairpins",
@@ -140,7 +150,7 @@ impl Set {
             Self::Pinned(door, _) => door.key(&[Field::Pin]),
             Self::Restricted => Door::Address.key(&[]),
             // In a look-up of ranges, some versions of `nft` swap the bytes of `meta l4proto`.
-            Self::AllowedSources => {
+            Self::AllowedSources(_) => {
                 vec![Field::Destination, Field::ConnectionProtocol, Field::Port, Field::Source]
             }
             Self::ClusterIps | Self::DelegatedIps | Self::LocalEndpoints => {
@@ -169,7 +179,7 @@ impl Set {
     }
 
     pub(crate) fn has_intervals(&self) -> bool {
-        *self == Self::AllowedSources
+        matches!(self, Self::AllowedSources(_))
     }
 
     /// No size is declared for these. The kernel then allows 65,535 elements, and does not

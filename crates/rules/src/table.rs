@@ -11,7 +11,7 @@ use crate::chain::Chain;
 use crate::entry::{Entry, Listed, PortId};
 use crate::garbage::{Garbage, Unused};
 use crate::held::{Edit, Held};
-use crate::set::{Door, Scope, Set};
+use crate::set::{Door, Scope, Set, Twin};
 use crate::slots::Class;
 use crate::statement::lower;
 use crate::{Found, Step, table};
@@ -300,7 +300,9 @@ impl Step {
             Edit::Replace => Operation::ReplaceElement(set.name(), element),
             Edit::Delete => Operation::DeleteElement(set.name(), element),
         };
-        self.change.push((table(family), operation));
+        let is_early = *set == Set::AllowedSources(Twin::Early);
+        let lane = if is_early { &mut self.prepare } else { &mut self.change };
+        lane.push((table(family), operation));
     }
 }
 
