@@ -25,7 +25,7 @@ pub(crate) fn cleanup() -> anyhow::Result<()> {
 
 /// `--init-only`, for a privileged init container.
 pub(crate) fn init_only(settings: &Settings) -> anyhow::Result<()> {
-    Kernel::open()?.check_features()?;
+    Kernel::open()?.check_features(&settings.routing)?;
     // A NAT chain makes the kernel load conntrack, whose settings do not exist until then. The
     // table comes and goes within one transaction.
     let scratch = Table { name: "sluice-check", ..table(Family::V4) };

@@ -33,7 +33,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let shutdown = Shutdown::new(settings.shutdown_delay, settings.shutdown_timeout)?;
     let mut source = Source::open(&settings).await?;
     let mut kernel = Kernel::open()?;
-    kernel.check_features()?;
+    kernel.check_features(&settings.routing)?;
     info!("sluice {} starts on node {}", env!("CARGO_PKG_VERSION"), settings.node_name);
     sysctl::adjust_oom_score(settings.oom_score_adj);
     firewall::check();
@@ -85,6 +85,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
                 peers: Peers::start(source.client(), peers, port.get(), &settings.node_name),
                 inbox: inbox.clone(),
                 writing: gate.clone(),
+                sockets: sockets.clone(),
                 addresses,
                 events: events.clone(),
                 metrics: metrics.clone(),

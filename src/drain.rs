@@ -53,6 +53,7 @@ pub(crate) struct Parts {
     pub(crate) peers: Peers,
     pub(crate) inbox: Arc<Inbox>,
     pub(crate) writing: Writing,
+    pub(crate) sockets: Arc<http::Sockets>,
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
     pub(crate) events: Arc<Events>,
     pub(crate) metrics: Arc<Metrics>,
@@ -103,7 +104,10 @@ impl Drain {
     async fn drain(&self, request: &Request, ends: Ends) -> Response {
         let parts = &self.0.parts;
         let is_own = |ip: IpAddr| ip.is_loopback() || parts.addresses.borrow().contains(&ip);
-        if !ends.local.ip().is_loopback() && !is_own(ends.peer.ip()) {
+        // Only the node's own connections are redirected. With `route_localnet`, a neighbour can
+        // reach a loopback address as well.
+        let is_redirected = ends.local.ip().is_loopback() && !ends.original.ip().is_loopback();
+        if !is_redirected && !is_own(ends.peer.ip()) {
             return http::text(StatusCode::FORBIDDEN, "only the node itself may call /drain\n");
         }
         let query = request.uri.query().unwrap_or_default();
@@ -127,7 +131,9 @@ impl Drain {
         let mut wait = Wait::new(parts, &hook, started);
         loop {
             // After a hand-over the probes, the commits and the conntrack sweeps are another's.
+            // Until that one answers on the port, a hook that is passed on would come back to us.
             if parts.writing.is_following()
+                && !parts.sockets.is_accepting()
                 && let Some(release) = self.pass_on(&hook, started).await
             {
                 return release;

@@ -59,8 +59,8 @@ impl Kernel {
     }
 
     /// Fails with the names of the features that the rules need and the kernel lacks.
-    pub(crate) fn check_features(&mut self) -> anyhow::Result<()> {
-        features::check(self.writer.connection(), &self.families)
+    pub(crate) fn check_features(&mut self, routing: &sluice_model::Routing) -> anyhow::Result<()> {
+        features::check(self.writer.connection(), &self.families, routing.drain_port.is_some())
     }
 
     /// From the first sync on, calls `alarm` when the tables [become suspect](Self::is_suspect).

@@ -185,6 +185,9 @@ impl Metrics {
             registry,
         };
         // `increase()` misses the first step of a counter that appears with it.
+        for outcome in ["drained", "unconfirmed", "timeout"] {
+            metrics.drain_duration.with_label_values(&[outcome]);
+        }
         for family in metrics.each_family() {
             for counter in
                 [&metrics.sync_failures, &metrics.cleanup_failures, &metrics.conntrack_deleted]

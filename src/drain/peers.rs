@@ -3,7 +3,7 @@
 mod nodes;
 mod roster;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tracing::debug;
 
 use self::nodes::Nodes;
-use self::roster::Roster;
+use self::roster::{MOST_VANISHED, Roster};
 use super::hold::{Hold, Silence};
 use super::protocol::{self, Answer, LONG_POLL, MOST_QUESTIONS, Question};
 use crate::http;
@@ -24,6 +24,7 @@ use crate::http;
 /// Requests under way at once.
 const FAN_OUT: usize = 128;
 /// Between two rounds over the peers. It also lets the questions of one rollout share requests.
+/// A round's work grows with the peers, so each thousand of them adds as much again.
 const ROUND: Duration = Duration::from_millis(10);
 /// Before a peer that has failed, or has answered without waiting, is asked again.
 const RETRY: Duration = Duration::from_millis(200);
@@ -54,6 +55,9 @@ struct Asked {
     since: Instant,
     /// `false` while a request is under way.
     confirmed: Mutex<HashMap<NodeName, bool>>,
+    /// The nodes that peers have seen vanish. They are never passed on, so that a node which has
+    /// left sluice for good is forgotten once the witnesses have restarted.
+    reported: Mutex<BTreeSet<NodeName>>,
 }
 
 /// A question, which is asked until this is dropped.
@@ -72,13 +76,18 @@ impl Peers {
     }
 
     pub(super) fn ask(&self, question: Question) -> Ticket {
-        let asked =
-            Arc::new(Asked { question, since: Instant::now(), confirmed: Mutex::default() });
+        let (confirmed, reported) = Default::default();
+        let asked = Arc::new(Asked { question, since: Instant::now(), confirmed, reported });
         if self.0.roster.is_some() {
             self.0.open.lock().push(Arc::downgrade(&asked));
             self.0.asked.notify_one();
         }
         Ticket(asked, self.clone())
+    }
+
+    /// The nodes whose pods this instance saw leave the slices last.
+    pub(super) fn vanished(&self) -> Vec<NodeName> {
+        self.0.roster.as_ref().map(|roster| roster.lock().vanished()).unwrap_or_default()
     }
 
     async fn run(self, client: kube::Client) {
@@ -103,7 +112,8 @@ impl Peers {
         let Some(roster) = &self.0.roster else { return };
         let (mut requests, mut attempt) = (JoinSet::new(), 0);
         while !self.open().is_empty() {
-            sleep(ROUND).await;
+            let thousands = roster.lock().all().size_hint().0 / 1000;
+            sleep(ROUND * (1 + thousands as u32)).await;
             let mut due = VecDeque::from_iter(roster.lock().present());
             attempt += 1;
             while let Some((node, addresses)) = due.pop_front() {
@@ -140,10 +150,15 @@ impl Peers {
         async move {
             let started = Instant::now();
             let answer = fetch(address, &path, &node).await;
-            let confirmed = answer.as_deref().unwrap_or_default();
+            let (confirmed, vanished) = match &answer {
+                Ok(answer) => (&answer.confirmed[..], &answer.vanished[..]),
+                Err(_) => Default::default(),
+            };
             for (index, asked) in
                 batch.iter().enumerate().filter_map(|(i, it)| Some((i, it.upgrade()?)))
             {
+                // First, as the confirmation may be the last that the hook waits for.
+                asked.reported.lock().extend(vanished.iter().take(MOST_VANISHED).cloned());
                 match confirmed.contains(&index) {
                     true => asked.confirmed.lock().insert(node.clone(), true),
                     false => asked.confirmed.lock().remove(&node),
@@ -188,7 +203,9 @@ impl Peers {
         let counts = |(node, _): &(&NodeName, _)| {
             confirmed.get(*node) != Some(&true) && !self.0.nodes.is_excused(node)
         };
-        roster.all().filter(counts).take(most).map(why).collect()
+        let reported = asked.reported.lock();
+        let unknown = reported.iter().filter(|node| !roster.has(node)).map(|node| (node, false));
+        roster.all().chain(unknown).filter(counts).take(most).map(why).collect()
     }
 }
 
@@ -203,12 +220,12 @@ impl Ticket {
     }
 }
 
-async fn fetch(address: SocketAddr, path: &str, node: &str) -> anyhow::Result<Vec<usize>> {
+async fn fetch(address: SocketAddr, path: &str, node: &str) -> anyhow::Result<Answer> {
     let reply = timeout(LONG_POLL + Duration::from_secs(1), http::get(address, path)).await??;
     anyhow::ensure!(reply.status().is_success(), "it answers {}", reply.status());
     let answer: Answer = serde_json::from_slice(reply.body())?;
     // The address may have passed to another machine. An endpoint without a node has only that.
     let is_expected = answer.node == node || node == address.ip().to_string();
     anyhow::ensure!(is_expected, "node {:?} answers there", answer.node);
-    Ok(answer.confirmed)
+    Ok(answer)
 }

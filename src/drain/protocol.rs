@@ -34,6 +34,9 @@ pub(super) struct Question {
 pub(super) struct Answer {
     pub(super) node: String,
     pub(super) confirmed: Vec<usize>,
+    /// The nodes whose pods it has seen leave the slices, which a younger instance cannot know.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) vanished: Vec<std::sync::Arc<str>>,
 }
 
 pub(super) fn path<'a>(questions: impl Iterator<Item = &'a Question>) -> String {
@@ -74,7 +77,8 @@ pub(super) async fn answer(parts: &Parts, query: &str, may_wait: bool) -> Respon
     loop {
         let confirmed = Vec::from_iter((0..questions.len()).filter(|&it| confirms(&questions[it])));
         if !confirmed.is_empty() || questions.is_empty() || !may_wait || Instant::now() >= until {
-            let answer = Answer { node: parts.node_name.to_string(), confirmed };
+            let vanished = parts.peers.vanished();
+            let answer = Answer { node: parts.node_name.to_string(), confirmed, vanished };
             return http::json(StatusCode::OK, serde_json::to_vec(&answer).expect("plain fields"));
         }
         sleep(RECHECK).await;

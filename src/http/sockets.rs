@@ -55,6 +55,11 @@ impl Sockets {
         *self.mode.borrow()
     }
 
+    /// Whether a new connection to one of our ports may come to this instance.
+    pub(crate) fn is_accepting(&self) -> bool {
+        matches!(self.mode(), Mode::Serving | Mode::Yielding)
+    }
+
     /// Opens the ports, on inherited sockets where there are any.
     pub(crate) fn serve(self: &Arc<Self>) {
         self.switch(&[Mode::Yielding, Mode::Standby], Mode::Serving);

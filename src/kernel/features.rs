@@ -26,8 +26,13 @@ struct Feature {
 }
 
 /// Fails if no rules could be written. Everything is tried in batches that are never committed.
-pub(super) fn check(connection: &mut Connection, families: &[Family]) -> anyhow::Result<()> {
-    let all = families.iter().flat_map(|&family| features(family).map(move |it| (family, it)));
+pub(super) fn check(
+    connection: &mut Connection,
+    families: &[Family],
+    has_gate: bool,
+) -> anyhow::Result<()> {
+    let all =
+        families.iter().flat_map(|&family| features(family, has_gate).map(move |it| (family, it)));
     check_these(connection, &Vec::from_iter(all))
 }
 
@@ -73,7 +78,7 @@ fn rule(expressions: &[Expression]) -> Vec<Operation> {
     vec![Operation::AddChain(CHAIN.into(), None), Operation::SetRules(CHAIN.into(), rules)]
 }
 
-fn features(family: Family) -> impl Iterator<Item = Feature> {
+fn features(family: Family, has_gate: bool) -> impl Iterator<Item = Feature> {
     let (ip, family) = (if family == Family::V4 { "ipv4" } else { "ipv6" }, table(family).family);
     let set = |name: &'static str, key_fields, data, intervals, dynamic| {
         let (name, user_data) = (name.into(), Vec::new());
@@ -110,13 +115,19 @@ fn features(family: Family) -> impl Iterator<Item = Feature> {
         (format!("reject (nft_reject_{ip})"), rule(&[Reject(family)])),
         ("sets of concatenated ranges (Linux 5.6)".into(), vec![ranges]),
     ];
+    let for_gate = has_gate
+        .then(|| ("redirect for --drain-peers (nft_redir)".into(), rule(&[Expression::Redirect])));
     let updates = rule(&[fill.clone(), refresh, update(SetUpdate::Delete)]);
     let for_affinity = [
         ("jhash (nft_hash)".into(), rule(&[fill, hash])),
         ("maps that rules update (dynset)".into(), [vec![clients], updates].concat()),
     ];
     let feature = |optional| move |(name, operations)| Feature { name, optional, operations };
-    needed.into_iter().map(feature(false)).chain(for_affinity.into_iter().map(feature(true)))
+    needed
+        .into_iter()
+        .chain(for_gate)
+        .map(feature(false))
+        .chain(for_affinity.into_iter().map(feature(true)))
 }
 
 #[cfg(test)]
@@ -133,7 +144,7 @@ mod tests {
         let before = connection.generation().unwrap();
         let mut all = Vec::new();
         for family in Family::BOTH {
-            all.extend(features(family).map(|it| (family, it)));
+            all.extend(features(family, true).map(|it| (family, it)));
         }
         rehearse(&mut connection, &all).unwrap();
 

@@ -1,6 +1,6 @@
 //! The nodes that run sluice, or have done, from the slices of its headless Service.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
@@ -17,6 +17,8 @@ use tracing::{debug, warn};
 use super::NodeName;
 use crate::source::Backoff;
 
+/// How many vanished nodes an answer names.
+pub(super) const MOST_VANISHED: usize = 16;
 const WATCH_SECONDS: u32 = 60;
 const SILENCE: Duration = Duration::from_secs(85);
 
@@ -26,6 +28,8 @@ pub(super) struct Roster {
     slices: HashMap<String, Vec<(NodeName, IpAddr)>>,
     /// The other nodes. One whose pod has vanished has no address, and stays: so do its rules.
     nodes: BTreeMap<NodeName, Arc<[IpAddr]>>,
+    /// Those that vanished last, the latest first.
+    vanished: VecDeque<NodeName>,
     is_known: bool,
 }
 
@@ -53,10 +57,19 @@ impl Roster {
         present.map(|(node, addresses)| (node.clone(), addresses.clone()))
     }
 
+    pub(super) fn vanished(&self) -> Vec<NodeName> {
+        self.vanished.iter().cloned().collect()
+    }
+
+    pub(super) fn has(&self, node: &str) -> bool {
+        *self.own == *node || self.nodes.contains_key(node)
+    }
+
     /// Forgets a deleted Node, once its pod has gone too.
     pub(super) fn forget(&mut self, node: &str) {
         if self.nodes.get(node).is_some_and(|addresses| addresses.is_empty()) {
             self.nodes.remove(node);
+            self.vanished.retain(|it| **it != *node);
         }
     }
 
@@ -76,7 +89,13 @@ impl Roster {
         }
         self.is_known |= !listed.is_empty();
         listed.remove(&*self.own);
-        self.nodes.values_mut().for_each(|addresses| *addresses = Arc::default());
+        self.vanished.retain(|node| !listed.contains_key(node));
+        for (node, addresses) in &mut self.nodes {
+            if !std::mem::take(addresses).is_empty() && !listed.contains_key(node) {
+                self.vanished.push_front(node.clone());
+            }
+        }
+        self.vanished.truncate(MOST_VANISHED);
         for (node, mut addresses) in listed {
             addresses.sort_unstable();
             addresses.dedup();
