@@ -11,6 +11,7 @@ mod conntrack;
 mod controller;
 mod convergence;
 mod differential;
+mod drain;
 mod dry_run;
 mod errors;
 mod events;

@@ -71,3 +71,6 @@ impl Plan {
         standing
     }
 }
+
+#[cfg(test)]
+mod tests;

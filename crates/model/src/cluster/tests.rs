@@ -185,3 +185,18 @@ fn a_slice_that_takes_its_service_over_the_limit_is_set_aside() {
         assert_eq!((cluster.slices.len(), cluster.problems().count()), (slices, problems));
     }
 }
+
+#[test]
+fn slice_versions_tell_news_from_changes_and_follow_a_restore() {
+    let mut cluster = synced(&[service("web")]);
+    let at = |reached, changed| SliceVersions { reached, changed };
+    cluster.apply(Update { version: 5, ..slice("web-1", "web") });
+    cluster.apply(Update { version: 7, ..slice("web-1", "web") });
+    cluster.apply(service("other"));
+    assert_eq!(cluster.take_changes().slice_versions, at(7, 5));
+    cluster.apply(Update { version: 8, ..Update::absent(slice("web-1", "web").key) });
+    cluster.slices_listed_at(20);
+    assert_eq!(cluster.slice_versions(), at(20, 8));
+    cluster.slices_listed_at(3);
+    assert_eq!(cluster.slice_versions(), at(3, 3));
+}

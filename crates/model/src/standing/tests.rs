@@ -1,0 +1,78 @@
+use std::num::NonZeroU16;
+
+use super::*;
+use crate::{
+    Conditions, Endpoint, Host, Name, PerFamily, Routing, Service, ServicePort, Slice, SlicePort,
+};
+
+const READY: Conditions = Conditions { ready: true, serving: true, terminating: false };
+const STARTING: Conditions = Conditions { ready: false, serving: false, terminating: false };
+const DRAINING: Conditions = Conditions { ready: false, serving: true, terminating: true };
+const STOPPED: Conditions = Conditions { ready: false, serving: false, terminating: true };
+const NONE: Standing = Standing {
+    live: false,
+    cluster: false,
+    external_local: false,
+    internal_local: false,
+    udp: false,
+};
+
+fn backend(host: u8) -> Backend {
+    Backend { address: [10, 0, 0, host].into(), port: 1 }
+}
+
+/// A NodePort Service with endpoint 1 on this node and endpoint 2 on another.
+fn plan(here: Conditions, there: Conditions, edit: fn(&mut Service)) -> Plan {
+    let (port, protocol) = (NonZeroU16::MIN, Protocol::Tcp);
+    let mut service = Service {
+        cluster_ips: PerFamily { v4: Some([10, 96, 0, 1].into()), v6: None },
+        ports: [ServicePort { name: "".into(), protocol, port, node_port: Some(port) }].into(),
+        ..Service::default()
+    };
+    edit(&mut service);
+    let endpoint = |host, conditions, node| {
+        let address = backend(host).address;
+        Endpoint { address, conditions, node, node_hint: Place::Unstated, zone_hint: None }
+    };
+    let slice = Slice {
+        service: Name::new("default", "web"),
+        family: Family::V4,
+        ports: [SlicePort { name: "".into(), protocol: service.ports[0].protocol, port }].into(),
+        endpoints: [endpoint(1, here, Place::Here), endpoint(2, there, Place::Elsewhere)].into(),
+        zone_hints: Box::default(),
+        local_pods: Box::default(),
+    };
+    let host = Host::new(&Routing::default(), None, &[]).into();
+    Plan { service: service.into(), slices: [slice.into()].into(), lost: Box::default(), host }
+}
+
+#[test]
+fn a_terminating_endpoint_is_chosen_only_as_the_last_resort() {
+    for (here, there, expected) in [
+        (READY, READY, Standing { live: true, cluster: true, ..NONE }),
+        (STARTING, READY, Standing { live: true, ..NONE }),
+        (DRAINING, READY, NONE),
+        (DRAINING, STARTING, Standing { cluster: true, ..NONE }),
+        (STOPPED, STARTING, NONE),
+    ] {
+        assert_eq!(plan(here, there, |_| {}).standing(backend(1)), expected, "{here:?} {there:?}");
+    }
+    assert_eq!(plan(READY, READY, |_| {}).standing(backend(3)), NONE);
+}
+
+#[test]
+fn local_policies_keep_the_nodes_last_endpoint() {
+    let standing = |edit| plan(DRAINING, READY, edit).standing(backend(1));
+    let external = standing(|it| it.external_policy = Policy::Local);
+    assert_eq!(external, Standing { external_local: true, ..NONE });
+    let internal = standing(|it| it.internal_policy = Policy::Local);
+    assert_eq!(internal, Standing { internal_local: true, ..NONE });
+    let udp = standing(|it| it.ports[0].protocol = Protocol::Udp);
+    assert_eq!(udp, Standing { udp: true, ..NONE });
+}
+
+#[test]
+fn local_endpoints_are_listed_in_any_state() {
+    let listed = plan(STOPPED, READY, |_| {}).local_endpoints();
+    assert_eq!(listed, [LocalEndpoint { backend: backend(1), pod: None }]);
+}

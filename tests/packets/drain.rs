@@ -1,0 +1,189 @@
+//! The drain gate, against a real API server and with kube-proxy's role.
+
+mod peers;
+mod rig;
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+
+use serde_json::json;
+use sluice_lab::Family::{V4, V6};
+use sluice_lab::addresses::{LAN, PODS};
+use sluice_lab::{
+    Endpoint, Family, Probe, Protocol, Service, Signal, Source, wait_for, wait_for_eq,
+};
+
+use self::rig::{PORT, Rig, assert_outcome, terminating};
+use crate::metrics::{Scrape, wait_for_value};
+use crate::support::{Site, Tables};
+
+#[test]
+fn only_the_nodes_own_connections_to_its_own_pods_reach_the_gate() {
+    let site = Site::new();
+    let (node, [listed, unlisted, far]) = (site.node(), &site.pods);
+    // Some network plugins take no notice of the Node's pod CIDRs.
+    let stray = Endpoint::new(PODS.pair(200), node.name());
+    let endpoints = [listed.ready(), far.ready(), stray.clone()];
+    site.manifests.apply_service(&Service::new("web", 1), &endpoints);
+    let _backends = site.pods.each_ref().map(|pod| pod.serve(PORT));
+    let flag = "--drain-peers=default/sluice";
+    let _proxy = site.start(&[flag]);
+    let json = site.sluice().args([flag, "--dry-run", "--output=json"]).run("").success();
+    assert!(json.contains("redirect"));
+    let tables = Tables::compiled(&site.lab, site.sluice().arg(flag));
+
+    for (family, stray) in Family::ALL.into_iter().zip(stray.ips) {
+        // The node's source address is that of `pod2`, of `pod3` and of `eth0`.
+        for ip in [listed.ip(family), unlisted.ip(family), stray] {
+            let ask = || node.get((ip, PORT).into(), "/drain?timeout=0").ok();
+            let reply = wait_for("the gate", ask, Option::is_some).unwrap();
+            let reason = if ip == unlisted.ip(family) { "no Service" } else { "default/web" };
+            assert!(reply.body.contains(reason), "{ip}: {reply:?}");
+        }
+        for (from, to) in [(&**node, far), (unlisted, listed), (far, listed), (far, unlisted)] {
+            let outcome = from.send(Probe::new(Protocol::Tcp, to.at(family, PORT)));
+            assert_eq!(outcome.pod(), Some(to.name()), "from {}", from.name());
+        }
+        site.lab.client.route(node.pod_cidrs().net(family), node.ip(family));
+        let outcome = site.lab.client.probe(Protocol::Tcp, listed.at(family, PORT));
+        assert_eq!(outcome.pod(), Some("one"));
+        for other in [&site.lab.client, listed, &site.lab.nodes[1]] {
+            assert_eq!(other.get(node.at(family, PORT), "/drain").unwrap().status, 403);
+        }
+    }
+    let faulty = node.get(listed.at(V4, PORT), "/drain?timeout=30").unwrap();
+    assert!(faulty.status == 400 && faulty.body.contains("unit"), "{faulty:?}");
+    tables.assert_in_force(node);
+}
+
+#[test]
+fn an_early_hook_waits_for_every_service_and_family_of_its_pod() {
+    let rig = Rig::<2>::new();
+    let _proxies = rig.start();
+    let (old, new) = (rig.pod(0, 2), rig.pod(1, 2));
+    let (web, admin) = (rig.service(0), rig.service(1).only(V6));
+    rig.apply(&web, &[old.clone(), new.clone()]);
+    rig.apply(&admin, &[old.clone(), new.clone()]);
+    let hook = rig.hold(&old, "");
+
+    let ending = [terminating(&old), new];
+    rig.api().apply(&web.slices(&ending)[..1]);
+    rig.wait_until_held_by(
+        &old,
+        &format!("not marked terminating in Service default/{}", web.name()),
+    );
+    rig.api().set_endpoints(&web, &ending);
+    let only = [format!("it is not marked terminating in Service default/{}", admin.name())];
+    wait_for_eq("the holds", || rig.holds(&old), json!(only));
+    assert!(!hook.is_finished());
+
+    rig.api().set_endpoints(&admin, &ending);
+    assert_outcome(hook, "drained");
+    wait_for_value(rig.node(), r#"sluice_drain_duration_seconds_count{outcome="drained"}"#, 1);
+    wait_for_value(rig.node(), r#"sluice_drain_duration_seconds_count{outcome="unconfirmed"}"#, 0);
+    wait_for_value(rig.node(), "sluice_drain_held", 0);
+}
+
+#[test]
+fn the_last_resort_is_held_until_it_is_replaced_and_a_timeout_says_so() {
+    let rig = Rig::<2>::new();
+    let proxies = rig.start();
+    let (web, old) = (rig.service(0), rig.pod(0, 2));
+    rig.apply(&web, &[terminating(&old)]);
+
+    let reason = format!("Service default/{} still uses it", web.name());
+    let reply = rig.hook(&old, "timeout=100ms").join().unwrap();
+    assert!(reply.status == 504 && reply.body.contains(&reason), "{reply:?}");
+    proxies[0].wait_for_log(&reason);
+    let uid = old.extra["targetRef"]["uid"].as_str().unwrap();
+    let path = format!("/api/v1/events?fieldSelector=involvedObject.uid={uid},reason=DrainTimeout");
+    let list = || rig.api().api.get(&path)["items"][0].clone();
+    let event = wait_for("the Event", list, |it| !it.is_null());
+    assert!(event["message"].as_str().unwrap().contains(&reason), "{event}");
+    assert_eq!([&event["type"], &event["involvedObject"]["kind"]], ["Warning", "Pod"]);
+    wait_for_value(rig.node(), r#"sluice_drain_duration_seconds_count{outcome="timeout"}"#, 1);
+
+    let (hook, new) = (rig.hold(&old, ""), rig.pod(1, 2));
+    rig.apply(&web, &[terminating(&old), Endpoint { ready: false, ..new.clone() }]);
+    rig.wait_until_held_by(&old, &reason);
+    rig.apply(&web, &[terminating(&old), new]);
+    assert_outcome(hook, "drained");
+
+    let release = assert_outcome(rig.hook(&old, "min=300ms"), "drained");
+    assert!(release["waitedSeconds"].as_f64() >= Some(0.3), "{release}");
+}
+
+#[test]
+fn a_pod_that_is_never_marked_is_released_unconfirmed_unless_the_watch_is_stale() {
+    let rig = Rig::<1>::new();
+    let _proxies = rig.start();
+    let (web, pod) = (rig.service(0), rig.pod(0, 2));
+    rig.apply(&web, std::slice::from_ref(&pod));
+    for pod in [&pod, &rig.pod(0, 3)] {
+        let release = assert_outcome(rig.hook(pod, "settle=200ms"), "unconfirmed");
+        assert!(release["waitedSeconds"].as_f64() >= Some(0.2), "{release}");
+    }
+
+    rig.node().nft(&format!(
+        "table inet cut {{ chain out {{ type filter hook output priority 0; \
+         tcp dport {} reject with tcp reset; }}; }}",
+        rig.api().address().port()
+    ));
+    // The acknowledgement of this news meets the reset.
+    rig.api().set_endpoints(&web, &[pod.clone(), rig.pod(0, 4)]);
+    let staleness = || Scrape::of(rig.node()).value("sluice_watch_stale_seconds");
+    wait_for("a stale watch", staleness, |&it| it > Some(0.0));
+    let reply = rig.hook(&pod, "settle=0&timeout=100ms").join().unwrap();
+    assert!(reply.status == 504 && reply.body.contains("stale"), "{reply:?}");
+    let hook = rig.hold(&pod, "settle=0");
+    rig.node().nft("delete table inet cut");
+    assert_outcome(hook, "unconfirmed");
+}
+
+#[test]
+fn pods_on_the_hosts_network_are_told_apart_by_port() {
+    let rig = Rig::<1>::new();
+    let _proxies = rig.start();
+    let on_host = |number| Endpoint {
+        ips: Family::ALL.map(|family| rig.node().ip(family)),
+        ..rig.pod(0, number)
+    };
+    let service =
+        |index, port| rig.service(index).protocols(&[]).port("a", Protocol::Tcp, 80, port);
+    let (ending, staying) = (on_host(2), on_host(3));
+    let replacement = Endpoint::new(LAN.pair(200), "elsewhere");
+    rig.apply(&service(0, 9000), &[staying]);
+    rig.apply(&service(1, 9001), &[terminating(&ending), replacement]);
+
+    assert_outcome(rig.hook(&ending, "port=9001"), "drained");
+    assert_outcome(rig.hook(&ending, "port=9000&settle=0"), "unconfirmed");
+    rig.wait_until_held_by(&ending, "not marked terminating");
+}
+
+#[test]
+fn held_hooks_survive_a_hand_over_and_a_signal() {
+    let rig = Rig::<2>::new();
+    let [old, _peer] = rig.start();
+    let (web, pods) = (rig.service(0), [rig.pod(0, 2), rig.pod(0, 3), rig.pod(1, 2)]);
+    let [first, second, other] = &pods;
+    rig.apply(&web, &pods);
+
+    let hook = rig.hold(first, "");
+    let new = rig.sluice(0).spawn();
+    new.wait_for_log("the rules are in force");
+    old.signal(Signal::SIGTERM);
+    old.wait_for_log("stopping");
+    rig.apply(&web, &[terminating(first), second.clone(), other.clone()]);
+    assert_outcome(hook, "drained");
+    assert!(old.wait().success());
+
+    let hook = rig.hold(second, "");
+    new.signal(Signal::SIGTERM);
+    new.wait_for_log("stopping");
+    rig.wait_until_held_by(second, "not marked terminating");
+    rig.api().set_endpoints(&web, &[terminating(second), other.clone()]);
+    assert_outcome(hook, "drained");
+    assert!(new.wait().success());
+    let refusal = rig.node().get(SocketAddr::new(second.ips[0], PORT), "/drain").unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
+}
