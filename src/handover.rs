@@ -209,6 +209,10 @@ impl Handover {
         if self.gate.role() == Role::Writer {
             return self.lead(standing).await;
         }
+        if self.gate.role() == Role::Follower {
+            // The claim may have to wait for the API server, and probes must not.
+            self.sockets.stand_in();
+        }
         while timeout(LOOK_AROUND, self.gate.asked()).await.is_err() {
             if others(self.instance.id).is_ok_and(|it| it.is_empty()) {
                 self.sockets.serve();

@@ -23,7 +23,8 @@ const UNCLAIMED: Duration = Duration::from_secs(5);
 pub(crate) enum Mode {
     #[default]
     Serving,
-    /// A successor has our sockets but does not answer yet. We accept, and open no new port.
+    /// Another instance has our sockets, but does not answer yet or may have ceased to. We accept,
+    /// and open no new port.
     Yielding,
     /// Another instance answers. Our sockets stay open, so that they outlive it if it dies.
     Standby,
@@ -68,6 +69,11 @@ impl Sockets {
 
     pub(crate) fn stand_by(&self) {
         self.switch(&[Mode::Serving, Mode::Yielding], Mode::Standby);
+    }
+
+    /// Answers again on the sockets that we kept while standing by.
+    pub(crate) fn stand_in(&self) {
+        self.switch(&[Mode::Standby], Mode::Yielding);
     }
 
     /// Copies of all listening sockets, for a successor. No more are opened after this.

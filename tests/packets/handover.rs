@@ -2,12 +2,17 @@
 
 use std::io::Read;
 use std::net::TcpListener;
-use std::{fs, mem};
+use std::os::fd::AsRawFd;
+use std::process::Command;
+use std::{env, fs, mem};
 
+use nix::errno::Errno;
+use nix::libc::{AF_NETLINK, NETLINK_NETFILTER};
+use nix::sys::socket::{NetlinkAddr, bind};
 use sluice_lab::Family::V4;
 use sluice_lab::{
-    DEADLINE, Protocol, Proxy, ProxyCommand, Service, Signal, Source, StubApi, wait_for,
-    wait_for_eq,
+    ApiFault, DEADLINE, Protocol, Proxy, ProxyCommand, Service, Signal, Source, StubApi,
+    unprivileged, wait_for, wait_for_eq,
 };
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -184,25 +189,87 @@ fn a_successor_whose_server_lags_lists_again_before_it_writes() {
 }
 
 #[test]
+fn a_rollback_during_an_outage_leaves_no_port_unanswered() {
+    let it = Upgrade::new();
+    let (node, api) = (it.site.node(), StubApi::start(&it.site.lab));
+    api.apply(&[node.object()]);
+    api.apply_service(&it.web, &[it.site.pods[0].ready()]);
+    let _old = it.ready(it.sluice(&api).spawn());
+    // The new one's lists then have a version that the old one's watch of Nodes never reaches.
+    it.site.lab.settle(&api, [node]);
+    let new = it.ready(it.sluice(&api).arg("--shutdown-timeout=1h").spawn());
+    let vigil = it.vigil();
+    // It keeps the new one alive, so the old one has to catch up with it, and cannot.
+    let relayed = node.connect(Protocol::Tcp, (V4.loopback(), it.web.node_port()).into());
+    let mut relayed = relayed.unwrap();
+    assert_eq!(relayed.exchange().pod(), Some("one"));
+
+    api.set_fault(Some(ApiFault::Status(503)));
+    new.signal(Signal::SIGTERM);
+    new.wait_for_log("the ports are closed");
+    vigil.assert_nothing_failed();
+    assert!(!new.log().contains(STOPPED), "it has given way to an older view");
+}
+
+/// An ID that no daemon has.
+const STRANGER: u32 = 0x7fff_ffff;
+
+fn stranger_socket(door: &str) -> Socket {
+    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+    socket.bind(&SockAddr::unix(format!("\0sluice/{STRANGER:x}/{door}")).unwrap()).unwrap();
+    socket
+}
+
+fn door_of(daemon: &Proxy) -> String {
+    let sockets = fs::read_to_string(format!("/proc/{}/net/unix", daemon.id())).unwrap();
+    let is_door = |it: &&str| it.ends_with("/handover") && !it.contains(&format!("{STRANGER:x}"));
+    sockets.split_whitespace().find(is_door).unwrap().into()
+}
+
+fn assert_turned_away(mut caller: Socket, door: &str) {
+    caller.connect(&SockAddr::unix(door.replace('@', "\0")).unwrap()).unwrap();
+    caller.set_read_timeout(Some(DEADLINE)).unwrap();
+    assert_eq!(caller.read(&mut [0; 1024]).unwrap(), 0, "the daemon has greeted a stranger");
+}
+
+#[test]
 fn a_name_without_an_entry_in_the_roster_counts_for_nothing() {
     let it = Upgrade::new();
     let netns = it.site.node().netns();
-    let named = |name: &str| {
-        let socket = netns.run(|| Socket::new(Domain::UNIX, Type::SEQPACKET, None)).unwrap();
-        socket.bind(&SockAddr::unix(format!("\0sluice/{name}")).unwrap()).unwrap();
-        socket
-    };
-    let squatter = named("7fffffff/handover");
+    let squatter = netns.run(|| stranger_socket("handover"));
     squatter.listen(1).unwrap();
     let daemon = it.start();
 
-    let sockets = fs::read_to_string(format!("/proc/{}/net/unix", daemon.id())).unwrap();
-    let is_door = |it: &&str| it.ends_with("/handover") && !it.contains("7fffffff");
-    let door = sockets.split_whitespace().find(is_door).unwrap().replace('@', "\0");
-    let mut caller = named("7fffffff/caller");
-    caller.connect(&SockAddr::unix(door).unwrap()).unwrap();
-    caller.set_read_timeout(Some(DEADLINE)).unwrap();
-    assert_eq!(caller.read(&mut [0; 1024]).unwrap(), 0, "the daemon has greeted a stranger");
+    assert_turned_away(netns.run(|| stranger_socket("caller")), &door_of(&daemon));
     daemon.wait_for_log("refused a hand-over");
     it.assert_writer(&daemon, &[]);
+}
+
+/// It runs itself again on the node, without capabilities, to do what a successor does.
+#[test]
+fn a_process_without_the_capability_gets_no_hand_over() {
+    const DOOR: &str = "SLUICE_TEST_DOOR";
+    if let Ok(door) = env::var(DOOR) {
+        let caller = stranger_socket("caller");
+        let badge = Socket::new(AF_NETLINK.into(), Type::RAW, Some(NETLINK_NETFILTER.into()));
+        let badge = badge.unwrap();
+        for group in [1 << 30, 1 << 29] {
+            let enrolled = bind(badge.as_raw_fd(), &NetlinkAddr::new(STRANGER, group));
+            assert_eq!(enrolled, Err(Errno::EPERM));
+        }
+        return assert_turned_away(caller, &door);
+    }
+    let it = Upgrade::new();
+    let daemon = it.start();
+    let mut stranger = Command::new(env::current_exe().unwrap());
+    stranger.arg("a_process_without_the_capability").env(DOOR, door_of(&daemon));
+    unprivileged(&mut stranger);
+    let stranger = it.site.node().run(stranger, "");
+    assert!(stranger.status.success(), "{stranger:?}");
+    daemon.wait_for_log("refused a hand-over");
+
+    let second = it.sluice(&it.site.manifests).unprivileged().run("");
+    assert!(!second.status.success() && second.stderr.contains("NET_ADMIN"), "{second:?}");
+    it.assert_writer(&daemon, &[]);
+    assert!(!daemon.log().contains(STOPPED));
 }
