@@ -4,7 +4,7 @@ use std::{io::Write, process::Stdio, time::Duration};
 
 use serde_json::json;
 use sluice_lab::{
-    Family, Host, POD_PORT, Population, Probe, Protocol, Service, Source, tool, wait_for,
+    Family, Host, POD_PORT, Population, Probe, Protocol, Service, Source, StubApi, tool, wait_for,
     wait_for_eq,
 };
 
@@ -17,6 +17,10 @@ const REPAIRS: &str = "sluice_repairs_total";
 const READINGS: &str =
     r#"kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family="IPv4"}"#;
 const REFUSED: &str = r#"sluice_objects_with_problems{reason="RulesRefused"}"#;
+/// It has room for one frontend with source ranges.
+const CRAMPED: &str = "table ip sluice {
+    set restricted { type ipv4_addr . inet_proto . inet_service; size 1; }
+}";
 
 #[track_caller]
 fn assert_reaches(client: &Host, service: &Service, pod: &str) {
@@ -162,12 +166,7 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_holds_up_no_other() {
     let site = Site::new();
     let (node, balancer) = (site.node(), &site.lab.client);
     let [one, two, _] = &site.pods;
-    // It has room for one frontend with source ranges.
-    node.nft(
-        "table ip sluice {
-            set restricted { type ipv4_addr . inet_proto . inet_service; size 1; }
-        }",
-    );
+    node.nft(CRAMPED);
     let service = |name, number| {
         let open = Service::new(name, number).protocols(&[]);
         open.port("http", Protocol::Tcp, 80, POD_PORT).external_local()
@@ -203,4 +202,29 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_holds_up_no_other() {
     assert_eq!(weight(), Some(2));
     let probe = Probe::new(Protocol::Tcp, second.cluster_ip(Family::V4));
     assert_eq!(node.tally(probe.patience(Duration::from_secs(10)), 64).pods(), ["one", "two"]);
+}
+
+#[test]
+fn a_service_refused_in_the_first_sync_gets_one_event_however_often_it_is_tried() {
+    let site = Site::new();
+    let (node, api) = (site.node(), StubApi::start(&site.lab));
+    node.nft(CRAMPED);
+    let ranges = json!({"spec": {"loadBalancerSourceRanges": ["0.0.0.0/1", "::/1"]}});
+    let refused = Service::new("refused", 1).exposed().with(ranges);
+    let other = Service::new("the-other", 2);
+    api.apply(&[node.object()]);
+    for service in [&refused, &other] {
+        api.apply_service(service, &[site.pods[0].ready()]);
+    }
+    let _proxy = node.sluice(&api).start();
+    assert_reaches(node, &other, "one");
+
+    let limited = || Scrape::of(node).value(r#"sluice_events_total{outcome="limited"}"#);
+    wait_for("another try", limited, |&count| count >= Some(1.0));
+    let posted = || api.posted().into_iter().filter(|it| it["reason"] == "RulesRefused").collect();
+    let events = wait_for("the Event", posted, |it: &Vec<_>| !it.is_empty());
+    let [event] = &events[..] else { panic!("{events:?}") };
+    assert_eq!(event["type"], "Warning");
+    assert_eq!(event["regarding"]["name"], "refused");
+    assert!(event["note"].as_str().unwrap().contains("set aside"), "{event}");
 }

@@ -90,6 +90,25 @@ fn usage(proxy: &Proxy) -> (u64, usize) {
     (proxy.memory().anonymous, open - count("tcp") - count("tcp6"))
 }
 
+/// Commits to another table until the socket of the frozen `proxy` has overflowed.
+fn flood(node: &Node, proxy: &Proxy) {
+    let drops = || {
+        let sockets = fs::read_to_string(format!("/proc/{}/net/netlink", proxy.id())).unwrap();
+        let counts = sockets.lines().filter_map(|line| line.split_whitespace().nth(8));
+        counts.filter_map(|count| count.parse::<u64>().ok()).sum::<u64>()
+    };
+    let (before, elements) =
+        (drops(), Vec::from_iter((1..2000).map(|it| it.to_string())).join(","));
+    // The socket's filter passes only tables whose name starts as ours does.
+    let table = "table ip sluice-flood";
+    let commit = || {
+        node.nft(&format!("{table} {{ set s {{ type mark; elements = {{ {elements} }}; }}; }}"));
+        node.nft(&format!("delete {table}"));
+        drops()
+    };
+    wait_for("notices to be lost", commit, |&now| now > before);
+}
+
 impl Soak<'_> {
     fn node(&self) -> &Node {
         &self.lab.nodes[0]
@@ -145,13 +164,7 @@ impl Soak<'_> {
             Fault::FailedBatch | Fault::Flood => {
                 proxy.signal(Signal::SIGSTOP);
                 if matches!(fault, Fault::Flood) {
-                    let elements = Vec::from_iter((1..2000).map(|it| it.to_string())).join(",");
-                    for _ in 0..4 {
-                        node.nft(&format!(
-                            "table ip flood {{ set s {{ type mark; elements = {{ {elements} }}; }}; }}"
-                        ));
-                        node.nft("delete table ip flood");
-                    }
+                    flood(node, proxy);
                 }
                 node.nft("flush map ip sluice nodeport-backends; flush map ip6 sluice nodeports");
                 self.change();
