@@ -3,7 +3,7 @@
 use std::net::{self, IpAddr, SocketAddr};
 
 use parking_lot::Mutex;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream, UdpSocket},
@@ -35,7 +35,11 @@ impl Backend {
             let name = || host.name().to_owned();
             let register = |socket| UdpSocket::from_std(socket).expect("register a socket");
             let tcp = TcpListener::from_std(tcp).expect("register a socket");
-            listeners.spawn(serve_tcp(tcp, name(), connections.clone()));
+            listeners.spawn(serve_tcp(Acceptor {
+                listener: tcp,
+                name: name(),
+                connections: connections.clone(),
+            }));
             listeners.spawn(serve_udp(register(udp), name()));
             listeners.spawn(serve_sctp(register(sctp), port, name()));
         }
@@ -73,11 +77,36 @@ fn answer(name: &str, source: IpAddr) -> Vec<u8> {
     Answer { pod: name.into(), source }.to_line().into_bytes()
 }
 
-async fn serve_tcp(listener: TcpListener, name: String, connections: CancellationToken) {
+struct Acceptor {
+    listener: TcpListener,
+    name: String,
+    connections: CancellationToken,
+}
+
+impl Acceptor {
+    fn serve(&self, stream: TcpStream, peer: SocketAddr) {
+        let exchange = answer_each_line(stream, answer(&self.name, peer.ip()));
+        runtime().spawn(self.connections.clone().run_until_cancelled_owned(exchange));
+    }
+}
+
+/// Closing resets the connections in the queue. They came in time, and on a busy machine the
+/// backend may not have had its turn since.
+impl Drop for Acceptor {
+    fn drop(&mut self) {
+        let _context = runtime().enter();
+        while let Ok((socket, peer)) = SockRef::from(&self.listener).accept() {
+            socket.set_nonblocking(true).expect("set a socket's mode");
+            let stream = TcpStream::from_std(socket.into()).expect("register a socket");
+            self.serve(stream, peer.as_socket().expect("an IP address"));
+        }
+    }
+}
+
+async fn serve_tcp(acceptor: Acceptor) {
     loop {
-        let (stream, peer) = listener.accept().await.expect("accept a connection");
-        let exchange = answer_each_line(stream, answer(&name, peer.ip()));
-        tokio::spawn(connections.clone().run_until_cancelled_owned(exchange));
+        let (stream, peer) = acceptor.listener.accept().await.expect("accept a connection");
+        acceptor.serve(stream, peer);
     }
 }
 

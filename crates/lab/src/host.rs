@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     Backend, Connection, Family, Finished, Netns, Outcome, Probe, Process, Protocol, Response,
-    Tally, Traffic, http, links::Links, probe::SourcePorts, process, tool, wait_for,
+    Tally, Traffic, http, links::Links, probe::SourcePorts, process, tool, traffic, wait_for,
 };
 
 /// A namespace with a name and, on its `eth0`, an address in each family.
@@ -109,7 +109,7 @@ impl Host {
 
     /// Makes new connections in the background until it is stopped.
     pub fn traffic(&self, probe: Probe) -> Traffic {
-        Traffic::start(self, probe)
+        Traffic::start(self, probe, traffic::PAUSE)
     }
 
     /// Opens a TCP or UDP flow for any number of exchanges.

@@ -26,6 +26,8 @@ pub mod addresses;
 mod api;
 mod backend;
 #[cfg(feature = "control-plane")]
+mod balancer;
+#[cfg(feature = "control-plane")]
 mod control_plane;
 mod host;
 mod http;
@@ -36,6 +38,8 @@ mod population;
 mod probe;
 mod process;
 mod proxy;
+#[cfg(feature = "control-plane")]
+pub mod rollout;
 mod sandbox;
 mod sctp;
 mod settle;

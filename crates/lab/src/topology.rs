@@ -1,6 +1,7 @@
 //! The network: a LAN with nodes, a client and a control-plane host, and pods behind the nodes.
 
 use std::{
+    io,
     net::IpAddr,
     ops::Deref,
     sync::atomic::{AtomicU32, Ordering},
@@ -10,7 +11,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::{
-    Backend, Endpoint, Family, Host, POD_PORT, Service,
+    Backend, Endpoint, Family, Host, POD_PORT, Response, Service,
     addresses::{BALANCERS, CLIENTS, EXTERNAL, LAN, Range, SERVICES},
     settle::Marker,
 };
@@ -221,6 +222,11 @@ impl Pod {
     /// The node that it runs on.
     pub fn node(&self) -> &Host {
         &self.node
+    }
+
+    /// Sends its preStop hook to the drain gate's default port, as the kubelet does.
+    pub fn pre_stop(&self, path: &str) -> io::Result<Response> {
+        self.node.get(self.at(Family::V4, 10266), path)
     }
 
     /// Closes its listeners, as a server does on SIGTERM. Open TCP connections go on.

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{Host, Outcome, Probe, wait_for};
 
 /// Keeps the rate below what the conntrack table and the source ports can take.
-const PAUSE: Duration = Duration::from_micros(200);
+pub(crate) const PAUSE: Duration = Duration::from_micros(200);
 const LONGEST_RUN: Duration = Duration::from_secs(30 * 60);
 
 /// How often each outcome was seen.
@@ -70,7 +70,7 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub(crate) fn start(host: &Host, probe: Probe) -> Self {
+    pub(crate) fn start(host: &Host, probe: Probe, pause: Duration) -> Self {
         let (tally, stop) = (Arc::<Mutex<Tally>>::default(), CancellationToken::new());
         let (shared, stopped, ports) = (tally.clone(), stop.clone(), host.source_ports.clone());
         let thread = host.netns().thread(move || {
@@ -78,7 +78,7 @@ impl Traffic {
             while !stopped.is_cancelled() && started.elapsed() < LONGEST_RUN {
                 let outcome = probe.send(|| ports.for_traffic());
                 shared.lock().count(outcome);
-                thread::sleep(PAUSE);
+                thread::sleep(pause);
             }
         });
         Self { tally, stop, thread: Some(thread) }

@@ -3,11 +3,13 @@
 use std::{
     env,
     process::{Command, ExitCode},
+    sync::Arc,
+    thread::{self, JoinHandle},
 };
 
 use sluice_lab::{
-    Endpoint, Family::V4, Lab, Manifests, Pod, Probe, Protocol::Tcp, Service, Source, Tally,
-    check_privilege, wait_for,
+    Endpoint, Family::V4, Lab, Manifests, Pod, Probe, Protocol::Tcp, Response, Service, Source,
+    Tally, check_privilege, wait_for,
 };
 
 const CONNECTIONS_PER_STEP: usize = 1000;
@@ -84,33 +86,37 @@ fn build_sluice() -> Result<(), String> {
 fn roll_out() -> usize {
     let lab = Lab::new();
     let (client, node) = (&lab.client, &lab.nodes[0]);
-    let pods = PODS.map(|name| node.pod(name));
+    let pods = PODS.map(|name| Arc::new(node.pod(name)));
     let endpoints = |states: [State; 3]| {
         Vec::from_iter(states.iter().zip(&pods).filter_map(|(state, pod)| state.endpoint(pod)))
     };
     let web = Service::new("web", 1).external_local().protocols(&[Tcp]).only(V4);
     let manifests = Manifests::new();
     manifests.apply_service(&web, &endpoints(ROLLOUT[0]));
-    let _sluice = node.sluice(&manifests).start();
+    let _sluice = node.sluice(&manifests).arg("--drain-peers=kube-system/sluice").start();
 
     let address = web.load_balancer(V4);
     println!("A client connects to {address} without pause while the pods behind it are replaced.");
     println!("Each row gives the pods' states and the connections that each then answered.");
-    println!("With no ready pod a terminating one serves, and 503 turns the load balancer away.\n");
-    print_row(PODS.map(String::from), "health port", "failed");
+    println!("With no ready pod a terminating one serves, and 503 turns the load balancer away.");
+    println!(
+        "An old pod closes its listener the moment the drain gate answers its preStop hook.\n"
+    );
+    print_row(PODS.map(String::from), "health port", "preStop hook", "failed");
 
     let traffic = client.traffic(Probe::new(Tcp, address));
     let (mut total, mut failed) = (0, 0);
+    let mut hook = None;
     for states in ROLLOUT {
+        if let Some(leaving) = states.iter().position(|state| *state == Terminating) {
+            hook.get_or_insert_with(|| kubelet(pods[leaving].clone()));
+        }
         manifests.set_endpoints(&web, &endpoints(states));
         lab.settle(&manifests, [node]);
         // The connection in progress may still have met the old rules.
         traffic.wait_for_more(1);
-        states
-            .iter()
-            .zip(&pods)
-            .filter(|(state, _)| **state == Gone)
-            .for_each(|(_, pod)| pod.stop());
+        // The gate holds the last pod until a ready one can take its place.
+        let reply = hook.take_if(|_| states.contains(&Ready)).map(|it| it.join().expect("a hook"));
         let during_change = traffic.take();
 
         traffic.wait_for_more(CONNECTIONS_PER_STEP);
@@ -122,7 +128,12 @@ fn roll_out() -> usize {
         total += during_change.total() + after_change.total();
         failed += failures;
         let health = format!("{} ({} ready)", health.status, health.json()["localEndpoints"]);
-        print_row(cells(states, &after_change), &health, &failures.to_string());
+        let gate = match reply {
+            Some(reply) => release(&reply),
+            None if hook.as_ref().is_some_and(|it| !it.is_finished()) => "held".into(),
+            None => "-".into(),
+        };
+        print_row(cells(states, &after_change), &health, &gate, &failures.to_string());
     }
     let rest = traffic.stop();
     failed += rest.failures();
@@ -130,11 +141,26 @@ fn roll_out() -> usize {
     failed
 }
 
+/// Sends the pod's hook, and stops the pod as soon as that is answered.
+fn kubelet(pod: Arc<Pod>) -> JoinHandle<Response> {
+    thread::spawn(move || {
+        let reply = pod.pre_stop("/drain").expect("the gate answers the hook");
+        pod.stop();
+        reply
+    })
+}
+
+fn release(reply: &Response) -> String {
+    let reply = reply.json();
+    let outcome = reply["outcome"].as_str().unwrap_or_default();
+    format!("{outcome} in {:.2} s", reply["waitedSeconds"].as_f64().unwrap_or_default())
+}
+
 fn cells(states: [State; 3], tally: &Tally) -> [String; 3] {
     let answers = tally.by_pod();
     std::array::from_fn(|pod| states[pod].cell(answers.get(PODS[pod]).copied().unwrap_or(0)))
 }
 
-fn print_row([first, second, third]: [String; 3], health: &str, failed: &str) {
-    println!("{first:<16} | {second:<16} | {third:<16} | {health:<13} | {failed}");
+fn print_row([first, second, third]: [String; 3], health: &str, hook: &str, failed: &str) {
+    println!("{first:<16} | {second:<16} | {third:<16} | {health:<13} | {hook:<17} | {failed}");
 }
