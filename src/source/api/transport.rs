@@ -15,15 +15,17 @@ use tower::{BoxError, ServiceBuilder};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 /// A watch sends nothing, so only a keepalive shows that the server's machine has restarted, or
 /// that its address has moved to another. This bounds how long that goes unnoticed.
-const KEEPALIVE: Duration = Duration::from_secs(4);
-/// After this many go unanswered, the connection is given up.
-const KEEPALIVE_PROBES: u32 = 5;
+const KEEPALIVE: Duration = Duration::from_secs(3);
+/// After so many more go unanswered, the connection is given up. One that outlived a longer cut would
+/// wait for the server's next retransmission, which by then is over 5 s away.
+const KEEPALIVE_PROBES: u32 = 3;
+const KEEPALIVE_RETRY: Duration = Duration::from_secs(1);
 
 pub(super) fn client(config: &Config) -> kube::Result<Client> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_keepalive(Some(KEEPALIVE));
-    tcp.set_keepalive_interval(Some(KEEPALIVE));
+    tcp.set_keepalive_interval(Some(KEEPALIVE_RETRY));
     tcp.set_keepalive_retries(Some(KEEPALIVE_PROBES));
     let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp)?);
     connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
