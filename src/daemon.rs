@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tracing::info;
 
+use crate::balancers::Balancers;
 use crate::committed::Committed;
 use crate::configuration::{self, Configuration};
 use crate::conntrack::Conntrack;
@@ -75,6 +76,9 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     own_ports
         .spawn(metrics::Port::new(metrics.clone(), inbox.clone(), in_force.clone()).serve(server));
 
+    let balancers = Balancers::new(&settings, health.probes.clone(), addresses.clone())?;
+    tokio::spawn(balancers.clone().report_signs(gate.clone(), events.clone(), metrics.clone()));
+
     let committed = Committed::new(inbox.clone());
     let drain =
         settings.drain_peers.clone().zip(settings.routing.drain_port).map(|(peers, port)| {
@@ -82,6 +86,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
                 node_name: settings.node_name.as_str().into(),
                 port: port.get(),
                 committed: committed.clone(),
+                balancers: balancers.clone(),
                 peers: Peers::start(source.client(), peers, port.get(), &settings.node_name),
                 inbox: inbox.clone(),
                 writing: gate.clone(),
@@ -110,7 +115,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     };
     let handover = tokio::spawn(handover.run());
 
-    let followers = Followers { health, relay, conntrack, committed };
+    let followers = Followers { balancers, health, relay, conntrack, committed };
     let syncer = Syncer::new(in_force, kernel, gate, inbox.clone(), followers, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {

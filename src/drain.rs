@@ -23,6 +23,7 @@ use tracing::{debug, info, warn};
 use self::hook::Hook;
 pub(crate) use self::peers::Peers;
 use self::wait::Wait;
+use crate::balancers::Balancers;
 use crate::committed::Committed;
 use crate::events::Events;
 use crate::handover::Gate as Writing;
@@ -50,6 +51,7 @@ pub(crate) struct Parts {
     pub(crate) node_name: Arc<str>,
     pub(crate) port: u16,
     pub(crate) committed: Committed,
+    pub(crate) balancers: Arc<Balancers>,
     pub(crate) peers: Peers,
     pub(crate) inbox: Arc<Inbox>,
     pub(crate) writing: Writing,

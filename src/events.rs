@@ -18,6 +18,7 @@ use tracing::warn;
 use self::limit::Limit;
 use self::notice::{Notice, Topic};
 use self::sender::{Outcome, Sender};
+use crate::balancers::Sign;
 use crate::inbox::Inbox;
 use crate::metrics::Metrics;
 
@@ -70,10 +71,19 @@ impl Events {
 
     /// The `healthCheckNodePort` of `service` does not answer for it on this node.
     pub(crate) fn health_port_failed(&self, service: &Name, message: &str) {
+        self.warn_of_service(Topic::HealthPort, service, message);
+    }
+
+    /// The load balancer of `service` does not heed its health port on this node.
+    pub(crate) fn balancer_is_broken(&self, sign: Sign, service: &Name, message: &str) {
+        self.warn_of_service(Topic::Balancer(sign), service, message);
+    }
+
+    fn warn_of_service(&self, topic: Topic, service: &Name, message: &str) {
         warn!("{message}");
         let uid = self.inbox.edit(|cluster| cluster.service(service)?.uid.clone());
         let object = Key { kind: Kind::Service, name: service.clone() };
-        self.queue(Notice::new(Topic::HealthPort, object, uid, message));
+        self.queue(Notice::new(topic, object, uid, message));
     }
 
     /// A preStop hook has run out of time. If its pod is not known, the Event goes to the Node.

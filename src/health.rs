@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use sluice_model::{Family, HealthCheck, Host, Name, Node};
 use tokio::sync::{Notify, watch};
 
+use crate::balancers::Probes;
 use crate::events::Events;
 use crate::http::{FixedPort, Server};
 pub(crate) use answers::NodeProbes;
@@ -35,6 +36,7 @@ pub(crate) struct Health {
     status: Mutex<Status>,
     checks: Mutex<Checks>,
     ports_changed: Notify,
+    pub(crate) probes: Probes,
 }
 
 impl Health {
@@ -46,6 +48,7 @@ impl Health {
             status: Mutex::new(Status::new(sync_period, needs_node)),
             checks: Mutex::default(),
             ports_changed: Notify::new(),
+            probes: Probes::default(),
         })
     }
 

@@ -1,5 +1,6 @@
 //! sluice: a replacement for kube-proxy.
 
+mod balancers;
 mod chores;
 mod committed;
 mod configuration;

@@ -54,6 +54,9 @@ pub(crate) struct Metrics {
     repairs: IntCounter,
     objects_with_problems: IntGaugeVec,
     pub(crate) events: IntCounterVec,
+    fallback_ports: IntGaugeVec,
+    pub(crate) balancer_episodes: IntCounterVec,
+    pub(crate) balancer_signs: IntGaugeVec,
     drains_held: IntGauge,
     drain_duration: HistogramVec,
 }
@@ -172,6 +175,21 @@ impl Metrics {
                 "sluice_events_total",
                 "Events, by what became of them",
                 &["outcome"],
+            ),
+            fallback_ports: registry.gauges(
+                "sluice_fallback_ports",
+                "Service ports that use terminating endpoints for want of a ready one",
+                &["ip_family", "traffic_policy"],
+            ),
+            balancer_episodes: registry.counters(
+                "sluice_load_balancer_episodes_total",
+                "Times that a load balancer began to show a sign of being broken",
+                &["reason"],
+            ),
+            balancer_signs: registry.gauges(
+                "sluice_load_balancer_signs",
+                "Load balancers that now show a sign of being broken",
+                &["reason"],
             ),
             drains_held: registry.gauge("sluice_drain_held", "preStop hooks that are being held"),
             drain_duration: registry.histograms(

@@ -16,6 +16,7 @@ use tracing::{debug, error, info, warn};
 use self::backlog::Backlog;
 use self::pace::{Next, Pace};
 use self::vigil::Vigil;
+use crate::balancers::Balancers;
 use crate::committed::Committed;
 use crate::conntrack::Conntrack;
 use crate::events::Events;
@@ -43,6 +44,7 @@ pub(crate) struct Syncer {
     relay: Arc<Relay>,
     conntrack: Conntrack,
     committed: Committed,
+    balancers: Arc<Balancers>,
     meter: SyncMeter,
     events: Arc<Events>,
 }
@@ -53,6 +55,7 @@ pub(crate) struct Followers {
     pub(crate) relay: Arc<Relay>,
     pub(crate) conntrack: Conntrack,
     pub(crate) committed: Committed,
+    pub(crate) balancers: Arc<Balancers>,
 }
 
 impl Syncer {
@@ -61,7 +64,7 @@ impl Syncer {
         kernel: Kernel,
         gate: Gate,
         inbox: Arc<Inbox>,
-        Followers { health, relay, conntrack, committed }: Followers,
+        Followers { health, relay, conntrack, committed, balancers }: Followers,
         metrics: Arc<Metrics>,
         events: Arc<Events>,
     ) -> Self {
@@ -81,6 +84,7 @@ impl Syncer {
             relay,
             conntrack,
             committed,
+            balancers,
             meter: SyncMeter::new(metrics),
             events,
         }
@@ -264,6 +268,7 @@ impl Syncer {
         let checks = (committed.iter())
             .map(|it| (it.name.clone(), it.new.as_ref().and_then(|plan| plan.health_check())));
         self.health.commit(self.planner.host(), checks);
+        self.balancers.commit(committed, !self.has_synced);
         self.committed.commit(self.planner.host(), committed, versions);
         self.meter.commit(committed);
         self.meter.refused(self.backlog.refused());

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use sluice_model::Name;
 
+use crate::balancers::Delay;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Hold {
     NoRules,
@@ -13,6 +15,7 @@ pub(super) enum Hold {
     Stale,
     Behind,
     Chosen(Name),
+    Local(Name, Delay),
     PeersUnknown(Name),
     /// The first few.
     Peers(Vec<(Arc<str>, Silence)>),
@@ -39,6 +42,9 @@ impl fmt::Display for Hold {
             Self::Behind => write!(f, "this node has changes that it has not written yet"),
             Self::Chosen(service) => {
                 write!(f, "Service {service} still uses it, for want of a ready endpoint")
+            }
+            Self::Local(service, delay) => {
+                write!(f, "Service {service} has a Local policy, and {delay}")
             }
             Self::PeersUnknown(service) => {
                 write!(f, "no peers are known; check --drain-peers={service} and its slices")

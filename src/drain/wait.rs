@@ -12,6 +12,7 @@ use super::hook::Hook;
 use super::peers::Ticket;
 use super::protocol::Question;
 use super::{Outcome, Parts};
+use crate::balancers::LastResort;
 use crate::committed::State;
 
 pub(super) struct Wait<'a> {
@@ -30,6 +31,7 @@ pub(super) struct Wait<'a> {
 struct Endpoint {
     plan: Option<Arc<Plan>>,
     standing: Standing,
+    last_resort: Option<LastResort>,
     /// Asked of the peers for as long as this node has given the endpoint up.
     ticket: Option<Ticket>,
 }
@@ -65,6 +67,7 @@ impl<'a> Wait<'a> {
             Vec::from_iter((!self.parts.writing.is_in_charge()).then_some(Hold::NoRules));
         if !unmarked {
             self.endpoints.iter().for_each(|(key, it)| holds.extend(self.holds(key, it)));
+            holds.extend(self.local_holds(now));
         } else if now - self.started < self.hook.settle {
             let first = self.endpoints.keys().next();
             holds.push(first.map_or(Hold::NotListed, |(it, _)| Hold::NotTerminating(it.clone())));
@@ -90,6 +93,14 @@ impl<'a> Wait<'a> {
             return vec![hold(service.clone())];
         };
         ticket.hold().into_iter().collect()
+    }
+
+    /// What stands in the way where this node still chooses the pod under a Local policy.
+    fn local_holds(&self, now: Instant) -> impl Iterator<Item = Hold> {
+        self.endpoints.iter().filter_map(move |((service, _), endpoint)| {
+            let delay = self.parts.balancers.delay(service, endpoint.last_resort.as_ref()?, now)?;
+            Some(Hold::Local(service.clone(), delay))
+        })
     }
 
     /// Why the pod might be terminating although the rules do not have it so.
@@ -136,7 +147,9 @@ impl<'a> Wait<'a> {
             };
             let ticket = endpoint.ticket.take();
             let ticket = (!standing.live && !standing.cluster).then(|| ticket.unwrap_or_else(ask));
-            *endpoint = Endpoint { plan, standing, ticket };
+            let last_resort = (plan.as_ref())
+                .and_then(|plan| LastResort::of(plan, *backend, endpoint.last_resort.as_ref()));
+            *endpoint = Endpoint { plan, standing, last_resort, ticket };
         }
     }
 }

@@ -10,6 +10,8 @@ use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
 use sluice_model::{Key, Kind, Name, Pod, Reason};
 
+use crate::balancers::Sign;
+
 // The API server's limits, in bytes.
 const MAX_NOTE: usize = 1024;
 const MAX_INSTANCE: usize = 128;
@@ -19,6 +21,7 @@ pub(super) enum Topic {
     Starting,
     HealthPort,
     DrainTimeout,
+    Balancer(Sign),
     Problem(Reason),
 }
 
@@ -72,6 +75,7 @@ impl Notice {
             Topic::Starting => ("Normal", "StartKubeProxy"),
             Topic::HealthPort => ("Warning", "Listen"),
             Topic::DrainTimeout => ("Warning", "Drain"),
+            Topic::Balancer(_) => ("Warning", "Route"),
             Topic::Problem(_) => ("Warning", "SyncProxyRules"),
         };
         Event {
@@ -104,6 +108,7 @@ impl Notice {
             Topic::Starting => "Starting".into(),
             Topic::HealthPort => "FailedToStartServiceHealthcheck".into(),
             Topic::DrainTimeout => "DrainTimeout".into(),
+            Topic::Balancer(sign) => sign.reason().into(),
             Topic::Problem(reason) => reason.to_string(),
         }
     }

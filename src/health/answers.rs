@@ -51,11 +51,15 @@ impl Handler for NodeProbes {
 pub(super) struct ServiceProbes(pub(super) Arc<Health>);
 
 impl Handler for ServiceProbes {
-    async fn answer(&self, _: Request, Ends { local, .. }: Ends) -> Response {
+    async fn answer(&self, _: Request, Ends { local, peer, .. }: Ends) -> Response {
         let keeps_up = self.0.status.lock().keeps_up(Instant::now());
         let checks = self.0.checks.lock();
         match checks.claimants(local.port(), Family::of(local.ip())).next() {
-            Some((service, endpoints)) => service_answer(service, endpoints, keeps_up),
+            Some((service, endpoints)) => {
+                let answer = service_answer(service, endpoints, keeps_up);
+                self.0.probes.record(service, peer.ip(), answer.status().is_success());
+                answer
+            }
             // The listener is about to close.
             None => http::text(StatusCode::SERVICE_UNAVAILABLE, "no Service has this port\n"),
         }

@@ -99,9 +99,10 @@ fn features(family: Family, has_gate: bool) -> impl Iterator<Item = Feature> {
     // The kernel refuses a rule that reads a register before it is written.
     let fill = Expression::Constant([0; 16].into_iter().collect(), FIRST);
     let hash = Hash { from: FIRST, length: 4, seed: 1, modulus: 2, offset: 0, into: FIRST };
-    let update = |update| Update { map: "clients".into(), update, key: FIRST, value: FIRST };
+    let update = |update| Update { map: "clients".into(), update, key: FIRST, value: Some(FIRST) };
     let refresh = update(SetUpdate::Refresh(Duration::from_secs(1)));
 
+    let updates = rule(&[fill.clone(), refresh, update(SetUpdate::Delete)]);
     let needed = [
         ("NAT chains (nft_chain_nat)".into(), vec![nat]),
         (
@@ -114,14 +115,11 @@ fn features(family: Family, has_gate: bool) -> impl Iterator<Item = Feature> {
         (format!("fib (nft_fib_{ip})"), rule(&[Load(Source::DestinationType, FIRST)])),
         (format!("reject (nft_reject_{ip})"), rule(&[Reject(family)])),
         ("sets of concatenated ranges (Linux 5.6)".into(), vec![ranges]),
+        ("maps that rules update (dynset)".into(), [vec![clients], updates].concat()),
     ];
     let for_gate = has_gate
         .then(|| ("redirect for --drain-peers (nft_redir)".into(), rule(&[Expression::Redirect])));
-    let updates = rule(&[fill.clone(), refresh, update(SetUpdate::Delete)]);
-    let for_affinity = [
-        ("jhash (nft_hash)".into(), rule(&[fill, hash])),
-        ("maps that rules update (dynset)".into(), [vec![clients], updates].concat()),
-    ];
+    let for_affinity = [("jhash (nft_hash)".into(), rule(&[fill, hash]))];
     let feature = |optional| move |(name, operations)| Feature { name, optional, operations };
     needed
         .into_iter()

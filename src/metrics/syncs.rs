@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use prometheus::GaugeVec;
-use sluice_model::{Changes, Family, Plan, Policy, Reason, Revision};
+use sluice_model::{Basis, Changes, Family, Plan, Policy, PortPlan, Reason, Revision};
 
 use super::{Metrics, label};
 
@@ -68,6 +68,10 @@ impl SyncMeter {
             };
             stranded("internal", |plan| plan.service.internal_policy);
             stranded("external", |plan| plan.service.external_policy);
+            for (name, policy) in [("Cluster", Policy::Cluster), ("Local", Policy::Local)] {
+                let change = change(committed, |plan| fallback_ports(plan, family, policy));
+                metrics.fallback_ports.with_label_values(&[label(family), name]).add(change);
+            }
         }
         let losers = change(committed, |plan| usize::from(plan.has_lost()));
         metrics.objects_with(Reason::AddressConflict).add(losers);
@@ -114,6 +118,19 @@ fn stranded_ports(plan: &Plan, family: Family, policy: Policy) -> usize {
     }
     let ports = plan.ports(family).into_iter();
     ports.filter(|it| it.local.backends.is_empty() && !it.cluster.backends.is_empty()).count()
+}
+
+/// The ports whose traffic under `policy` goes to terminating endpoints.
+fn fallback_ports(plan: &Plan, family: Family, policy: Policy) -> usize {
+    if !plan.has_terminating() {
+        return 0;
+    }
+    let falls_back = |port: &PortPlan<'_>| {
+        let selection = if policy == Policy::Local { &port.local } else { &port.cluster };
+        selection.basis == Basis::Terminating
+            && port.frontends.iter().any(|it| plan.policy(it.kind) == policy)
+    };
+    plan.ports(family).into_iter().filter(falls_back).count()
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 mod affinity;
 mod api_server;
 mod bad_objects;
+mod balancers;
 mod churn;
 mod configuration;
 mod conntrack;

@@ -199,6 +199,16 @@ pub(crate) struct Given {
     #[arg(long, value_name = "PORT", help_heading = "Drain gate")]
     pub(crate) drain_port: Option<NonZeroU16>,
 
+    /// How long a hook is held under a Local policy where no load balancer probes [default: 15s]
+    #[arg(long, help_heading = "Drain gate")]
+    #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
+    pub(crate) drain_unprobed_wait: Option<Duration>,
+
+    /// Warn of outside connections this long after a health port began to fail [default: 24s]
+    #[arg(long, help_heading = "Monitoring", hide_short_help = true)]
+    #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
+    pub(crate) late_connection_after: Option<Duration>,
+
     /// After SIGTERM or SIGINT, how long to go on syncing and answering probes [default: 0s]
     #[arg(long, help_heading = "Shutdown")]
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]

@@ -16,6 +16,9 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 const HEALTHZ_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
 const DRAIN_PORT: NonZeroU16 = NonZeroU16::new(10266).unwrap();
+const DRAIN_UNPROBED_WAIT: Duration = Duration::from_secs(15);
+/// 80% of the default grace period.
+const LATE_CONNECTION_AFTER: Duration = Duration::from_secs(24);
 const OOM_SCORE_ADJ: i16 = -999;
 
 /// Everything that the operator can set.
@@ -51,6 +54,10 @@ pub struct Settings {
     pub shutdown_timeout: Duration,
     /// The headless Service of the drain gate's peers. The gate's port is in `routing`.
     pub drain_peers: Option<Name>,
+    /// How long the gate waits under a Local policy, where nothing probes.
+    pub drain_unprobed_wait: Duration,
+    /// How long a load balancer may take to heed a failing health port.
+    pub late_connection_after: Duration,
     /// This process's `oom_score_adj`.
     pub oom_score_adj: i16,
     /// The kernel's connection tracking.
@@ -214,6 +221,8 @@ impl Settings {
             metrics_address: given.metrics_bind_address.unwrap_or_default().resolve(metrics),
             bind_hard_fail: given.bind_address_hard_fail.unwrap_or(false),
             drain_peers: given.drain_peers.clone(),
+            drain_unprobed_wait: given.drain_unprobed_wait.unwrap_or(DRAIN_UNPROBED_WAIT),
+            late_connection_after: given.late_connection_after.unwrap_or(LATE_CONNECTION_AFTER),
             shutdown_delay: given.shutdown_delay.unwrap_or_default(),
             shutdown_timeout: given.shutdown_timeout.unwrap_or(SHUTDOWN_TIMEOUT),
             oom_score_adj: given.oom_score_adj.unwrap_or(OOM_SCORE_ADJ),

@@ -47,6 +47,11 @@ impl Plan {
         backends.into_iter().map(with_pod).collect()
     }
 
+    /// Whether any of its endpoints is terminating. Far cheaper than selecting them.
+    pub fn has_terminating(&self) -> bool {
+        self.slices.iter().flat_map(|it| &it.endpoints).any(|it| it.conditions.terminating)
+    }
+
     /// What this node does with `backend`, over all the Service's ports.
     pub fn standing(&self, backend: Backend) -> Standing {
         let mut standing = Standing::default();

@@ -85,7 +85,7 @@ impl Entry {
         let (cluster, local) = (&port.cluster.backends[..], &port.local.backends[..]);
         let (style, main, local) = match (frontend.kind, plan.policy(frontend.kind)) {
             (FrontendKind::ClusterIp, Policy::Cluster) => (Style::Internal, cluster, &[][..]),
-            (FrontendKind::ClusterIp, Policy::Local) => (Style::Internal, local, &[][..]),
+            (FrontendKind::ClusterIp, Policy::Local) => (Style::InternalLocal, local, &[][..]),
             (_, Policy::Cluster) => (Style::External, cluster, &[][..]),
             (_, Policy::Local) => (Style::ExternalLocal(Class::of(local.len())), cluster, local),
         };

@@ -60,7 +60,7 @@ impl Found {
             return Ok(Self { unusable: true, ..found });
         }
         // The frontends come first in this order.
-        for set in Set::fixed() {
+        for set in Set::fixed().into_iter().filter(|set| !set.is_dynamic()) {
             let Some(count) = table.sets.get(&*set.name()).map(FoundSet::count) else { continue };
             let complete = match (&set, count) {
                 (&Set::Backends(door, scope), Some(count @ MANY..)) => {

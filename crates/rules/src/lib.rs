@@ -1,6 +1,7 @@
 //! The nftables ruleset: what it is for a set of plans, how to get there from what the kernel
 //! holds, and how it reads as text and JSON. No I/O. `docs/architecture.md` gives its reasons.
 
+mod arrivals;
 mod chain;
 mod entry;
 mod found;
@@ -15,6 +16,7 @@ mod slots;
 mod statement;
 mod table;
 
+pub use arrivals::{Arrival, Logbook};
 pub use found::{Found, Query};
 pub use ruleset::{Ruleset, Step};
 use sluice_model::Family;

@@ -23,8 +23,10 @@ pub(crate) struct Route {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Style {
-    /// A ClusterIP, under either policy.
+    /// A ClusterIP under the policy Cluster.
     Internal,
+    /// A ClusterIP under the policy Local. Its main endpoints are those on this node.
+    InternalLocal,
     /// Any other frontend under the policy Cluster.
     External,
     /// Any other frontend under the policy Local, with the class of its endpoints on this node.
@@ -49,19 +51,27 @@ impl Route {
         let (mark, main) = (Mark(host.masquerade_bit), Goto(self.main(choice)));
         let pods = host.stacks[family].pods.as_ref();
         let mut rules = Vec::new();
-        if self.door == Door::Address && self.style != Style::Internal {
-            rules.push(guard());
+        match self.style {
+            Style::Internal => {}
+            Style::InternalLocal => {
+                rules.extend(host.drain_port.map(|_| vec![NoteArrival(self.door)]))
+            }
+            _ => rules.extend((self.door == Door::Address).then(guard)),
         }
         match self.style {
-            Style::Internal if !host.masquerade_all => {
+            Style::Internal | Style::InternalLocal if !host.masquerade_all => {
                 rules.extend(pods.map(|pods| [pod_tests(pods, false), vec![mark]].concat()));
                 rules.push(vec![main]);
             }
-            Style::Internal | Style::External => rules.push(vec![mark, main]),
+            Style::Internal | Style::InternalLocal | Style::External => {
+                rules.push(vec![mark, main])
+            }
             Style::ExternalLocal(_) => {
                 let from_pods = pods.into_iter().flat_map(|pods| pod_tests(pods, true));
                 rules.extend(from_pods.map(|test| vec![test, main.clone()]));
                 rules.push(vec![OnNode(End::Source, Is), mark, main]);
+                // Noting can fail, which ends a rule, so each has its own.
+                rules.extend([vec![NoteSender(self.door)], vec![NoteArrival(self.door)]]);
                 rules.push(vec![self.local(choice).map_or(Drop, Goto)]);
             }
         }
@@ -110,6 +120,7 @@ impl fmt::Display for Route {
         let door = if self.door == Door::Address { "external" } else { "nodeport" };
         match self.style {
             Style::Internal => write!(f, "cluster-ip-{class}"),
+            Style::InternalLocal => write!(f, "cluster-ip-local-{class}"),
             Style::External => write!(f, "{door}-{class}"),
             Style::ExternalLocal(local) => {
                 write!(f, "{door}-{class}-local-{}", local.map_or(0, Class::size))

@@ -61,6 +61,10 @@ pub(crate) enum Set {
     Hairpins,
     /// Each endpoint that is on this node, if the drain gate is on.
     LocalEndpoints,
+    /// The frontends that have lately had a connection under a policy Local. The packet path fills it.
+    Arrivals(Door),
+    /// Such a frontend's address, or NodePort, to the source of one of those connections.
+    Senders(Door),
     /// Client to pin, for one Service port. The packet path fills it.
     Clients(Arc<PortId>),
 }
@@ -108,6 +112,7 @@ impl Set {
         ];
         for door in Door::BOTH {
             sets.extend([Self::Frontends(door), Self::Affinity(door)]);
+            sets.extend([Self::Arrivals(door), Self::Senders(door)]);
             sets.extend(Scope::BOTH.map(|scope| Self::Backends(door, scope)));
             sets.extend(Scope::BOTH.map(|scope| Self::Pinned(door, scope)));
         }
@@ -132,6 +137,10 @@ impl Set {
             Self::Pinned(NodePort, Local) => "nodeport-local-pins",
             Self::Affinity(Address) => "address-affinity",
             Self::Affinity(NodePort) => "nodeport-affinity",
+            Self::Arrivals(Address) => "address-arrivals",
+            Self::Arrivals(NodePort) => "nodeport-arrivals",
+            Self::Senders(Address) => "address-senders",
+            Self::Senders(NodePort) => "nodeport-senders",
             Self::Restricted => "restricted",
             Self::AllowedSources(Twin::Early) => "allowed-sources",
             Self::AllowedSources(Twin::Late) => "allowed-sources-copy",
@@ -145,7 +154,10 @@ impl Set {
 
     pub(crate) fn key(&self) -> Vec<Field> {
         match self {
-            Self::Frontends(door) | Self::Affinity(door) => door.key(&[]),
+            Self::Frontends(door) | Self::Affinity(door) | Self::Arrivals(door) => door.key(&[]),
+            // nft 1.0.6 aborts on a rule that changes a map with a key of more than 16 bytes.
+            Self::Senders(Door::Address) => vec![Field::Destination],
+            Self::Senders(door) => door.key(&[]),
             Self::Backends(door, _) => door.key(&[Field::Slot(2)]),
             Self::Pinned(door, _) => door.key(&[Field::Pin]),
             Self::Restricted => Door::Address.key(&[]),
@@ -168,6 +180,7 @@ impl Set {
                 Data::Fields(&[Field::Destination, Field::Port])
             }
             Self::Clients(_) => Data::Fields(&[Field::Pin]),
+            Self::Senders(_) => Data::Fields(&[Field::Source]),
             _ => Data::Nothing,
         }
     }
@@ -185,7 +198,7 @@ impl Set {
     /// No size is declared for these. The kernel then allows 65,535 elements, and does not
     /// allocate for them in advance.
     pub(crate) fn is_dynamic(&self) -> bool {
-        matches!(self, Self::Clients(_))
+        matches!(self, Self::Clients(_) | Self::Arrivals(_) | Self::Senders(_))
     }
 
     /// The declaration of a [`Set::Clients`], but for its name.

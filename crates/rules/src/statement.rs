@@ -12,7 +12,7 @@ use sluice_netfilter::nft::Compare;
 pub(crate) use self::lower::lower;
 use crate::chain::Chain;
 use crate::entry::PortId;
-use crate::set::Set;
+use crate::set::{Door, Set};
 
 /// Statements, up to the first that fails.
 pub(crate) type Rule = Vec<Statement>;
@@ -82,6 +82,10 @@ pub(crate) enum Statement {
     SavePin(Arc<PortId>, NonZeroU32),
     /// Forgets the client's pin.
     DeletePin(Arc<PortId>),
+    /// Notes the time of this connection to its frontend.
+    NoteArrival(Door),
+    /// Notes its source, unless the frontend has a recent one.
+    NoteSender(Door),
     Masquerade,
     Redirect,
     Reject,

@@ -57,7 +57,7 @@ impl Tables {
         names.into_iter().filter_map(describe).collect()
     }
 
-    /// Leaves out which endpoint has which slot, and the clients that affinity remembers.
+    /// Leaves out which endpoint has which slot, and what the packet path notes.
     fn without_history(host: &Host) -> Self {
         let unseat = |element: &String| {
             let (key, endpoint) = element.split_once(" : ").expect("an element of a map");
@@ -66,6 +66,7 @@ impl Tables {
         };
         Self::parse(&host.nft("list ruleset"), |name, elements| match name {
             _ if name.starts_with("map clients/") => Vec::new(),
+            _ if name.ends_with("-arrivals") || name.ends_with("-senders") => Vec::new(),
             _ if name.starts_with("map ") && name.ends_with("-backends") => {
                 elements.iter().flat_map(unseat).collect()
             }

@@ -44,6 +44,8 @@ fn defaults() {
         metrics_address: "127.0.0.1:10249".parse().ok(),
         bind_hard_fail: false,
         drain_peers: None,
+        drain_unprobed_wait: Duration::from_secs(15),
+        late_connection_after: Duration::from_secs(24),
         shutdown_delay: Duration::ZERO,
         shutdown_timeout: Duration::from_secs(30),
         oom_score_adj: -999,

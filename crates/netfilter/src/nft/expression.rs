@@ -66,6 +66,8 @@ pub enum Compare {
 /// What a rule does to a dynamic map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SetUpdate {
+    /// Adds the element for so long. One that is there stays as it is.
+    Add(Duration),
     /// Adds the element with this timeout. One that exists gets the timeout and keeps its value.
     Refresh(Duration),
     /// Removes it.
@@ -93,7 +95,7 @@ pub enum Expression {
     /// Computes `jhash(length bytes at from, seed) * modulus / 2^32 + offset`.
     Hash { from: Register, length: u32, seed: u32, modulus: u32, offset: u32, into: Register },
     /// Changes the element for `key` in a dynamic map.
-    Update { map: Name, update: SetUpdate, key: Register, value: Register },
+    Update { map: Name, update: SetUpdate, key: Register, value: Option<Register> },
     /// Sets the packet's mark.
     SetMark(Register),
     /// Sets the packet's priority.
@@ -149,20 +151,19 @@ impl Expression {
             }
             Self::Update { map, update, key, value } => {
                 let (operation, timeout) = match update {
+                    SetUpdate::Add(timeout) => (0, Some(timeout.as_millis() as u64)),
                     SetUpdate::Refresh(timeout) => (1, Some(timeout.as_millis() as u64)),
                     SetUpdate::Delete => (2, None),
                 };
-                instruction(
-                    out,
-                    "dynset",
-                    &[(3, operation), (4, key.number()), (5, value.number())],
-                    |out| {
-                        out.text(1, map);
-                        if let Some(timeout) = timeout {
-                            out.raw(6, &timeout.to_be_bytes());
-                        }
-                    },
-                );
+                instruction(out, "dynset", &[(3, operation), (4, key.number())], |out| {
+                    if let Some(value) = value {
+                        out.number(5, value.number());
+                    }
+                    out.text(1, map);
+                    if let Some(timeout) = timeout {
+                        out.raw(6, &timeout.to_be_bytes());
+                    }
+                });
             }
             Self::SetMark(from) => plain(out, "meta", &[(2, META_MARK), (3, from.number())]),
             Self::SetPriority(from) => {

@@ -1,6 +1,7 @@
 //! Tables, chains, sets and elements, and their attributes.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
@@ -215,6 +216,8 @@ pub struct Element {
     pub value: Value,
     /// Shown by `nft`, which takes no more than 128 bytes.
     pub comment: Option<String>,
+    /// The time that it has left, in a set with timeouts. Only read, never written.
+    pub expires_in: Option<Duration>,
 }
 
 /// What an element maps to.
@@ -233,6 +236,7 @@ impl Element {
     const KEY: u16 = 1;
     const DATA: u16 = 2;
     const FLAGS: u16 = 3;
+    const EXPIRATION: u16 = 5;
     const USER_DATA: u16 = 6;
     const KEY_END: u16 = 10;
     const CATCH_ALL: u32 = 2;
@@ -279,6 +283,10 @@ impl Element {
                         Some(verdict) => Value::Verdict(Verdict::decode(verdict)?),
                         None => Value::Bytes(bytes(content)?),
                     };
+                }
+                (Self::EXPIRATION, _) => {
+                    let milliseconds = u64::from_be_bytes(content.try_into().ok()?);
+                    element.expires_in = Some(Duration::from_millis(milliseconds));
                 }
                 (Self::USER_DATA, [Self::COMMENT, _, text @ .., 0]) => {
                     element.comment = Some(String::from_utf8_lossy(text).into_owned());

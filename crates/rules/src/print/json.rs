@@ -1,6 +1,7 @@
 //! libnftables JSON, one command to a line.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use ipnet::IpNet;
 use nftables::expr::{
@@ -17,6 +18,7 @@ use sluice_model::Family;
 use sluice_netfilter::nft::{self, Compare, Element, HookPoint, Verdict};
 
 use super::{Listing, Literal, gaps};
+use crate::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
 use crate::chain::Chain;
 use crate::set::{Data, Set};
 use crate::statement::{End, Field, Statement};
@@ -179,13 +181,20 @@ fn statement(statement: &Statement, family: Family) -> Value {
             assign(MetaKey::Priority, Expression::Named(Named::JHash(hash)))
         }
         Statement::SavePin(port, seconds) => {
-            let timed =
-                Elem { val: client.into(), timeout: Some(seconds.get()), ..Elem::default() };
-            let timed = Expression::Named(Named::Elem(timed));
+            let timed = timed(client, Duration::from_secs(seconds.get().into()));
             return gaps::change_map("update", &Set::Clients(port.clone()), &timed, &pin);
         }
         Statement::DeletePin(port) => {
             return gaps::change_map("delete", &Set::Clients(port.clone()), &client, &pin);
+        }
+        &Statement::NoteArrival(door) => stmt::Statement::Set(stmt::Set {
+            op: stmt::SetOp::Update,
+            elem: timed(key(&door.key(&[]), family), ARRIVAL_KEPT),
+            set: format!("@{}", Set::Arrivals(door).name()).into(),
+        }),
+        &Statement::NoteSender(door) => {
+            let timed = timed(key(&Set::Senders(door).key(), family), SENDER_KEPT);
+            return gaps::change_map("add", &Set::Senders(door), &timed, &client);
         }
         Statement::Masquerade => {
             stmt::Statement::Masquerade(Some(NAT {
@@ -218,6 +227,11 @@ pub(super) fn key(fields: &[Field], family: Family) -> Expression {
         })),
         Field::Pin => meta(MetaKey::Priority),
     }))
+}
+
+fn timed(key: Expression, timeout: Duration) -> Expression {
+    let timeout = timeout.as_secs().try_into().ok();
+    Expression::Named(Named::Elem(Elem { val: key.into(), timeout, ..Elem::default() }))
 }
 
 fn concatenate(parts: impl Iterator<Item = Expression>) -> Expression {

@@ -8,6 +8,7 @@ use sluice_model::Family;
 use sluice_netfilter::nft::{Compare, Element, Value, Verdict};
 
 use super::{Listing, Literal, hook_name, type_name};
+use crate::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
 use crate::entry::PortId;
 use crate::set::{Data, Set};
 use crate::statement::{End, Field, Statement};
@@ -122,6 +123,15 @@ fn statement(statement: &Statement, family: Family) -> String {
         }
         Statement::DeletePin(port) => {
             format!("delete @{} {{ {ip} saddr : meta priority }}", clients(port))
+        }
+        &Statement::NoteArrival(door) => {
+            let (set, frontend) = (Set::Arrivals(door).name(), key(&door.key(&[]), family));
+            format!("update @{set} {{ {frontend} timeout {}s }}", ARRIVAL_KEPT.as_secs())
+        }
+        &Statement::NoteSender(door) => {
+            let (map, frontend) =
+                (Set::Senders(door).name(), key(&Set::Senders(door).key(), family));
+            format!("add @{map} {{ {frontend} timeout {}s : {ip} saddr }}", SENDER_KEPT.as_secs())
         }
         Statement::Masquerade => "masquerade fully-random".to_owned(),
         Statement::Redirect => "redirect".to_owned(),

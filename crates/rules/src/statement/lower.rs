@@ -6,6 +6,7 @@ use sluice_model::{Family, Protocol};
 use sluice_netfilter::nft::{Bytes, Compare, Expression, Register, SetUpdate, Source, Verdict};
 
 use super::{End, Field, Rule, Statement};
+use crate::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
 use crate::set::{Packer, Set};
 use crate::{pin, table};
 
@@ -111,6 +112,17 @@ impl Program {
             Statement::DeletePin(port) => {
                 self.update(&Set::Clients(port.clone()), SetUpdate::Delete)
             }
+            &Statement::NoteArrival(door) => {
+                self.key(&door.key(&[]), FIRST);
+                let (map, update) = (Set::Arrivals(door).name(), SetUpdate::Refresh(ARRIVAL_KEPT));
+                Expression::Update { map, update, key: FIRST, value: None }
+            }
+            &Statement::NoteSender(door) => {
+                self.key(&Set::Senders(door).key(), FIRST);
+                self.key(&[Field::Source], SECOND);
+                let (map, update) = (Set::Senders(door).name(), SetUpdate::Add(SENDER_KEPT));
+                Expression::Update { map, update, key: FIRST, value: Some(SECOND) }
+            }
             Statement::Masquerade => Expression::Masquerade,
             Statement::Redirect => Expression::Redirect,
             Statement::Reject => Expression::Reject(family),
@@ -157,7 +169,7 @@ impl Program {
     fn update(&mut self, clients: &Set, update: SetUpdate) -> Expression {
         self.key(&[Field::Source], FIRST);
         self.key(&[Field::Pin], SECOND);
-        Expression::Update { map: clients.name(), update, key: FIRST, value: SECOND }
+        Expression::Update { map: clients.name(), update, key: FIRST, value: Some(SECOND) }
     }
 
     fn has_bit(&mut self, source: Source, bit: u32) -> Expression {

@@ -1,0 +1,84 @@
+//! What the rules note of new connections under a policy Local, and how to read it.
+//!
+//! Conntrack cannot tell: a connection that is dropped for want of an endpoint leaves no entry.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use sluice_model::{Destination, Family};
+use sluice_netfilter::nft::{self, Bytes, Element, Value};
+
+use crate::set::{Door, Packer, Set, Unpacker};
+use crate::table;
+
+/// Each connection starts this anew, so the time that is left tells when the last one came.
+pub(crate) const ARRIVAL_KEPT: Duration = Duration::from_secs(10);
+/// A rule cannot overwrite a value. So a source expires, and the next connection gives another.
+pub(crate) const SENDER_KEPT: Duration = Duration::from_secs(3);
+
+/// The notes on the frontends of one family and kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Logbook {
+    family: Family,
+    door: Door,
+}
+
+/// The last connection to a frontend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arrival {
+    /// The frontend.
+    pub to: Destination,
+    /// How long ago it came.
+    pub age: Duration,
+}
+
+impl Logbook {
+    /// Who reads this often misses no note.
+    pub const READ_EVERY: Duration = SENDER_KEPT.saturating_sub(Duration::from_secs(1));
+
+    /// The one that has the frontend `to`.
+    pub fn of(to: Destination) -> Self {
+        Self { family: Family::of(to.address), door: Door::of(to) }
+    }
+
+    /// The key of a frontend among the arrivals.
+    pub fn key(to: Destination) -> Bytes {
+        Packer::frontend(to).0
+    }
+
+    /// Its key among the senders. Frontends on one address share it.
+    pub fn sender_key(to: Destination) -> Bytes {
+        if to.is_node_port() { Self::key(to) } else { Packer::default().address(to.address).0 }
+    }
+
+    /// The table that has its sets.
+    pub fn table(self) -> nft::Table {
+        table(self.family)
+    }
+
+    /// The set whose elements are [arrivals](Self::arrival).
+    pub fn arrivals(self) -> nft::Name {
+        Set::Arrivals(self.door).name()
+    }
+
+    /// The map whose elements are [senders](Self::sender).
+    pub fn senders(self) -> nft::Name {
+        Set::Senders(self.door).name()
+    }
+
+    /// `None` for an element that no rule has written.
+    pub fn arrival(self, element: &Element) -> Option<Arrival> {
+        let age = ARRIVAL_KEPT.checked_sub(element.expires_in?)?;
+        Some(Arrival { to: self.unpack(&element.key).frontend(self.door)?, age })
+    }
+
+    /// The source of a recent connection.
+    pub fn sender(self, element: &Element) -> Option<IpAddr> {
+        let Value::Bytes(source) = &element.value else { return None };
+        self.unpack(source).address()
+    }
+
+    fn unpack(self, rest: &[u8]) -> Unpacker<'_> {
+        Unpacker { family: self.family, rest }
+    }
+}

@@ -1,0 +1,144 @@
+//! The signs that a load balancer does not heed a health port.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use sluice_model::{Basis, Destination, Family, FrontendKind, Name, Plan};
+
+use super::arrivals::Seen;
+
+/// An episode is over after so long without a connection that shows the sign.
+const EPISODE_GAP: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sign {
+    LateConnections,
+    NonReadyRequests,
+}
+
+/// The history of one Service's health port in one family.
+pub(super) struct Record {
+    pub(super) made: Instant,
+    /// For so long after that, a port that has never passed may get connections.
+    grace: Duration,
+    phase: Phase,
+    /// Where a connection may be a sign.
+    frontends: Vec<Destination>,
+    sender: Option<IpAddr>,
+    /// With the time of its latest connection.
+    episode: Option<(Sign, Instant)>,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    NeverPassed,
+    Passing,
+    /// `emptied` is when the last terminating endpoint went.
+    Failing {
+        since: Instant,
+        emptied: Option<Instant>,
+    },
+}
+
+impl Sign {
+    pub(super) const BOTH: [Self; 2] = [Self::LateConnections, Self::NonReadyRequests];
+
+    pub(crate) fn reason(self) -> &'static str {
+        match self {
+            Self::LateConnections => "LateConnections",
+            Self::NonReadyRequests => "NonReadyRequests",
+        }
+    }
+
+    pub(super) fn message(self, service: &Name, source: IpAddr, late_after: Duration) -> String {
+        let what = match self {
+            Self::LateConnections => format!(
+                "still reach a terminating endpoint {late_after:?} after this node's health port \
+                 began to fail"
+            ),
+            Self::NonReadyRequests => {
+                "arrive at this node, whose health port has never passed".into()
+            }
+        };
+        format!(
+            "Service {service}: outside connections, such as one from {source}, {what}; \
+             check that its load balancer probes spec.healthCheckNodePort, and how often"
+        )
+    }
+}
+
+impl Record {
+    pub(super) fn new(made: Instant, grace: Duration) -> Self {
+        let phase = Phase::NeverPassed;
+        Self { made, grace, phase, frontends: Vec::new(), sender: None, episode: None }
+    }
+
+    pub(super) fn follow(&mut self, plan: &Plan, family: Family, passes: bool, now: Instant) {
+        if passes {
+            *self = Self { phase: Phase::Passing, ..Self::new(self.made, self.grace) };
+            return;
+        }
+        let mut ports = plan.ports(family);
+        let drains = ports.iter().any(|port| port.local.basis == Basis::Terminating);
+        let emptied = (!drains).then_some(now);
+        self.phase = match self.phase {
+            Phase::NeverPassed if !drains => Phase::NeverPassed,
+            Phase::Failing { emptied: Some(_), .. } if !drains => return,
+            Phase::Failing { since, .. } => Phase::Failing { since, emptied },
+            // An endpoint that still serves was ready once, if before our time.
+            Phase::NeverPassed | Phase::Passing => Phase::Failing { since: now, emptied },
+        };
+        if matches!(self.phase, Phase::Failing { emptied: Some(_), .. }) {
+            // The frontends stay for a last look.
+            return;
+        }
+        ports.retain(|port| !drains || port.local.basis == Basis::Terminating);
+        self.frontends = (ports.iter().flat_map(|port| &port.frontends))
+            .filter(|it| matches!(it.kind, FrontendKind::LoadBalancer | FrontendKind::NodePort))
+            .map(|it| it.destination)
+            .collect();
+    }
+
+    pub(super) fn watched(&self) -> &[Destination] {
+        &self.frontends
+    }
+
+    pub(super) fn shows(&self, sign: Sign) -> bool {
+        self.episode.is_some_and(|(it, _)| it == sign)
+    }
+
+    /// The sign and a sample source, if an episode begins.
+    pub(super) fn observe(
+        &mut self,
+        seen: &Seen,
+        late_after: Duration,
+        now: Instant,
+    ) -> Option<(Sign, IpAddr)> {
+        self.episode.take_if(|(_, last)| now - *last >= EPISODE_GAP);
+        let begun = self.begin_or_prolong(seen, late_after);
+        if matches!(self.phase, Phase::Failing { emptied: Some(_), .. }) {
+            (self.frontends, self.episode) = (Vec::new(), None);
+        }
+        begun
+    }
+
+    fn begin_or_prolong(&mut self, seen: &Seen, late_after: Duration) -> Option<(Sign, IpAddr)> {
+        let arrivals = self.frontends.iter().filter_map(|to| Some((*seen.last.get(to)?, *to)));
+        let (last, to) = arrivals.max()?;
+        self.sender = seen.sender(to).or(self.sender);
+        let sign = match self.phase {
+            Phase::NeverPassed if last >= self.made && last - self.made >= self.grace => {
+                Sign::NonReadyRequests
+            }
+            Phase::Failing { since, emptied }
+                if last >= since && last.min(emptied.unwrap_or(last)) - since >= late_after =>
+            {
+                Sign::LateConnections
+            }
+            _ => return None,
+        };
+        let (source, is_new) = (self.sender?, !self.shows(sign));
+        self.episode = Some((sign, last));
+        is_new.then_some((sign, source))
+    }
+}
