@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use sluice_config::Settings;
 use sluice_model::Family;
-use sluice_netfilter::nft::{Connection, Hook, HookPoint, Operation, Table};
+use sluice_netfilter::nft::{Connection, Hook, HookKind, HookPoint, Operation, Table};
 use sluice_rules::table;
 use tracing::info;
 
@@ -29,7 +29,7 @@ pub(crate) fn init_only(settings: &Settings) -> anyhow::Result<()> {
     // A NAT chain makes the kernel load conntrack, whose settings do not exist until then. The
     // table comes and goes within one transaction.
     let scratch = Table { name: "sluice-check", ..table(Family::V4) };
-    let hook = Hook { point: HookPoint::Output, priority: 0 };
+    let hook = Hook { kind: HookKind::Nat, point: HookPoint::Output, priority: 0 };
     let chain = Operation::AddChain("check".into(), Some(hook));
     commit(&[Operation::AddTable, chain, Operation::DeleteTable].map(|it| (scratch, it)))
         .context("this kernel cannot do NAT; run `modprobe nft_chain_nat` on the node")?;

@@ -1,6 +1,9 @@
 //! The conntrack thread: deletes the entries that commits have made wrong.
 
 mod budget;
+mod census;
+mod progress;
+mod reset;
 mod walk;
 
 use std::collections::BTreeSet;
@@ -14,8 +17,8 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use nix::time::ClockId;
 use sluice_model::{
-    Backend, Destination, Family, Flow, Host, PerFamily, Plan, Planner, Protocol, Revision,
-    Suspects, Sweep,
+    Backend, DeadEnds, Destination, Family, Flow, Host, PerFamily, Plan, Planner, Protocol,
+    Revision, Suspects, Sweep,
 };
 use sluice_netfilter::Error;
 use sluice_netfilter::conntrack::{self, Connection};
@@ -23,6 +26,9 @@ use tokio::sync::watch;
 use tracing::{debug, warn};
 
 use self::budget::Budget;
+pub(crate) use self::census::Census;
+use self::progress::Progress;
+pub(crate) use self::progress::{Awaited, UdpSweeps};
 use self::walk::Walk;
 use crate::handover::Gate;
 use crate::memory;
@@ -41,6 +47,7 @@ pub(crate) struct Conntrack {
     commits: mpsc::Sender<(Arc<Host>, Commit)>,
     thread: Thread,
     patience: Arc<AtomicIsize>,
+    progress: Arc<Progress>,
 }
 
 enum Commit {
@@ -58,6 +65,7 @@ impl Conntrack {
         let (sender, commits) = mpsc::channel();
         let now = Instant::now();
         let patience = Arc::<AtomicIsize>::default();
+        let progress = Arc::<Progress>::default();
         let sweeper = Sweeper {
             commits,
             patience: patience.clone(),
@@ -67,10 +75,19 @@ impl Conntrack {
             suspects: Suspects::default(),
             urgent: Budget::urgent(now),
             patient: Budget::patient(now),
+            hurried: Budget::hurried(now),
+            resetting: Budget::resetting(now),
+            dead: DeadEnds::default(),
+            heard: 0,
+            progress: progress.clone(),
         };
         let thread = thread::Builder::new().name("conntrack".into());
         let thread = thread.spawn(|| sweeper.run()).context("cannot start a thread")?;
-        Ok(Self { commits: sender, thread: thread.thread().clone(), patience })
+        Ok(Self { commits: sender, thread: thread.thread().clone(), patience, progress })
+    }
+
+    pub(crate) fn udp_sweeps(&self) -> UdpSweeps {
+        UdpSweeps { progress: self.progress.clone(), thread: self.thread.clone() }
     }
 
     /// Reports revisions that are now in the kernel.
@@ -79,8 +96,9 @@ impl Conntrack {
         let plans = revisions.iter().flat_map(|it| it.old.iter().chain(&it.new));
         let only_tcp =
             plans.flat_map(|it| &it.service.ports).all(|it| it.protocol == Protocol::Tcp);
+        let can_wait = only_tcp && !planner.host().reset_dead_flows;
         let count = revisions.len().cast_signed();
-        if self.patience.fetch_sub(count, Ordering::SeqCst) <= count || !only_tcp {
+        if self.patience.fetch_sub(count, Ordering::SeqCst) <= count || !can_wait {
             self.thread.unpark();
         }
     }
@@ -95,6 +113,7 @@ impl Conntrack {
         self.commits
             .send((planner.host().clone(), commit))
             .expect("the conntrack thread has crashed");
+        self.progress.sent.fetch_add(1, Ordering::SeqCst);
     }
 }
 
@@ -108,6 +127,12 @@ struct Sweeper {
     suspects: Suspects,
     urgent: Budget,
     patient: Budget,
+    hurried: Budget,
+    resetting: Budget,
+    dead: DeadEnds,
+    /// How many commits have been read.
+    heard: u64,
+    progress: Arc<Progress>,
 }
 
 impl Sweeper {
@@ -116,12 +141,17 @@ impl Sweeper {
             // From here on a commit is either read below, or wakes the thread.
             self.patience.store(0, Ordering::SeqCst);
             self.catch_up();
+            if !self.suspects.due().any(is_udp) {
+                self.progress.swept.store(self.heard, Ordering::SeqCst);
+            }
             if self.suspects.due().any(walk::can_wait) {
                 self.patience.store(PATIENCE, Ordering::SeqCst);
             }
-            let next = self.suspects.due().map(|sweep| self.ready_at(sweep)).min();
+            let reset_at = self.reset_at();
+            let next = self.suspects.due().map(|sweep| self.ready_at(sweep)).chain(reset_at).min();
             match next.map(|at| at.saturating_duration_since(Instant::now())) {
                 None => thread::park(),
+                Some(Duration::ZERO) if next == reset_at => self.reset(),
                 Some(Duration::ZERO) => self.round(),
                 Some(wait) => thread::park_timeout(wait),
             }
@@ -129,12 +159,22 @@ impl Sweeper {
     }
 
     fn ready_at(&self, sweep: Sweep) -> Instant {
-        if walk::can_wait(sweep) { self.patient.ready_at() } else { self.urgent.ready_at() }
+        if walk::can_wait(sweep) {
+            self.patient.ready_at()
+        } else if is_udp(sweep) && self.progress.is_awaited() {
+            self.urgent.ready_at().min(self.hurried.ready_at())
+        } else {
+            self.urgent.ready_at()
+        }
     }
 
     fn absorb(&mut self, (host, commit): (Arc<Host>, Commit)) {
+        self.heard += 1;
         match commit {
-            Commit::Revised(revisions) => self.suspects.revise(&host, &revisions),
+            Commit::Revised(revisions) => {
+                self.suspects.revise(&host, &revisions);
+                self.dead.revise(&host, &revisions, Instant::now());
+            }
             Commit::TookOver(plans) => self.suspects.take_over(&host, &plans),
         }
     }
@@ -156,6 +196,8 @@ impl Sweeper {
         let (epoch, now) = (self.suspects.epoch(), Instant::now());
         let (ready, waiting): (Vec<_>, Vec<_>) =
             self.suspects.due().partition(|&sweep| self.ready_at(sweep) <= now);
+        let (heard, mut udp_left) =
+            (self.heard, self.suspects.due().filter(|&it| is_udp(it)).count());
         thread::sleep(STRAGGLERS);
         // If conntrack cannot be reached, the walks will say so.
         let entries = Connection::open().and_then(|mut it| it.count()).unwrap_or(0);
@@ -167,6 +209,10 @@ impl Sweeper {
             let (took, cpu) = (started.elapsed(), cpu_time().saturating_sub(cpu_before));
             let budget = if walk.can_wait() { &mut self.patient } else { &mut self.urgent };
             budget.spend(Instant::now(), cpu, result.is_ok());
+            let udp = walk.sweeps().filter(|&sweep| is_udp(sweep)).count();
+            if udp > 0 {
+                self.hurried.spend(Instant::now(), cpu, result.is_ok());
+            }
             for family in Family::BOTH {
                 if deleted[family] > 0 || walk.sweeps().any(|sweep| sweep.family == family) {
                     self.metrics.conntrack_reconciled(family, took, deleted[family]);
@@ -175,6 +221,10 @@ impl Sweeper {
             match result {
                 Ok(()) => {
                     walk.sweeps().for_each(|sweep| self.suspects.clear(sweep, epoch));
+                    udp_left -= udp;
+                    if udp_left == 0 {
+                        self.progress.swept.store(heard, Ordering::SeqCst);
+                    }
                     let deleted = deleted.v4 + deleted.v6;
                     debug!(flows = %walk, entries, deleted, ?took, ?cpu, "swept conntrack");
                 }
@@ -206,6 +256,10 @@ impl Sweeper {
             Ok(())
         })
     }
+}
+
+fn is_udp(sweep: Sweep) -> bool {
+    sweep.protocol == Protocol::Udp
 }
 
 fn describe(flow: &conntrack::Flow) -> Option<Flow> {

@@ -13,7 +13,7 @@ use tracing::info;
 use crate::balancers::Balancers;
 use crate::committed::Committed;
 use crate::configuration::{self, Configuration};
-use crate::conntrack::Conntrack;
+use crate::conntrack::{Census, Conntrack};
 use crate::drain::{self, Drain, Peers};
 use crate::events::Events;
 use crate::handover::{Gate, Handover, Instance};
@@ -91,6 +91,8 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
                 inbox: inbox.clone(),
                 writing: gate.clone(),
                 sockets: sockets.clone(),
+                udp_sweeps: conntrack.udp_sweeps(),
+                census: Census::default(),
                 addresses,
                 events: events.clone(),
                 metrics: metrics.clone(),

@@ -25,6 +25,7 @@ pub(crate) use self::peers::Peers;
 use self::wait::Wait;
 use crate::balancers::Balancers;
 use crate::committed::Committed;
+use crate::conntrack::{Census, UdpSweeps};
 use crate::events::Events;
 use crate::handover::Gate as Writing;
 use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
@@ -56,6 +57,8 @@ pub(crate) struct Parts {
     pub(crate) inbox: Arc<Inbox>,
     pub(crate) writing: Writing,
     pub(crate) sockets: Arc<http::Sockets>,
+    pub(crate) udp_sweeps: UdpSweeps,
+    pub(crate) census: Census,
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
     pub(crate) events: Arc<Events>,
     pub(crate) metrics: Arc<Metrics>,

@@ -29,6 +29,16 @@ impl Budget {
         Self::new(now, 1000, Duration::from_millis(40), Duration::from_secs(15))
     }
 
+    /// For UDP while the drain gate waits. Anyone can ask the gate, so this too has a limit.
+    pub(super) fn hurried(now: Instant) -> Self {
+        Self::new(now, 20, Duration::from_millis(500), Duration::from_secs(2))
+    }
+
+    /// For dead connections, which are promised a reset within 2 s.
+    pub(super) fn resetting(now: Instant) -> Self {
+        Self::new(now, 200, Duration::from_millis(150), Duration::from_secs(1))
+    }
+
     fn new(now: Instant, parts: u32, burst: Duration, longest_wait: Duration) -> Self {
         Self { parts, burst, longest_wait, repaid_at: now, ready_at: now, retry: FIRST_RETRY }
     }

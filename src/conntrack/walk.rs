@@ -27,6 +27,13 @@ pub(super) fn plan(mut ready: Vec<Sweep>, waiting: Vec<Sweep>, entries: u32) -> 
     ready.into_iter().map(|sweep| Walk(vec![sweep])).collect()
 }
 
+pub(super) fn family(family: Family) -> sluice_netfilter::Family {
+    match family {
+        Family::V4 => sluice_netfilter::Family::Ip,
+        Family::V6 => sluice_netfilter::Family::Ip6,
+    }
+}
+
 impl Walk {
     pub(super) fn sweeps(&self) -> impl Iterator<Item = Sweep> {
         self.0.iter().copied()
@@ -38,10 +45,7 @@ impl Walk {
 
     /// The narrowest filter that admits the flows of all its sweeps.
     pub(super) fn filter(&self) -> Filter {
-        let family = self.shared(|sweep| sweep.family).map(|family| match family {
-            Family::V4 => sluice_netfilter::Family::Ip,
-            Family::V6 => sluice_netfilter::Family::Ip6,
-        });
+        let family = self.shared(|sweep| sweep.family).map(family);
         let protocol = self.shared(|sweep| sweep.protocol).map(Protocol::number);
         Filter { family, protocol, only_unanswered: self.can_wait() }
     }

@@ -19,6 +19,9 @@ pub(super) enum Hold {
     PeersUnknown(Name),
     /// The first few.
     Peers(Vec<(Arc<str>, Silence)>),
+    UdpFlows(Name),
+    /// How many, once they have been counted.
+    Connections(Option<usize>),
     Minimum,
 }
 
@@ -62,6 +65,11 @@ impl fmt::Display for Hold {
                     node.escape_debug()
                 )
             }),
+            Self::UdpFlows(service) => {
+                write!(f, "this node has not moved the UDP flows of Service {service} yet")
+            }
+            Self::Connections(Some(count)) => write!(f, "connections to it are open: {count}"),
+            Self::Connections(None) => write!(f, "its open connections have not been counted yet"),
             Self::Minimum => write!(f, "the time in ?min= has not passed"),
         }
     }

@@ -13,6 +13,7 @@ use sluice_model::{Backend, Name};
 use tokio::time::{Instant, sleep};
 
 use super::Parts;
+use crate::conntrack::Awaited;
 use crate::http::{self, Response};
 
 pub(super) const PATH: &str = "/peer/v1/drained";
@@ -22,7 +23,8 @@ pub(super) const LONG_POLL: Duration = Duration::from_secs(2);
 /// Not all that a question waits for comes with a commit.
 const RECHECK: Duration = Duration::from_millis(50);
 
-/// Has the node committed the slices as of `version` or later, and stopped choosing `backend`?
+/// Has the node committed the slices as of `version` or later, stopped choosing `backend`, and moved
+/// the UDP flows?
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Question {
     pub(super) version: u64,
@@ -68,14 +70,19 @@ pub(super) async fn answer(parts: &Parts, query: &str, may_wait: bool) -> Respon
         return http::text(StatusCode::BAD_REQUEST, usage);
     };
     let (committed, until) = (parts.committed.watch(), Instant::now() + LONG_POLL);
-    let confirms = |question: &Question| {
+    let sweeps = vec![Awaited::default(); questions.len()];
+    let confirms = |index: usize| {
+        let question = &questions[index];
         parts.writing.is_in_charge() && parts.committed.has_reached(question.version) && {
             let plan = committed.borrow().plans.get(&question.service).cloned();
-            plan.is_none_or(|plan| !plan.standing(question.backend).cluster)
+            plan.is_none_or(|plan| {
+                !plan.standing(question.backend).cluster
+                    && parts.udp_sweeps.have_reached(&plan, &sweeps[index])
+            })
         }
     };
     loop {
-        let confirmed = Vec::from_iter((0..questions.len()).filter(|&it| confirms(&questions[it])));
+        let confirmed = Vec::from_iter((0..questions.len()).filter(|&it| confirms(it)));
         if !confirmed.is_empty() || questions.is_empty() || !may_wait || Instant::now() >= until {
             let vanished = parts.peers.vanished();
             let answer = Answer { node: parts.node_name.to_string(), confirmed, vanished };

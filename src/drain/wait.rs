@@ -1,6 +1,6 @@
 //! One held hook, and its conditions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,6 +14,7 @@ use super::protocol::Question;
 use super::{Outcome, Parts};
 use crate::balancers::LastResort;
 use crate::committed::State;
+use crate::conntrack::Awaited;
 
 pub(super) struct Wait<'a> {
     parts: &'a Parts,
@@ -25,6 +26,8 @@ pub(super) struct Wait<'a> {
     endpoints: BTreeMap<(Name, Backend), Endpoint>,
     /// How far the watch had come when the time to settle ran out.
     settled_at: Option<u64>,
+    /// Since when only open connections have held the hook.
+    closing_since: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -34,6 +37,8 @@ struct Endpoint {
     last_resort: Option<LastResort>,
     /// Asked of the peers for as long as this node has given the endpoint up.
     ticket: Option<Ticket>,
+    /// The sweep for the commit that gave it its standing.
+    sweep: Awaited,
 }
 
 impl<'a> Wait<'a> {
@@ -41,7 +46,16 @@ impl<'a> Wait<'a> {
         let mut committed = parts.committed.watch();
         committed.mark_changed();
         let endpoints = BTreeMap::new();
-        Self { parts, hook, started, committed, pod: None, endpoints, settled_at: None }
+        Self {
+            parts,
+            hook,
+            started,
+            committed,
+            pod: None,
+            endpoints,
+            settled_at: None,
+            closing_since: None,
+        }
     }
 
     pub(super) fn pod(&self) -> Option<&Pod> {
@@ -75,6 +89,11 @@ impl<'a> Wait<'a> {
             holds.extend(self.doubt());
         }
         holds.extend((now - self.started < self.hook.min).then_some(Hold::Minimum));
+        if self.hook.flows_closed && !unmarked && holds.is_empty() {
+            holds.extend(self.open_connections(now));
+        } else {
+            self.closing_since = None;
+        }
         if holds.is_empty() {
             return Ok(if unmarked { Outcome::Unconfirmed } else { Outcome::Drained });
         }
@@ -92,7 +111,21 @@ impl<'a> Wait<'a> {
             let hold = if endpoint.standing.live { Hold::NotTerminating } else { Hold::Chosen };
             return vec![hold(service.clone())];
         };
-        ticket.hold().into_iter().collect()
+        ticket.hold().into_iter().chain(self.udp_flows(service, endpoint)).collect()
+    }
+
+    fn udp_flows(&self, service: &Name, endpoint: &Endpoint) -> Option<Hold> {
+        // An instance that is not in charge has yet to order its first sweep.
+        let plan = endpoint.plan.as_ref().filter(|_| self.parts.writing.is_in_charge())?;
+        let moved = self.parts.udp_sweeps.have_reached(plan, &endpoint.sweep);
+        (!moved).then(|| Hold::UdpFlows(service.clone()))
+    }
+
+    /// Only a count that began after new connections had ceased is final.
+    fn open_connections(&mut self, now: Instant) -> Option<Hold> {
+        let backends = Vec::from_iter(BTreeSet::from_iter(self.endpoints.keys().map(|it| it.1)));
+        let open = self.parts.census.open(&backends, *self.closing_since.get_or_insert(now));
+        (open != Some(0)).then_some(Hold::Connections(open))
     }
 
     /// What stands in the way where this node still chooses the pod under a Local policy.
@@ -149,7 +182,12 @@ impl<'a> Wait<'a> {
             let ticket = (!standing.live && !standing.cluster).then(|| ticket.unwrap_or_else(ask));
             let last_resort = (plan.as_ref())
                 .and_then(|plan| LastResort::of(plan, *backend, endpoint.last_resort.as_ref()));
-            *endpoint = Endpoint { plan, standing, last_resort, ticket };
+            let sweep = if standing == endpoint.standing {
+                endpoint.sweep.clone()
+            } else {
+                Awaited::default()
+            };
+            *endpoint = Endpoint { plan, standing, last_resort, ticket, sweep };
         }
     }
 }

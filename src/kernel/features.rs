@@ -8,7 +8,8 @@ use sluice_model::Family;
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Expression::{self, Dnat, Hash, Load, Masquerade, Reject, Update};
 use sluice_netfilter::nft::{
-    Connection, Hook, HookPoint, Operation, Register, Set, SetData, SetUpdate, Source, Table,
+    Connection, Hook, HookKind, HookPoint, Operation, Register, Set, SetData, SetUpdate, Source,
+    Table,
 };
 use sluice_rules::table;
 use tracing::warn;
@@ -92,8 +93,10 @@ fn features(family: Family, has_gate: bool) -> impl Iterator<Item = Feature> {
             user_data,
         })
     };
-    let nat =
-        Operation::AddChain("nat".into(), Some(Hook { point: HookPoint::Output, priority: 0 }));
+    let nat = Operation::AddChain(
+        "nat".into(),
+        Some(Hook { kind: HookKind::Nat, point: HookPoint::Output, priority: 0 }),
+    );
     let ranges = set("ranges", vec![4, 4], SetData::Nothing, true, false);
     let clients = set("clients", vec![4], SetData::Bytes { data_type: 0, length: 4 }, false, true);
     // The kernel refuses a rule that reads a register before it is written.

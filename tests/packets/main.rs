@@ -16,6 +16,7 @@ mod drain;
 mod dry_run;
 mod errors;
 mod events;
+mod flows;
 mod frontends;
 mod handover;
 mod health_ports;

@@ -209,6 +209,11 @@ pub(crate) struct Given {
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) late_connection_after: Option<Duration>,
 
+    /// Reset open TCP connections to an endpoint once it has left its Service's slices
+    #[arg(long, help_heading = "Drain gate")]
+    #[arg(switch())]
+    pub(crate) reset_dead_flows: Option<bool>,
+
     /// After SIGTERM or SIGINT, how long to go on syncing and answering probes [default: 0s]
     #[arg(long, help_heading = "Shutdown")]
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]

@@ -273,6 +273,7 @@ fn routing(given: &Given, mode: Mode) -> Result<Routing, Error> {
         masquerade_all: given.masquerade_all.unwrap_or(default.masquerade_all),
         masquerade_bit: given.masquerade_bit.unwrap_or(default.masquerade_bit),
         drain_port: given.drain_peers.as_ref().map(|_| given.drain_port.unwrap_or(DRAIN_PORT)),
+        reset_dead_flows: given.reset_dead_flows.unwrap_or(default.reset_dead_flows),
     })
 }
 

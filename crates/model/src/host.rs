@@ -23,6 +23,8 @@ pub struct Routing {
     pub masquerade_bit: MarkBit,
     /// The drain gate's port, if the gate is on.
     pub drain_port: Option<NonZeroU16>,
+    /// Reset the TCP connections to endpoints that have left the slices.
+    pub reset_dead_flows: bool,
 }
 
 impl Default for Routing {
@@ -34,6 +36,7 @@ impl Default for Routing {
             masquerade_all: false,
             masquerade_bit: MarkBit(14),
             drain_port: None,
+            reset_dead_flows: false,
         }
     }
 }
@@ -144,6 +147,8 @@ pub struct Host {
     pub masquerade_bit: MarkBit,
     /// The drain gate's port, if the gate is on.
     pub drain_port: Option<NonZeroU16>,
+    /// Reset the TCP connections to endpoints that have left the slices.
+    pub reset_dead_flows: bool,
     /// What differs by family.
     pub stacks: PerFamily<Stack>,
 }
@@ -188,6 +193,7 @@ impl Host {
             masquerade_all: routing.masquerade_all,
             masquerade_bit: routing.masquerade_bit,
             drain_port: routing.drain_port,
+            reset_dead_flows: routing.reset_dead_flows,
             stacks,
         }
     }

@@ -32,4 +32,4 @@ pub use planner::{Planner, Revision};
 pub use problem::{Problem, Reason};
 pub use select::{Backend, Basis, Candidate, Selection};
 pub use standing::{LocalEndpoint, Standing};
-pub use suspects::{Epoch, Flow, Suspects, Sweep};
+pub use suspects::{DeadEnds, Epoch, Flow, Suspects, Sweep};

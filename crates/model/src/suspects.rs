@@ -5,13 +5,19 @@
 //! or follow a commit that has yet to be reported. Only a take-over, before which anything may have
 //! happened, suspects the unknown.
 
+mod dead;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::{Backend, Destination, Family, Host, Plan, Protocol, Revision};
+pub use self::dead::DeadEnds;
+use crate::{
+    Backend, Candidate, Destination, Family, FrontendKind, Host, Plan, Policy, PortPlan, Protocol,
+    Revision,
+};
 
 /// Past this many departures from one frontend, all that does not serve there is suspected. That
 /// bounds the memory while sweeps fail.
@@ -80,7 +86,7 @@ struct Owed {
 /// Which flows a frontend may keep.
 #[derive(Debug, Default)]
 struct Terms {
-    /// Sorted. Policies and hints only steer new flows.
+    /// Sorted. Policies and hints only steer new flows, but for UDP under the drain gate.
     serving: Arc<[Backend]>,
     /// `None` if anyone may connect.
     sources: Option<Vec<IpNet>>,
@@ -282,14 +288,39 @@ fn terms<'a>(plans: impl Iterator<Item = &'a Plan>) -> HashMap<Destination, Term
         for port in Family::BOTH.into_iter().flat_map(|family| plan.ports(family)) {
             let alive =
                 port.candidates.iter().filter(|it| it.conditions.ready || it.conditions.serving);
-            let serving: Arc<[_]> = alive.map(|candidate| candidate.backend).collect();
+            let serving: Arc<[_]> = alive.clone().map(|candidate| candidate.backend).collect();
+            let drains = plan.host().drain_port.is_some() && port.port.protocol == Protocol::Udp;
+            let kept = |kind| -> Arc<[_]> {
+                if !drains {
+                    return serving.clone();
+                }
+                let stays =
+                    |it: &&Candidate| !it.conditions.terminating || chooses(plan, &port, kind, it);
+                alive.clone().filter(stays).map(|candidate| candidate.backend).collect()
+            };
+            let (internal, external) =
+                (kept(FrontendKind::ClusterIp), kept(FrontendKind::NodePort));
             all.extend(port.frontends.iter().map(|&frontend| {
                 let sources = plan.allowed_sources(frontend);
+                let is_internal = frontend.kind == FrontendKind::ClusterIp;
+                let serving = if is_internal { &internal } else { &external };
                 (frontend.destination, Terms { serving: serving.clone(), sources })
             }));
         }
     }
     all
+}
+
+/// Whether a frontend of this kind gives `candidate` new flows, from any client.
+fn chooses(plan: &Plan, port: &PortPlan<'_>, kind: FrontendKind, candidate: &Candidate) -> bool {
+    let [cluster, local] = [&port.cluster, &port.local]
+        .map(|it| it.backends.binary_search(&candidate.backend).is_ok());
+    match (plan.policy(kind), kind) {
+        (Policy::Cluster, _) => cluster,
+        (Policy::Local, FrontendKind::ClusterIp) => local,
+        // Pods and the node use the whole cluster under either external policy.
+        (Policy::Local, _) => local || cluster,
+    }
 }
 
 #[cfg(test)]

@@ -8,12 +8,13 @@ use netlink_packet_core::NLM_F_ACK;
 use nix::errno::Errno;
 
 pub use self::flow::Flow;
-use self::flow::{PROTO_NUM, SEEN_REPLY, STATUS, TUPLE_ORIG, TUPLE_PROTO};
+use self::flow::{MARK, PROTO_NUM, SEEN_REPLY, STATUS, TUPLE_ORIG, TUPLE_PROTO};
 use crate::socket::Socket;
 use crate::wire::{Header, Message, Writer};
 use crate::{Error, Family};
 
 /// `IPCTNL_MSG_CT_*` in `NFNL_SUBSYS_CTNETLINK`.
+const NEW: u16 = 0x100;
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
 const GET_STATS: u16 = 0x105;
@@ -114,7 +115,7 @@ impl Connection {
     /// The present state of a flow, or `None` if it has ended.
     pub fn refresh(&mut self, flow: &Flow) -> Result<Option<Flow>, Error> {
         let mut found = None;
-        self.address("read a conntrack entry", GET, flow, |reply| {
+        self.address("read a conntrack entry", GET, flow, None, |reply| {
             found = Flow::read(reply.attributes());
         })?;
         Ok(found.filter(|found| found.is_same_entry(flow)))
@@ -122,7 +123,14 @@ impl Connection {
 
     /// Deletes a flow, but not a later one with the same addresses. `false` if it had ended.
     pub fn delete(&mut self, flow: &Flow) -> Result<bool, Error> {
-        self.address("delete a conntrack entry", DELETE, flow, |_| {})
+        self.address("delete a conntrack entry", DELETE, flow, None, |_| {})
+    }
+
+    /// Replaces a flow's conntrack mark. `false` if it had ended.
+    pub fn mark(&mut self, flow: &Flow, mark: u32) -> Result<bool, Error> {
+        // An update ignores the id. Without `NLM_F_CREATE` it makes no entry.
+        Ok(self.refresh(flow)?.is_some()
+            && self.address("mark a conntrack entry", NEW, flow, Some(mark), |_| {})?)
     }
 
     /// Sends a request about one entry, and returns whether that exists.
@@ -131,6 +139,7 @@ impl Connection {
         request: &str,
         kind: u16,
         flow: &Flow,
+        mark: Option<u32>,
         mut reply: impl FnMut(Message<'_>),
     ) -> Result<bool, Error> {
         let family = flow.family() as u8;
@@ -139,7 +148,11 @@ impl Connection {
             reply(message);
             Ok(())
         };
-        match self.0.exchange(request, header, |out| flow.write_key(out), each) {
+        let write = |out: &mut Writer| {
+            flow.write_key(out);
+            mark.into_iter().for_each(|mark| out.number(MARK, mark));
+        };
+        match self.0.exchange(request, header, write, each) {
             Err(Error::Refused { errno: Errno::ENOENT, .. }) => Ok(false),
             result => result.map(|_| true),
         }

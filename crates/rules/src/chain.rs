@@ -7,8 +7,9 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use sluice_model::{Family, Host, NodePortScope, Protocol, Stack};
 use sluice_netfilter::nft::Compare::{Is, IsNot};
-use sluice_netfilter::nft::{Hook, HookPoint, Name};
+use sluice_netfilter::nft::{Hook, HookKind, HookPoint, Name};
 
+use crate::DEAD_FLOW_MARK;
 use crate::entry::PortId;
 use crate::route::{Choice, Route, guard};
 use crate::set::{Door, Scope, Set};
@@ -23,6 +24,8 @@ const LAYOUT: &str = "layout-1";
 /// Just ahead of kube-proxy's -100 and 100, so that its leftovers cannot get in first.
 const BEFORE_DNAT: i32 = -105;
 const BEFORE_SNAT: i32 = 95;
+/// Before other programs can change the connection's mark.
+const AFTER_CONNTRACK: i32 = -195;
 
 /// A chain comes after those that it calls.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -46,6 +49,9 @@ pub(crate) enum Chain {
     Output,
     Input,
     Postrouting,
+    /// Resets dead connections, as their packets arrive and as the node sends them.
+    ResetPrerouting,
+    ResetOutput,
 }
 
 impl Chain {
@@ -60,6 +66,14 @@ impl Chain {
         Self::Input,
         Self::Postrouting,
     ];
+
+    pub(crate) const RESETS: [Self; 2] = [Self::ResetPrerouting, Self::ResetOutput];
+
+    /// The chains that a table has whatever its Services. They are settled when it is made.
+    pub(crate) fn fixed(host: &Host) -> impl Iterator<Item = &'static Self> + use<> {
+        let resets: &[Self] = if host.reset_dead_flows { &Self::RESETS } else { &[] };
+        Self::FIXED.iter().chain(resets)
+    }
 
     pub(crate) fn name(&self) -> Name {
         match self {
@@ -84,6 +98,8 @@ impl Chain {
             Self::Output => "output".into(),
             Self::Input => "input".into(),
             Self::Postrouting => "postrouting".into(),
+            Self::ResetPrerouting => "reset-prerouting".into(),
+            Self::ResetOutput => "reset-output".into(),
         }
     }
 
@@ -93,9 +109,12 @@ impl Chain {
             Self::Output => (HookPoint::Output, BEFORE_DNAT),
             Self::Input => (HookPoint::Input, BEFORE_SNAT),
             Self::Postrouting => (HookPoint::Postrouting, BEFORE_SNAT),
+            Self::ResetPrerouting => (HookPoint::Prerouting, AFTER_CONNTRACK),
+            Self::ResetOutput => (HookPoint::Output, AFTER_CONNTRACK),
             _ => return None,
         };
-        Some(Hook { point, priority })
+        let kind = if Self::RESETS.contains(self) { HookKind::Filter } else { HookKind::Nat };
+        Some(Hook { kind, point, priority })
     }
 
     pub(crate) fn rules(&self, host: &Host, family: Family) -> Vec<Rule> {
@@ -126,6 +145,10 @@ impl Chain {
             Self::Output => [to_drain_gate(host, stack), entrance(stack, &[])].concat(),
             Self::Input => vec![vec![Translated, Jump(Self::Affinity)]],
             Self::Postrouting => postrouting(host, stack),
+            // The reset itself passes here, as a reply.
+            Self::ResetPrerouting | Self::ResetOutput => {
+                vec![vec![ConnectionMark(DEAD_FLOW_MARK), FromClient, Reset]]
+            }
         }
     }
 }

@@ -178,7 +178,7 @@ fn is_usable(table: &FoundTable, family: Family) -> bool {
         .all(|set| table.sets.get(&*set.name()).is_none_or(|found| is_like(found, set)));
     let clients_fit = (table.sets.iter().filter(|(name, _)| name.starts_with(CLIENTS)))
         .all(|(_, found)| found.is_like(&Set::any_clients(family)));
-    let hooks_fit = Chain::FIXED.iter().all(|chain| {
+    let hooks_fit = Chain::FIXED.iter().chain(&Chain::RESETS).all(|chain| {
         table.chains.get(&*chain.name()).is_none_or(|found| found.has_hook(chain.hook()))
     });
     sets_fit && clients_fit && hooks_fit

@@ -22,6 +22,10 @@ pub use ruleset::{Ruleset, Step};
 use sluice_model::Family;
 use sluice_netfilter::nft;
 
+/// The conntrack mark of a connection that is to be reset. It is a whole value and not a bit, so
+/// that no other program's marks come to mean it.
+pub const DEAD_FLOW_MARK: u32 = 0x736c_7565;
+
 /// Our table in `family`.
 pub fn table(family: Family) -> nft::Table {
     let family = match family {

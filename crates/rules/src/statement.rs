@@ -59,6 +59,10 @@ pub(crate) enum Statement {
     TcpPort(u16),
     /// Tests whether the destination has been translated.
     Translated,
+    /// Tests whether the connection has this mark.
+    ConnectionMark(u32),
+    /// Tests whether the packet goes the way of its connection's first.
+    FromClient,
     /// Tests whether the packet's key is in a set.
     In(Compare, Set),
     /// Tests a bit of the mark.
@@ -89,6 +93,7 @@ pub(crate) enum Statement {
     Masquerade,
     Redirect,
     Reject,
+    Reset,
     Drop,
     Jump(Chain),
     Goto(Chain),

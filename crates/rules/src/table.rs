@@ -94,7 +94,7 @@ impl Table {
 
     /// Puts the rules in force. A new table sees no packet before this.
     pub(crate) fn hook_in(&mut self, step: &mut Step) {
-        for chain in &Chain::FIXED {
+        for chain in Chain::fixed(&self.host) {
             self.provide(chain, step);
         }
         step.change.extend(self.rewrites.drain(..).map(|it| (table(self.family), it)));

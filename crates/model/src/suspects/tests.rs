@@ -1,4 +1,5 @@
 use std::num::NonZeroU16;
+use std::time::Instant;
 
 use ipnet::IpNet;
 use proptest::prelude::*;
@@ -54,12 +55,20 @@ struct World {
     planner: Planner,
     suspects: Suspects,
     primary: IpAddr,
+    routing: Routing,
+    dead: DeadEnds,
 }
 
 impl World {
     fn new() -> Self {
         let planner = Planner::new(&Routing::default());
-        Self { planner, suspects: Suspects::default(), primary: lan(1) }
+        Self {
+            planner,
+            suspects: Suspects::default(),
+            primary: lan(1),
+            routing: Routing::default(),
+            dead: DeadEnds::default(),
+        }
     }
 
     fn swept_with(pods: &[(u8, Conditions)]) -> Self {
@@ -93,9 +102,10 @@ impl World {
         let primary_ips = PerFamily { v4: Some(self.primary), v6: None };
         let node = Node { primary_ips, ..Node::default() };
         let ranges = [IpNet::new_assert(cluster_ip(0), 24)];
-        let (routing, changed) = (Routing::default(), vec![(name, snapshot)]);
+        let (routing, changed) = (self.routing.clone(), vec![(name, snapshot)]);
         let revisions = self.planner.update(&routing, Some(&node), &ranges, changed, &mut vec![]);
         self.suspects.revise(self.planner.host(), &revisions);
+        self.dead.revise(self.planner.host(), &revisions, Instant::now());
     }
 
     fn restart(&mut self) {
@@ -126,6 +136,42 @@ fn an_endpoint_that_stops_serving_loses_all_but_answered_tcp() {
         for spared in [pod(2), pod(3), pod(9), Backend { port: 54, ..pod(1) }] {
             assert!(!world.is_wrong(to(spared)), "{spared}");
         }
+    }
+}
+
+#[test]
+fn under_the_gate_udp_leaves_a_terminating_endpoint_that_is_not_the_last_resort() {
+    let mut world = World::new();
+    world.routing.drain_port = NonZeroU16::new(10266);
+    world.set(1, Some(service(1)), &[(1, READY)]);
+    world.set(1, Some(service(1)), &[(1, DRAINING)]);
+    assert!(!world.is_wrong(to_pod(1)));
+    world.set(1, Some(service(1)), &[(1, DRAINING), (2, READY)]);
+    let wrong = [Udp, Tcp, Sctp].map(|it| world.is_wrong(flow(it, cluster_ip(1), PORT, pod(1))));
+    assert_eq!(wrong, [true, false, false]);
+}
+
+#[test]
+fn a_connection_is_dead_only_while_its_endpoint_is_unlisted() {
+    let dead = |world: &World, by| {
+        let to = |number| flow(Tcp, lan(1), NODE_PORT, pod(number));
+        [1, 2, 9].map(|number| world.dead.is_dead(&to(number), &[lan(1)].into(), by))
+    };
+    for is_on in [false, true] {
+        let mut world = World::new();
+        world.routing.reset_dead_flows = is_on;
+        world.set(1, Some(service(1)), &[(1, READY), (2, READY)]);
+        let before = Instant::now() - std::time::Duration::from_millis(1);
+        // The frontends go too, which is no reason to cut.
+        world.set(1, Some(Service { ports: [].into(), ..service(1) }), &[(2, DEAD)]);
+        assert_eq!(dead(&world, Instant::now()), [is_on, false, false]);
+        assert_eq!(dead(&world, before), [false; 3]);
+        world.set(1, Some(service(1)), &[(1, DEAD), (2, DEAD)]);
+        assert_eq!(dead(&world, Instant::now()), [false; 3]);
+        world.set(1, None, &[]);
+        assert_eq!(dead(&world, Instant::now()), [is_on, is_on, false]);
+        world.dead.clear(Instant::now());
+        assert_eq!(world.dead.since(), None);
     }
 }
 

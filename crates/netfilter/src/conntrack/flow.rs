@@ -11,6 +11,8 @@ use crate::wire::{Attributes, Writer};
 pub(super) const TUPLE_ORIG: u16 = 1;
 const TUPLE_REPLY: u16 = 2;
 pub(super) const STATUS: u16 = 3;
+const PROTOINFO: u16 = 4;
+pub(super) const MARK: u16 = 8;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const TUPLE_IP: u16 = 1;
@@ -22,6 +24,9 @@ const IP_V6_DST: u16 = 4;
 pub(super) const PROTO_NUM: u16 = 1;
 const PROTO_SRC_PORT: u16 = 2;
 const PROTO_DST_PORT: u16 = 3;
+const PROTOINFO_TCP: u16 = 1;
+const PROTOINFO_SCTP: u16 = 3;
+const PROTOINFO_STATE: u16 = 1;
 
 /// `IPS_SEEN_REPLY`.
 pub(super) const SEEN_REPLY: u32 = 1 << 1;
@@ -42,6 +47,8 @@ pub struct Flow {
     pub reply_source: SocketAddr,
     /// Whether a reply has been seen.
     pub answered: bool,
+    /// Whether it is a TCP or SCTP connection that has been accepted and has not ended.
+    pub open: bool,
     key: Key,
 }
 
@@ -66,6 +73,7 @@ impl Flow {
             destination: end(original, IP_V4_DST, IP_V6_DST, PROTO_DST_PORT)?,
             reply_source: end(reply, IP_V4_SRC, IP_V6_SRC, PROTO_SRC_PORT)?,
             answered: entry.number(STATUS)? & SEEN_REPLY != 0,
+            open: is_open(entry),
             key: Key {
                 family: if source.is_ipv4() { Family::Ip } else { Family::Ip6 },
                 tuple: original.0.try_into().ok()?,
@@ -90,6 +98,12 @@ impl Flow {
         }
         out.number(ID, self.key.id);
     }
+}
+
+fn is_open(entry: Attributes<'_>) -> bool {
+    let state = |protocol| entry.nested(PROTOINFO)?.nested(protocol)?.raw(PROTOINFO_STATE);
+    // From SYN_RECV to LAST_ACK, and from COOKIE_ECHOED to SHUTDOWN_RECD.
+    matches!(state(PROTOINFO_TCP), Some([2..=6])) || matches!(state(PROTOINFO_SCTP), Some([3..=6]))
 }
 
 fn end(tuple: Attributes<'_>, v4: u16, v6: u16, port: u16) -> Option<SocketAddr> {

@@ -40,6 +40,10 @@ pub enum Source {
     InputInterface,
     /// The connection's status bits.
     ConnectionStatus,
+    /// The connection's mark.
+    ConnectionMark,
+    /// 0 for a packet from the client, 1 for a reply.
+    Direction,
     /// The connection's transport protocol.
     ConnectionProtocol,
     /// The address that the client connected to.
@@ -108,6 +112,8 @@ pub enum Expression {
     Redirect,
     /// Drops the packet and answers "port unreachable".
     Reject(Family),
+    /// Drops a TCP packet and answers with a reset.
+    Reset,
     /// Ends the rule with a verdict.
     Verdict(Verdict),
 }
@@ -186,6 +192,10 @@ impl Expression {
                     out.raw(2, &[port_unreachable])
                 });
             }
+            Self::Reset => {
+                const TCP_RESET: u32 = 1;
+                plain(out, "reject", &[(1, TCP_RESET)]);
+            }
             Self::Verdict(verdict) => {
                 instruction(out, "immediate", &[(1, VERDICT_REGISTER)], |out| {
                     out.nest(2, |out| verdict.encode(out));
@@ -213,6 +223,8 @@ impl Source {
             Self::Priority => meta(out, META_PRIORITY),
             Self::InputInterface => meta(out, 6),
             Self::ConnectionStatus => connection(out, 2),
+            Self::ConnectionMark => connection(out, 3),
+            Self::Direction => connection(out, 1),
             Self::ConnectionProtocol => connection(out, 10),
             Self::OriginalDestination(Family::Ip) => original(out, 20),
             Self::OriginalDestination(Family::Ip6) => original(out, 22),

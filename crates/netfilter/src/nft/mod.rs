@@ -14,7 +14,9 @@ mod read;
 pub use batch::{Batch, Operation};
 pub use expression::{Compare, Expression, Register, SetUpdate, Source};
 pub use monitor::{Monitor, Notice, Program};
-pub use objects::{Bytes, Element, Hook, HookPoint, Name, Set, SetData, Table, Value, Verdict};
+pub use objects::{
+    Bytes, Element, Hook, HookKind, HookPoint, Name, Set, SetData, Table, Value, Verdict,
+};
 pub use read::{FoundChain, FoundSet, FoundTable};
 
 use nix::errno::Errno;

@@ -23,13 +23,34 @@ pub struct Table {
     pub name: &'static str,
 }
 
-/// Where a chain of type `nat` is called. Such a chain sees only a connection's first packet.
+/// Where a chain is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hook {
+    /// For which packets.
+    pub kind: HookKind,
     /// The place on the packet's way.
     pub point: HookPoint,
     /// Lower runs earlier.
     pub priority: i32,
+}
+
+/// The type of a hooked chain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HookKind {
+    /// Sees only a connection's first packet, and can translate it.
+    Nat,
+    /// Sees every packet.
+    Filter,
+}
+
+impl HookKind {
+    /// As the kernel and `nft` have it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nat => "nat",
+            Self::Filter => "filter",
+        }
+    }
 }
 
 /// `NF_INET_*`.
@@ -55,7 +76,7 @@ impl Hook {
             out.number(2, self.priority.cast_unsigned());
         });
         out.number(POLICY, ACCEPT);
-        out.text(TYPE, "nat");
+        out.text(TYPE, self.kind.name());
     }
 }
 

@@ -10,12 +10,13 @@ use nftables::expr::{
 };
 use nftables::schema::{self, NfCmd, NfListObject as Object};
 use nftables::stmt::{
-    self, JumpTarget, Mangle, Match, NAT, NATFamily, NATFlag, Operator, Reject, VerdictMap,
+    self, JumpTarget, Mangle, Match, NAT, NATFamily, NATFlag, Operator, Reject, RejectType,
+    VerdictMap,
 };
 use nftables::types::{NfChainPolicy, NfChainType, NfFamily, NfHook};
 use serde_json::{Value, json};
 use sluice_model::Family;
-use sluice_netfilter::nft::{self, Compare, Element, HookPoint, Verdict};
+use sluice_netfilter::nft::{self, Compare, Element, HookKind, HookPoint, Verdict};
 
 use super::{Listing, Literal, gaps};
 use crate::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
@@ -73,7 +74,10 @@ fn add_chain(chain: &Chain, family: NfFamily, table: &str) -> Value {
         family,
         table: table.into(),
         name: chain.name(),
-        _type: hook.map(|_| NfChainType::NAT),
+        _type: hook.map(|hook| match hook.kind {
+            HookKind::Nat => NfChainType::NAT,
+            HookKind::Filter => NfChainType::Filter,
+        }),
         hook: hook.map(|hook| match hook.point {
             HookPoint::Prerouting => NfHook::Prerouting,
             HookPoint::Input => NfHook::Input,
@@ -146,6 +150,10 @@ fn statement(statement: &Statement, family: Family) -> Value {
         &Statement::TcpPort(port) =>
             compare(payload("tcp", "dport"), Operator::EQ, number(port.into())),
         Statement::Translated => compare(connection("status", None), Operator::IN, text("dnat")),
+        Statement::ConnectionMark(mark) =>
+            compare(connection("mark", None), Operator::EQ, number(*mark)),
+        Statement::FromClient =>
+            compare(connection("direction", None), Operator::EQ, text("original")),
         Statement::In(sense, set) => test(key(&set.key(), family), sense, reference(set)),
         Statement::Marked(bit) => {
             compare(
@@ -204,6 +212,8 @@ fn statement(statement: &Statement, family: Family) -> Value {
         }
         Statement::Redirect => stmt::Statement::Redirect(None),
         Statement::Reject => stmt::Statement::Reject(Some(Reject::new(None, None))),
+        Statement::Reset =>
+            stmt::Statement::Reject(Some(Reject::new(Some(RejectType::TCPReset), None))),
         Statement::Drop => stmt::Statement::Drop(None),
         Statement::Jump(chain) => stmt::Statement::Jump(JumpTarget { target: chain.name() }),
         Statement::Goto(chain) => stmt::Statement::Goto(JumpTarget { target: chain.name() }),

@@ -21,8 +21,8 @@ pub(super) fn write(listing: &Listing, out: &mut dyn Write) -> io::Result<()> {
     for (chain, rules) in &listing.chains {
         writeln!(out, "\tchain {} {{", chain.name())?;
         if let Some(hook) = chain.hook() {
-            let (point, priority) = (hook_name(hook.point), hook.priority);
-            writeln!(out, "\t\ttype nat hook {point} priority {priority}; policy accept;")?;
+            let (kind, point, priority) = (hook.kind.name(), hook_name(hook.point), hook.priority);
+            writeln!(out, "\t\ttype {kind} hook {point} priority {priority}; policy accept;")?;
         }
         for rule in rules {
             writeln!(out, "\t\t{}", join(rule.iter().map(|it| statement(it, family)), " "))?;
@@ -135,6 +135,9 @@ fn statement(statement: &Statement, family: Family) -> String {
         }
         Statement::Masquerade => "masquerade fully-random".to_owned(),
         Statement::Redirect => "redirect".to_owned(),
+        Statement::ConnectionMark(mark) => format!("ct mark {mark:#010x}"),
+        Statement::FromClient => "ct direction original".to_owned(),
+        Statement::Reset => "reject with tcp reset".to_owned(),
         Statement::Reject => "reject".to_owned(),
         Statement::Drop => "drop".to_owned(),
         Statement::Jump(chain) => format!("jump {}", chain.name()),

@@ -73,6 +73,14 @@ impl Program {
                 Expression::Compare(FIRST, Compare::Is, Bytes::from_iter(port.to_be_bytes()))
             }
             Statement::Translated => self.has_bit(Source::ConnectionStatus, DESTINATION_TRANSLATED),
+            Statement::ConnectionMark(mark) => {
+                self.load(Source::ConnectionMark);
+                Expression::Compare(FIRST, Compare::Is, word(*mark))
+            }
+            Statement::FromClient => {
+                self.load(Source::Direction);
+                Expression::Compare(FIRST, Compare::Is, Bytes::from_iter([0]))
+            }
             Statement::In(sense, set) => {
                 self.key(&set.key(), FIRST);
                 Expression::Member(FIRST, *sense, set.name())
@@ -126,6 +134,7 @@ impl Program {
             Statement::Masquerade => Expression::Masquerade,
             Statement::Redirect => Expression::Redirect,
             Statement::Reject => Expression::Reject(family),
+            Statement::Reset => Expression::Reset,
             Statement::Drop => Expression::Verdict(Verdict::Drop),
             Statement::Jump(chain) => Expression::Verdict(Verdict::Jump(chain.name())),
             Statement::Goto(chain) => Expression::Verdict(Verdict::Goto(chain.name())),

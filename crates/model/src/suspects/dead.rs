@@ -1,0 +1,98 @@
+//! Which open TCP connections lead to an endpoint that has left its Service's slices.
+//!
+//! A reset cannot be undone, so only an endpoint that was seen to go counts, even after a take-over.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Flow;
+use crate::{Destination, Family, Host, Name, Plan, Protocol, Revision};
+
+/// The resets that are owed. There are none unless [`Host::reset_dead_flows`] is set.
+#[derive(Debug, Default)]
+pub struct DeadEnds {
+    host: Option<Arc<Host>>,
+    /// When each address left each Service.
+    gone: HashMap<Name, HashMap<IpAddr, Instant>>,
+    /// The TCP frontends that those Services had.
+    frontends: HashMap<Destination, Name>,
+}
+
+impl DeadEnds {
+    /// Takes in the revisions of a commit that was made at `now`.
+    pub fn revise(&mut self, host: &Arc<Host>, revisions: &[Revision], now: Instant) {
+        if !host.reset_dead_flows {
+            return;
+        }
+        self.host = Some(host.clone());
+        for Revision { name, old, new } in revisions {
+            let listed: HashSet<_> = new.iter().flat_map(|plan| addresses(plan)).collect();
+            let mut gone = self.gone.remove(name).unwrap_or_default();
+            gone.extend(old.iter().flat_map(|plan| addresses(plan)).map(|it| (it, now)));
+            gone.retain(|address, _| !listed.contains(address));
+            // The slices of another proxy's Service are not ours to judge.
+            if gone.is_empty() || new.as_ref().is_some_and(|plan| plan.service.delegated) {
+                continue;
+            }
+            self.gone.insert(name.clone(), gone);
+            let frontends = old.iter().flat_map(|plan| tcp_frontends(plan));
+            self.frontends.extend(frontends.map(|destination| (destination, name.clone())));
+        }
+        // A destination can pass to another Service, which may list the same endpoints.
+        for Revision { name, new, .. } in revisions {
+            for destination in new.iter().flat_map(|plan| tcp_frontends(plan)) {
+                if self.frontends.get(&destination).is_some_and(|owner| owner != name) {
+                    self.frontends.remove(&destination);
+                }
+            }
+        }
+    }
+
+    /// When the first endpoint left that is not yet [cleared](Self::clear).
+    pub fn since(&self) -> Option<Instant> {
+        self.gone.values().flat_map(HashMap::values).min().copied()
+    }
+
+    /// Whether there may be dead connections in `family`.
+    pub fn has(&self, family: Family) -> bool {
+        self.gone.values().flat_map(HashMap::keys).any(|&it| Family::of(it) == family)
+    }
+
+    /// Whether the endpoint of `flow` has been gone since `by`, on a node with the addresses `own`.
+    pub fn is_dead(&self, flow: &Flow, own: &BTreeSet<IpAddr>, by: Instant) -> bool {
+        let Destination { address, protocol, port } = flow.destination;
+        let family = Family::of(address);
+        let node_port = || {
+            let scope = &self.host.as_ref()?.stacks[family].nodeports;
+            let service = self.frontends.get(&Destination::node_port(family, protocol, port));
+            service.filter(|_| own.contains(&address) && scope.contains(address))
+        };
+        let service = self.frontends.get(&flow.destination).or_else(node_port);
+        let left = service.and_then(|it| self.gone.get(it)?.get(&flow.backend.address));
+        flow.is_translated() && left.is_some_and(|left| *left <= by)
+    }
+
+    /// Forgets the endpoints that had left at `by`.
+    pub fn clear(&mut self, by: Instant) {
+        self.gone.retain(|_, gone| {
+            gone.retain(|_, left| *left > by);
+            !gone.is_empty()
+        });
+        self.frontends.retain(|_, service| self.gone.contains_key(service));
+        self.gone.shrink_to_fit();
+        self.frontends.shrink_to_fit();
+    }
+}
+
+/// In whatever state, and for whatever port.
+fn addresses(plan: &Plan) -> impl Iterator<Item = IpAddr> {
+    plan.slices.iter().flat_map(|slice| &slice.endpoints).map(|endpoint| endpoint.address)
+}
+
+fn tcp_frontends(plan: &Plan) -> impl Iterator<Item = Destination> {
+    let all = Family::BOTH.into_iter().flat_map(|family| plan.service.frontends(family));
+    all.map(|(frontend, _)| frontend.destination)
+        .filter(|it| it.protocol == Protocol::Tcp && plan.lost.binary_search(it).is_err())
+}
