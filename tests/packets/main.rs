@@ -31,6 +31,7 @@ mod outages;
 mod policies;
 mod repair;
 mod restart;
+mod rollout;
 mod selection;
 mod shutdown;
 mod soak;
