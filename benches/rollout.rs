@@ -63,7 +63,7 @@ fn main() {
 }
 
 fn round(setup: Setup, row: &Row) -> Round {
-    Round { setup, slow_node: row.slow_node, pause: PAUSE, least_connections: 0 }
+    Round { setup, slow_node: row.slow_node, clients: 1, pause: PAUSE, least_connections: 0 }
 }
 
 fn cell(Report { tally, took, .. }: &Report) -> String {

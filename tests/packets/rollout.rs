@@ -12,7 +12,13 @@ use sluice_lab::rollout::{
 const CONNECTIONS: usize = 2500;
 
 fn round(setup: Setup, slow_node: bool) -> Round {
-    Round { setup, slow_node, pause: Duration::from_millis(1), least_connections: CONNECTIONS }
+    Round {
+        setup,
+        slow_node,
+        clients: 6,
+        pause: Duration::from_millis(8),
+        least_connections: CONNECTIONS,
+    }
 }
 
 #[test]

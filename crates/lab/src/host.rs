@@ -109,7 +109,7 @@ impl Host {
 
     /// Makes new connections in the background until it is stopped.
     pub fn traffic(&self, probe: Probe) -> Traffic {
-        Traffic::start(self, probe, traffic::PAUSE)
+        Traffic::start(self, probe, 1, traffic::PAUSE)
     }
 
     /// Opens a TCP or UDP flow for any number of exchanges.

@@ -65,6 +65,8 @@ pub struct Round {
     pub setup: Setup,
     /// Whether the second node has a min-sync-period of 10 s, and not the proxy's default.
     pub slow_node: bool,
+    /// For each rollout. On a busy machine one client spends most of its time waiting.
+    pub clients: usize,
     /// Between two connections of one client.
     pub pause: Duration,
     /// Each rollout waits between its steps until it has seen this many connections in all.
@@ -161,7 +163,12 @@ impl<'a> Deployment<'a> {
     fn roll_out(&self, round: Round) -> Report {
         let lab = &self.stage.lab;
         let balancer = self.start_balancer();
-        let traffic = Traffic::start(&lab.client, Probe::new(Tcp, balancer.address), round.pause);
+        let traffic = Traffic::start(
+            &lab.client,
+            Probe::new(Tcp, balancer.address),
+            round.clients,
+            round.pause,
+        );
         traffic.wait_for_more(CALM);
 
         let (started, mut replies) = (Instant::now(), Vec::new());
@@ -181,7 +188,10 @@ impl<'a> Deployment<'a> {
             took = started.elapsed();
             self.publish(step, None);
             let due = (round.least_connections * (step + 1)).div_ceil(self.pods.len());
-            traffic.wait_for_more(due.saturating_sub(traffic.tally().total()));
+            // In small portions, so that only a standstill runs into the deadline.
+            while traffic.tally().total() < due {
+                traffic.wait_for_more(CALM);
+            }
         }
         wait_for_calm(&traffic);
         Report { case: self.case, tally: traffic.stop(), took, replies }

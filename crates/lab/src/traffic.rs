@@ -61,27 +61,30 @@ impl FromIterator<Outcome> for Tally {
     }
 }
 
-/// A thread that makes one new connection after another, without retries.
+/// Threads that each make one new connection after another, without retries.
 #[derive(Debug)]
 pub struct Traffic {
     tally: Arc<Mutex<Tally>>,
     stop: CancellationToken,
-    thread: Option<JoinHandle<()>>,
+    threads: Vec<JoinHandle<()>>,
 }
 
 impl Traffic {
-    pub(crate) fn start(host: &Host, probe: Probe, pause: Duration) -> Self {
+    pub(crate) fn start(host: &Host, probe: Probe, clients: usize, pause: Duration) -> Self {
         let (tally, stop) = (Arc::<Mutex<Tally>>::default(), CancellationToken::new());
-        let (shared, stopped, ports) = (tally.clone(), stop.clone(), host.source_ports.clone());
-        let thread = host.netns().thread(move || {
-            let started = Instant::now();
-            while !stopped.is_cancelled() && started.elapsed() < LONGEST_RUN {
-                let outcome = probe.send(|| ports.for_traffic());
-                shared.lock().count(outcome);
-                thread::sleep(pause);
-            }
-        });
-        Self { tally, stop, thread: Some(thread) }
+        let client = |_| {
+            let (shared, stopped, ports) = (tally.clone(), stop.clone(), host.source_ports.clone());
+            host.netns().thread(move || {
+                let started = Instant::now();
+                while !stopped.is_cancelled() && started.elapsed() < LONGEST_RUN {
+                    let outcome = probe.send(|| ports.for_traffic());
+                    shared.lock().count(outcome);
+                    thread::sleep(pause);
+                }
+            })
+        };
+        let threads = (0..clients).map(client).collect();
+        Self { tally, stop, threads }
     }
 
     /// The count so far.
@@ -104,7 +107,7 @@ impl Traffic {
     /// Finishes the connection in progress, and returns the count.
     pub fn stop(mut self) -> Tally {
         self.stop.cancel();
-        self.thread.take().expect("stopped once").join().expect("the traffic thread");
+        self.threads.drain(..).for_each(|thread| thread.join().expect("a traffic thread"));
         self.take()
     }
 }
