@@ -5,41 +5,50 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{prober::Client, samples::Samples};
+use sluice_lab::{Node, POD_PORT};
 
-const ROUNDS: u32 = 31;
+use crate::{
+    prober::{Client, Prober},
+    samples::Samples,
+};
+
+const ROUNDS: u32 = 101;
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// A node with the rules that a proxy has left, and a Service on it that leads to all its pods.
+pub(crate) struct Path {
+    pub(crate) prober: Prober,
+    pub(crate) service: SocketAddr,
+    pub(crate) _node: Node,
+}
+
+/// One value for each round.
+#[derive(Default)]
 pub(crate) struct Connections {
-    /// Each round's median, in seconds.
-    pub(crate) round_trip: Paired,
+    /// The median, in seconds.
+    pub(crate) round_trip: Vec<f64>,
+    /// The same straight to the pods: what the rules cost other traffic.
+    pub(crate) direct_round_trip: Vec<f64>,
     /// One after another, from one thread.
-    pub(crate) per_second: Paired,
+    pub(crate) per_second: Vec<f64>,
 }
 
-/// One sample for each round.
-pub(crate) struct Paired {
-    pub(crate) service: Samples,
-    pub(crate) direct: Samples,
-    /// The first over the second. Unlike them it does not drift with the machine from turn to turn.
-    pub(crate) ratio: Samples,
-}
-
-/// Connects to `service`, and straight to its `pods`, in alternate rounds for about `time` each.
-pub(crate) fn measure(
-    client: &Client,
-    service: SocketAddr,
-    pods: &[SocketAddr],
-    time: Duration,
-) -> Connections {
-    let pair = |_| [&[service], pods].map(|path| round(client, path, time / ROUNDS));
-    let rounds = Vec::from_iter((0..ROUNDS).map(pair));
-    let paired = |of: fn(&Round) -> f64| Paired {
-        service: Samples::new(rounds.iter().map(|[service, _]| of(service))),
-        direct: Samples::new(rounds.iter().map(|[_, direct]| of(direct))),
-        ratio: Samples::new(rounds.iter().map(|[service, direct]| of(service) / of(direct))),
-    };
-    Connections { round_trip: paired(|it| it.round_trip), per_second: paired(|it| it.per_second) }
+/// Connects over each path for about `time`. The paths alternate in short rounds, because the
+/// machine's speed drifts by more than the rules differ.
+pub(crate) fn measure(paths: &[&Path], time: Duration) -> Vec<Connections> {
+    let mut all = Vec::from_iter(paths.iter().map(|_| Connections::default()));
+    for first in 0..ROUNDS as usize {
+        for index in (0..paths.len()).map(|offset| (first + offset) % paths.len()) {
+            let Path { prober, service, .. } = paths[index];
+            let pods = Vec::from_iter(prober.pods().into_iter().map(|it| (it, POD_PORT).into()));
+            let [service, direct] = prober
+                .run(|client| [&[*service], &pods[..]].map(|to| round(&client, to, time / ROUNDS)));
+            all[index].round_trip.push(service.round_trip);
+            all[index].per_second.push(service.per_second);
+            all[index].direct_round_trip.push(direct.round_trip);
+        }
+    }
+    all
 }
 
 struct Round {

@@ -67,7 +67,12 @@ fn main() {
         cluster.grow_to(services);
         let listing = cluster.time_listing();
         let turns = options.proxies.iter().map(|&proxy| turn::take(&mut cluster, proxy, window));
-        let comparison = Comparison { population, window, listing, turns: turns.collect() };
+        let mut turns = Vec::from_iter(turns);
+        progress(&format!("{population}: new connections"));
+        let paths = Vec::from_iter(turns.iter().map(|turn| &turn.path));
+        let measured = connections::measure(&paths, (window / 15).max(Duration::from_millis(200)));
+        turns.iter_mut().zip(measured).for_each(|(turn, it)| turn.connections = it);
+        let comparison = Comparison { population, window, listing, turns };
         println!("\n{comparison}");
         largest = Some(comparison);
     }

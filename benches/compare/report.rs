@@ -6,6 +6,7 @@ use sluice_lab::Population;
 
 use crate::{
     churn::CHANGES_A_SECOND,
+    connections::Connections,
     samples::Samples,
     turn::{Contender, Turn},
 };
@@ -112,15 +113,16 @@ impl Comparison {
     }
 
     /// The same columns for a figure that need only be level with kube-proxy's.
-    fn judge_noisy(&self, of: fn(&Turn) -> &Samples, better: Better) -> [String; 3] {
+    fn judge_noisy(&self, of: fn(&Connections) -> &[f64], better: Better) -> [String; 3] {
         let Some((sluice, peer)) = self.rivals() else { return Default::default() };
-        let noise = of(sluice).noise() + of(peer).noise();
-        let (low, high) = match better {
-            Better::Less => (of(sluice).median(), of(peer).median()),
-            Better::More => (of(peer).median(), of(sluice).median()),
-        };
-        let lead = high - low;
-        [times(high / low), verdict("no slower", lead >= -noise), verdict("faster", lead > noise)]
+        let rounds = of(&sluice.connections).iter().zip(of(&peer.connections));
+        let gains = Samples::new(rounds.map(|(sluice, peer)| match better {
+            Better::Less => peer / sluice,
+            Better::More => sluice / peer,
+        }));
+        let (lead, noise) = (gains.median() - 1.0, gains.noise());
+        let gain = format!("{} ± {:.0}%", times(gains.median()), 100.0 * noise);
+        [gain, verdict("no slower", lead >= -noise), verdict("faster", lead > noise)]
     }
 
     fn row(&self, title: &str, cell: impl Fn(&Turn) -> String, judged: [String; 3]) -> String {
@@ -131,18 +133,16 @@ impl Comparison {
     fn noisy_row(
         &self,
         title: &str,
-        of: fn(&Turn) -> &Samples,
+        of: fn(&Connections) -> &[f64],
         show: fn(f64) -> String,
-        better: Option<Better>,
+        better: Better,
     ) -> String {
-        let cell = |turn: &Turn| {
-            let (median, noise) = (of(turn).median(), of(turn).noise());
-            format!("{} ± {:.0}%", show(median), 100.0 * noise / median)
-        };
-        self.row(title, cell, better.map(|it| self.judge_noisy(of, it)).unwrap_or_default())
+        let cell = |turn: &Turn| show(Samples::new(of(&turn.connections).to_vec()).median());
+        self.row(title, cell, self.judge_noisy(of, better))
     }
 }
 
+#[derive(Clone, Copy)]
 enum Better {
     Less,
     More,
@@ -162,40 +162,11 @@ impl fmt::Display for Comparison {
             };
             writeln!(f, "{}", self.row(cost.title, cell, self.judge_cost(cost)))?;
         }
-        let (less, more) = (Some(Better::Less), Some(Better::More));
         let plain = |title, cell: fn(&Turn) -> String| self.row(title, cell, Default::default());
         for row in [
-            self.noisy_row(
-                "First packet's round trip",
-                |it| &it.connections.round_trip.service,
-                time,
-                None,
-            ),
-            self.noisy_row("… direct to a pod", |it| &it.connections.round_trip.direct, time, None),
-            self.noisy_row(
-                "… ClusterIP over direct",
-                |it| &it.connections.round_trip.ratio,
-                times,
-                less,
-            ),
-            self.noisy_row(
-                "Connections a second",
-                |it| &it.connections.per_second.service,
-                digits,
-                None,
-            ),
-            self.noisy_row(
-                "… direct to a pod",
-                |it| &it.connections.per_second.direct,
-                digits,
-                None,
-            ),
-            self.noisy_row(
-                "… ClusterIP over direct",
-                |it| &it.connections.per_second.ratio,
-                times,
-                more,
-            ),
+            self.noisy_row("First packet's round trip", |it| &it.round_trip, time, Better::Less),
+            self.noisy_row("… direct to a pod", |it| &it.direct_round_trip, time, Better::Less),
+            self.noisy_row("Connections a second", |it| &it.per_second, digits, Better::More),
             plain("API write, median", |turn| time(turn.churn.write.median())),
             plain("API write, p99", |turn| time(turn.churn.write.percentile(99))),
             plain("Slice writes timed by packets", |turn| turn.churn.lag.count().to_string()),

@@ -1,4 +1,4 @@
-//! One proxy's turn: start, churn, then new connections.
+//! One proxy's turn: start, then churn.
 
 use std::{
     net::SocketAddr,
@@ -7,12 +7,12 @@ use std::{
 };
 
 use clap::ValueEnum;
-use sluice_lab::{ControlPlane, Node, POD_PORT, Process, ProxyCommand, wait_within};
+use sluice_lab::{ControlPlane, Node, Process, ProxyCommand, wait_within};
 
 use crate::{
     churn::{self, Churn, Probed},
     cluster::Cluster,
-    connections::{self, Connections},
+    connections::{Connections, Path},
     prober::{Client, Prober},
     progress, usage,
 };
@@ -60,6 +60,8 @@ pub(crate) struct Turn {
     pub(crate) churn: Churn,
     /// In bytes, over the start and the churn.
     pub(crate) peak_memory: u64,
+    pub(crate) path: Path,
+    /// Measured when all have had their turn.
     pub(crate) connections: Connections,
 }
 
@@ -100,17 +102,14 @@ pub(crate) fn take(cluster: &mut Cluster, contender: Contender, window: Duration
         (start, churn::run(cluster.api(), &prober, &proxy, probed, other_change, window))
     });
 
-    say(&format!("followed in {:.1} ms; new connections", churn.lag.median() * 1e3));
+    say(&format!("followed in {:.1} ms", churn.lag.median() * 1e3));
     wait_until_idle(&proxy, window);
-    let direct = Vec::from_iter(pods.iter().map(|&pod| SocketAddr::new(pod, POD_PORT)));
-    let connections =
-        prober.run(|client| connections::measure(&client, wide_address, &direct, window / 20));
-
     proxy.assert_running();
     drop(proxy);
     let borrowed = probed_indexes.into_iter().chain([wide]);
     cluster.replace_all(&Vec::from_iter(borrowed.map(|index| cluster.next_slice(index))));
-    Turn { contender, start, churn, peak_memory, connections }
+    let path = Path { prober, service: wide_address, _node: node };
+    Turn { contender, start, churn, peak_memory, path, connections: Connections::default() }
 }
 
 /// The seconds from `started` until every one of `services` has answered, to within 1% or 2 ms.
