@@ -125,7 +125,9 @@ impl Stage {
     fn proxy(&self, node: &Node, setup: Setup, slow: bool) -> Proxy {
         let command = match setup {
             Setup::Gate | Setup::NoHook => {
-                node.sluice(&self.cluster).arg("--drain-peers=default/sluice")
+                // A new sluice waits this long for slow probers, which would hide the wait for 503s.
+                let sluice = node.sluice(&self.cluster).arg("--drain-unprobed-wait=3s");
+                sluice.arg("--drain-peers=default/sluice")
             }
             Setup::KubeProxy(_) => node.kube_proxy(&self.cluster),
         };
