@@ -15,6 +15,7 @@ pub(super) enum Hold {
     Stale,
     Behind,
     Chosen(Name),
+    Published(Name),
     Local(Name, Delay),
     PeersUnknown(Name),
     /// The first few.
@@ -46,6 +47,11 @@ impl fmt::Display for Hold {
             Self::Chosen(service) => {
                 write!(f, "Service {service} still uses it, for want of a ready endpoint")
             }
+            Self::Published(service) => write!(
+                f,
+                "Service {service} lists it as ready while it terminates; \
+                 see its publishNotReadyAddresses"
+            ),
             Self::Local(service, delay) => {
                 write!(f, "Service {service} has a Local policy, and {delay}")
             }

@@ -108,7 +108,11 @@ impl<'a> Wait<'a> {
 
     fn holds(&self, (service, _): &(Name, Backend), endpoint: &Endpoint) -> Vec<Hold> {
         let Some(ticket) = &endpoint.ticket else {
-            let hold = if endpoint.standing.live { Hold::NotTerminating } else { Hold::Chosen };
+            let hold = match endpoint.standing {
+                Standing { live: true, .. } => Hold::NotTerminating,
+                Standing { published: true, .. } => Hold::Published,
+                _ => Hold::Chosen,
+            };
             return vec![hold(service.clone())];
         };
         ticket.hold().into_iter().chain(self.udp_flows(service, endpoint)).collect()
@@ -179,7 +183,8 @@ impl<'a> Wait<'a> {
                 self.parts.peers.ask(question)
             };
             let ticket = endpoint.ticket.take();
-            let ticket = (!standing.live && !standing.cluster).then(|| ticket.unwrap_or_else(ask));
+            let is_given_up = !(standing.live || standing.published || standing.cluster);
+            let ticket = is_given_up.then(|| ticket.unwrap_or_else(ask));
             let last_resort = (plan.as_ref())
                 .and_then(|plan| LastResort::of(plan, *backend, endpoint.last_resort.as_ref()));
             let sweep = if standing == endpoint.standing {

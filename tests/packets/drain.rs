@@ -114,6 +114,17 @@ fn the_last_resort_is_held_until_it_is_replaced_and_a_timeout_says_so() {
 }
 
 #[test]
+fn a_pod_that_stays_ready_while_it_terminates_is_held_under_either_policy() {
+    let rig = Rig::<1>::new();
+    let _proxies = rig.start();
+    let pods = [Endpoint { terminating: true, ..rig.pod(0, 2) }, rig.pod(0, 3)];
+    for web in [rig.service(0).internal_local(), rig.service(0)] {
+        rig.apply(&web, &pods);
+        rig.wait_until_held_by(&pods[0], "publishNotReadyAddresses");
+    }
+}
+
+#[test]
 fn a_pod_that_is_never_marked_is_released_unconfirmed_unless_the_watch_is_stale() {
     let rig = Rig::<1>::new();
     let _proxies = rig.start();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Backend, Family, FrontendKind, Place, Plan, Pod, Policy, Protocol, Selection};
+use crate::{Backend, Family, FrontendKind, Place, Plan, Pod, Policy, Selection};
 
 /// An endpoint on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,8 +24,8 @@ pub struct Standing {
     pub external_local: bool,
     /// It is chosen for the ClusterIP, under the internal policy Local.
     pub internal_local: bool,
-    /// It is listed for a UDP port.
-    pub udp: bool,
+    /// It is terminating and yet ready, as `publishNotReadyAddresses` has it, so nothing replaces it.
+    pub published: bool,
 }
 
 impl Plan {
@@ -61,7 +61,7 @@ impl Plan {
                 continue;
             };
             standing.live |= !listed.conditions.terminating;
-            standing.udp |= port.port.protocol == Protocol::Udp;
+            standing.published |= listed.conditions.terminating && listed.conditions.ready;
             for frontend in &port.frontends {
                 let is_local = self.policy(frontend.kind) == Policy::Local;
                 if frontend.kind == FrontendKind::ClusterIp && is_local {

@@ -2,19 +2,21 @@ use std::num::NonZeroU16;
 
 use super::*;
 use crate::{
-    Conditions, Endpoint, Host, Name, PerFamily, Routing, Service, ServicePort, Slice, SlicePort,
+    Conditions, Endpoint, Host, Name, PerFamily, Protocol, Routing, Service, ServicePort, Slice,
+    SlicePort,
 };
 
 const READY: Conditions = Conditions { ready: true, serving: true, terminating: false };
 const STARTING: Conditions = Conditions { ready: false, serving: false, terminating: false };
 const DRAINING: Conditions = Conditions { ready: false, serving: true, terminating: true };
 const STOPPED: Conditions = Conditions { ready: false, serving: false, terminating: true };
+const PUBLISHED: Conditions = Conditions { ready: true, ..DRAINING };
 const NONE: Standing = Standing {
     live: false,
     cluster: false,
     external_local: false,
     internal_local: false,
-    udp: false,
+    published: false,
 };
 
 fn backend(host: u8) -> Backend {
@@ -54,6 +56,7 @@ fn a_terminating_endpoint_is_chosen_only_as_the_last_resort() {
         (DRAINING, READY, NONE),
         (DRAINING, STARTING, Standing { cluster: true, ..NONE }),
         (STOPPED, STARTING, NONE),
+        (PUBLISHED, READY, Standing { cluster: true, published: true, ..NONE }),
     ] {
         assert_eq!(plan(here, there, |_| {}).standing(backend(1)), expected, "{here:?} {there:?}");
     }
@@ -67,8 +70,6 @@ fn local_policies_keep_the_nodes_last_endpoint() {
     assert_eq!(external, Standing { external_local: true, ..NONE });
     let internal = standing(|it| it.internal_policy = Policy::Local);
     assert_eq!(internal, Standing { internal_local: true, ..NONE });
-    let udp = standing(|it| it.ports[0].protocol = Protocol::Udp);
-    assert_eq!(udp, Standing { udp: true, ..NONE });
 }
 
 #[test]
