@@ -5,6 +5,7 @@
 //! [`LONG_POLL`]. Other parameters and fields are ignored, so later versions can add some.
 
 use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ::http::StatusCode;
@@ -38,7 +39,7 @@ pub(super) struct Answer {
     pub(super) confirmed: Vec<usize>,
     /// The nodes whose pods it has seen leave the slices, which a younger instance cannot know.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(super) vanished: Vec<std::sync::Arc<str>>,
+    pub(super) vanished: Vec<Arc<str>>,
 }
 
 pub(super) fn path<'a>(questions: impl Iterator<Item = &'a Question>) -> String {
@@ -71,13 +72,19 @@ pub(super) async fn answer(parts: &Parts, query: &str, may_wait: bool) -> Respon
     };
     let (committed, until) = (parts.committed.watch(), Instant::now() + LONG_POLL);
     let sweeps = vec![Awaited::default(); questions.len()];
-    let confirms = |index: usize| {
+    // Selecting endpoints is costly, so a plan that was found to choose one is not asked again.
+    let mut choosing = vec![Weak::new(); questions.len()];
+    let mut confirms = |index: usize| {
         let question = &questions[index];
         parts.writing.is_in_charge() && parts.committed.has_reached(question.version) && {
             let plan = committed.borrow().plans.get(&question.service).cloned();
             plan.is_none_or(|plan| {
-                !plan.standing(question.backend).cluster
-                    && parts.udp_sweeps.have_reached(&plan, &sweeps[index])
+                let is_chosen = choosing[index].as_ptr() == Arc::as_ptr(&plan)
+                    || plan.standing(question.backend).cluster;
+                if is_chosen {
+                    choosing[index] = Arc::downgrade(&plan);
+                }
+                !is_chosen && parts.udp_sweeps.have_reached(&plan, &sweeps[index])
             })
         }
     };
