@@ -31,6 +31,7 @@ use self::progress::Progress;
 pub(crate) use self::progress::{Awaited, UdpSweeps};
 use self::walk::Walk;
 use crate::handover::Gate;
+use crate::inbox::Inbox;
 use crate::memory;
 use crate::metrics::Metrics;
 
@@ -61,6 +62,7 @@ impl Conntrack {
         addresses: watch::Receiver<BTreeSet<IpAddr>>,
         metrics: Arc<Metrics>,
         gate: Gate,
+        inbox: Arc<Inbox>,
     ) -> anyhow::Result<Self> {
         let (sender, commits) = mpsc::channel();
         let now = Instant::now();
@@ -72,6 +74,7 @@ impl Conntrack {
             addresses,
             metrics,
             gate,
+            inbox,
             suspects: Suspects::default(),
             urgent: Budget::urgent(now),
             patient: Budget::patient(now),
@@ -124,6 +127,7 @@ struct Sweeper {
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
     metrics: Arc<Metrics>,
     gate: Gate,
+    inbox: Arc<Inbox>,
     suspects: Suspects,
     urgent: Budget,
     patient: Budget,

@@ -59,7 +59,8 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let needs_node = source.client().is_some();
     let health = Health::new(settings.sync_period, needs_node, kernel.families());
     let addresses = interfaces::follow().await?;
-    let conntrack = Conntrack::start(addresses.clone(), metrics.clone(), gate.clone())?;
+    let conntrack =
+        Conntrack::start(addresses.clone(), metrics.clone(), gate.clone(), inbox.clone())?;
     let server = Server::new(sockets.clone());
     let health_ports = tokio::spawn(health.clone().serve_services(
         server.clone(),

@@ -27,6 +27,10 @@ impl Sweeper {
         // The instance that writes now has not seen these endpoints go, so this needs no permit.
         let (now, cpu_before) = (Instant::now(), cpu_time());
         let Some(by) = now.checked_sub(GRACE) else { return };
+        self.dead.reprieve(|name| self.inbox.edit(|cluster| cluster.snapshot(name)), now);
+        if self.dead.since().is_none_or(|since| since > by) {
+            return;
+        }
         let families = Vec::from_iter(Family::BOTH.into_iter().filter(|&it| self.dead.has(it)));
         let result: Result<usize, _> = families.into_iter().map(|it| self.mark(it, by)).sum();
         let cpu = cpu_time().saturating_sub(cpu_before);

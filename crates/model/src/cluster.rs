@@ -253,6 +253,11 @@ impl Cluster {
         self.services.get(name)?.service.as_deref()
     }
 
+    /// A Service and its slices as last heard of.
+    pub fn snapshot(&self, name: &Name) -> Snapshot {
+        self.services.get(name).cloned().unwrap_or_default()
+    }
+
     /// Sets aside a slice that would take its Service over [`MAX_BACKENDS`].
     fn bounded(&self, update: Update) -> Update {
         let Content::Present(Object::Slice(new)) = &update.content else { return update };

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Flow;
-use crate::{Destination, Family, Host, Name, Plan, Protocol, Revision};
+use crate::{Destination, Family, Host, Name, Plan, Protocol, Revision, Snapshot};
 
 /// The resets that are owed. There are none unless [`Host::reset_dead_flows`] is set.
 #[derive(Debug, Default)]
@@ -46,6 +46,17 @@ impl DeadEnds {
                 if self.frontends.get(&destination).is_some_and(|owner| owner != name) {
                     self.frontends.remove(&destination);
                 }
+            }
+        }
+    }
+
+    /// Counts the endpoints that the `latest` news lists as having left only `now`. Commits lag
+    /// behind the news, and omit a Service that the kernel refuses.
+    pub fn reprieve(&mut self, latest: impl Fn(&Name) -> Snapshot, now: Instant) {
+        for (name, gone) in &mut self.gone {
+            let Snapshot { service: Some(_), slices } = latest(name) else { continue };
+            for endpoint in slices.iter().flat_map(|slice| &slice.endpoints) {
+                gone.entry(endpoint.address).and_modify(|left| *left = now);
             }
         }
     }
