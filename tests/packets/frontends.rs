@@ -9,7 +9,7 @@ use sluice_lab::{
 
 use crate::support::{
     Cluster,
-    Expect::{Direct, Masqueraded, Refused, Silent},
+    Expect::{Direct, Masqueraded, Silent},
     assert_routes, patient,
 };
 
@@ -152,10 +152,16 @@ fn frontends_come_and_go_with_the_service() {
             &outer,
             &[
                 (client, &[ClusterIp], cluster_ip),
-                (client, &[Frontend::NodePort], Refused),
                 (client, &[Frontend::ExternalIp, Frontend::LoadBalancer], Silent),
             ],
         );
+        // Not SCTP, which the node refuses only while no other test has a raw socket open there.
+        for family in Family::ALL {
+            for protocol in [Protocol::Tcp, Protocol::Udp] {
+                let closed = patient(protocol, node.at(family, outer.node_port()));
+                assert_eq!(client.send(closed), Outcome::Refused);
+            }
+        }
     };
 
     cluster.apply(&outer, &[pod.ready()]);

@@ -13,6 +13,8 @@ use sluice_lab::{
     Service, Source, StubApi, User, wait_for, wait_for_eq, wait_within, write_atomically,
 };
 
+use crate::support::Tables;
+
 use crate::metrics::Scrape;
 
 /// Enough for a busy machine to restart an API server, and for the longest pause after that.
@@ -203,11 +205,11 @@ fn a_first_list_counts_only_with_its_last_page() {
     // A page that fails is asked for again from the start. After a 410 the list comes in one piece.
     for cure in [None, Some(ApiFault::LaterPages(410))] {
         api.set_fault(Some(ApiFault::LaterPages(500)));
-        let rules = node.nft("list ruleset");
+        let rules = Tables::without_history(node);
         let proxy = node.sluice(&api).spawn();
         wait_for_requests(&api, "/services?continue=", 3);
         proxy.wait_for_status("/healthz", 503);
-        assert_eq!(node.nft("list ruleset"), rules);
+        Tables::without_history(node).assert_same(&rules);
 
         api.set_fault(cure);
         proxy.wait_until_healthy();

@@ -58,7 +58,7 @@ impl Tables {
     }
 
     /// Leaves out which endpoint has which slot, and what the packet path notes.
-    fn without_history(host: &Host) -> Self {
+    pub(crate) fn without_history(host: &Host) -> Self {
         let unseat = |element: &String| {
             let (key, endpoint) = element.split_once(" : ").expect("an element of a map");
             let (frontend, _slot) = key.rsplit_once(" . ").expect("a frontend and a slot");
@@ -85,6 +85,8 @@ impl Tables {
                 let mut elements = edit(name, elements.map(|it| it.trim().to_owned()).collect());
                 elements.sort();
                 let lines = lines.trim().lines().map(|line| line.trim().to_owned());
+                // The kernel gives a set this size when a rule first updates it.
+                let lines = lines.filter(|line| line != "size 65535");
                 objects.insert(format!("{name} of {table}"), lines.chain(elements).collect());
             }
         }
