@@ -23,6 +23,7 @@ use crate::inbox::Inbox;
 use crate::interfaces;
 use crate::kernel::Kernel;
 use crate::metrics::{self, Metrics};
+use crate::migration::Migration;
 use crate::relay::Relay;
 use crate::shutdown::Shutdown;
 use crate::source::Source;
@@ -47,6 +48,10 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         sockets.stand_by();
         source.progress().distrust_caches();
     }
+
+    let migration = Migration::survey(kernel.families(), settings.metrics_address)
+        .context("cannot look for kube-proxy's tables")?;
+    tokio::spawn(OptionFuture::from(migration.map(|it| it.finish(gate.clone()))));
 
     let inbox = Arc::new(Inbox::default());
     let alarm = inbox.clone();

@@ -20,6 +20,7 @@ mod kernel;
 mod logging;
 mod memory;
 mod metrics;
+mod migration;
 mod notices;
 mod relay;
 mod shutdown;

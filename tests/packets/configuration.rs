@@ -146,8 +146,8 @@ fn a_new_listen_address_restarts_the_process_in_place() {
 fn cleanup_removes_our_tables_and_no_other() {
     let (lab, manifests, _pod) = scene();
     let node = &lab.nodes[0];
-    node.nft("add table ip kube-proxy");
     drop(node.sluice(&manifests).start());
+    node.nft("add table ip kube-proxy");
     wait_for_open(&lab, [true, false, false]);
     for _ in 0..2 {
         node.sluice_without_source().arg("--cleanup").run("").success();

@@ -25,6 +25,7 @@ mod loopback;
 mod manifests;
 mod masquerade;
 mod metrics;
+mod migration;
 mod node_changes;
 mod node_ports;
 mod outages;

@@ -110,6 +110,21 @@ impl Connection {
         Ok(found)
     }
 
+    /// The number of a table, if it exists. A table that was made later has a higher one.
+    pub fn table_handle(&mut self, table: Table) -> Result<Option<u64>, Error> {
+        const HANDLE: u16 = 4;
+        let mut handle = None;
+        for _ in 0..ATTEMPTS {
+            let dump = self.list(table, Request::GetTable, |object| {
+                handle = object.raw(HANDLE).and_then(|it| it.try_into().ok());
+            })?;
+            if handle.is_some() || dump == Dump::Consistent {
+                break;
+            }
+        }
+        Ok(handle.map(u64::from_be_bytes))
+    }
+
     /// Passes on each element of a set. While the kernel is resizing the set, some may be missed or
     /// come twice. The kernel starts over for each 32 KiB of its answer, so the time is quadratic.
     pub fn read_elements(
