@@ -302,3 +302,20 @@ proptest! {
         prop_assert_eq!(world.suspects.due().next(), None);
     }
 }
+
+#[test]
+fn an_endpoint_that_is_back_in_the_slices_is_spared_before_that_is_committed() {
+    let mut world = World::new();
+    world.routing.reset_dead_flows = true;
+    world.set(1, Some(service(1)), &[(1, READY)]);
+    let plan = world.planner.plans()[0].1.clone();
+    let latest = Snapshot { service: Some(plan.service.clone()), slices: plan.slices.clone() };
+    world.set(1, Some(service(1)), &[(1, READY), (2, READY)]);
+    world.set(1, Some(service(1)), &[]);
+
+    let by = Instant::now();
+    world.dead.reprieve(|_| latest.clone(), by + std::time::Duration::from_secs(1));
+    let is_dead =
+        |it| world.dead.is_dead(&flow(Tcp, cluster_ip(1), PORT, pod(it)), &BTreeSet::new(), by);
+    assert_eq!([1, 2].map(is_dead), [false, true]);
+}
