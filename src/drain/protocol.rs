@@ -73,7 +73,7 @@ pub(super) async fn answer(parts: &Parts, query: &str, may_wait: bool) -> Respon
     let (committed, until) = (parts.committed.watch(), Instant::now() + LONG_POLL);
     let sweeps = vec![Awaited::default(); questions.len()];
     // Selecting endpoints is costly, so a plan that was found to choose one is not asked again.
-    let mut choosing = vec![Weak::new(); questions.len()];
+    let mut choosing = Vec::from_iter(questions.iter().map(|_| Weak::new()));
     let mut confirms = |index: usize| {
         let question = &questions[index];
         parts.writing.is_in_charge() && parts.committed.has_reached(question.version) && {
