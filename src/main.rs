@@ -67,6 +67,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Action::WriteConfig(path) => chores::write_config(&start()?.0, &path),
         Action::Probe(probe) => control::probe(probe),
         Action::Version => Ok(writeln!(io::stdout(), "sluice {}", env!("CARGO_PKG_VERSION"))?),
+        Action::Completions(script) => Ok(io::stdout().write_all(&script)?),
     }
 }
 

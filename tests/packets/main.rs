@@ -11,6 +11,7 @@ mod configuration;
 mod conntrack;
 mod controller;
 mod convergence;
+mod deploy;
 mod differential;
 mod drain;
 mod dry_run;

@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use clap_complete::Shell;
 
 use crate::given::{Given, Switch};
 use crate::ignored::{self, IgnoredFlags};
@@ -58,6 +59,8 @@ pub struct Arguments {
 
 #[derive(Clone, Debug, Subcommand)]
 enum Command {
+    /// Print the script with which a shell completes sluice's flags
+    Completions { shell: Shell },
     /// Ask the daemon of this container whether it is ready or live; exits with 0 if so
     Probe(Probe),
 }
@@ -98,6 +101,8 @@ pub enum Action {
     Probe(Probe),
     /// Print the version and exit.
     Version,
+    /// Print this script for a shell and exit.
+    Completions(Vec<u8>),
 }
 
 /// How a ruleset is printed.
@@ -129,6 +134,11 @@ impl Arguments {
     pub fn action(&self) -> Result<Action, Error> {
         if let Some(Command::Probe(probe)) = self.command {
             return Ok(Action::Probe(probe));
+        }
+        if let Some(Command::Completions { shell }) = self.command {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Self::command(), "sluice", &mut script);
+            return Ok(Action::Completions(script));
         }
         // kube-proxy takes `--version=v1.2.3` as the version to report, and runs.
         if matches!(self.version.as_deref(), Some("true" | "raw")) {

@@ -40,6 +40,12 @@ pub(super) async fn configure(
         })?,
     };
     let url = &config.cluster_url;
+    if kubeconfig.is_none() && master.is_none() {
+        tracing::warn!(
+            "the API server's address is not set, so sluice uses the Service address {url}, which \
+             a node that has just booted cannot reach; pass --master=https://HOST:PORT"
+        );
+    }
     if !matches!(url.scheme_str(), Some("https" | "http")) {
         return Err(anyhow!("the API server's address {url} is not a URL; use https://HOST:PORT"));
     }

@@ -1,0 +1,78 @@
+{{- /* deploy/daemonset.yaml gives the reasons. A test keeps the two alike. */ -}}
+{{- if not (hasPrefix "https://" (toString .Values.apiServer)) }}
+{{- fail "sluice needs the API server's own address, as no Service IP works before it runs: pass --set apiServer=https://HOST:PORT" }}
+{{- end }}
+{{- $image := printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: sluice
+  namespace: {{ .Release.Namespace }}
+  labels:
+    app.kubernetes.io/name: sluice
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: sluice
+  minReadySeconds: 10
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: sluice
+    spec:
+      serviceAccountName: sluice
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      tolerations:
+        - operator: Exists
+      terminationGracePeriodSeconds: 100
+      initContainers:
+        - name: kernel
+          image: {{ $image | quote }}
+          args: [--init-only, --config=/etc/sluice/config.yaml]
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: config, mountPath: /etc/sluice, readOnly: true}
+      containers:
+        - name: sluice
+          image: {{ $image | quote }}
+          args:
+            - {{ printf "--master=%s" .Values.apiServer | quote }}
+            - --config=/etc/sluice/config.yaml
+            - --hostname-override=$(NODE_NAME)
+            - --drain-peers={{ .Release.Namespace }}/sluice
+            - --shutdown-timeout=90s
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          readinessProbe:
+            exec: {command: [sluice, probe, ready]}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            exec: {command: [sluice, probe, live]}
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [NET_ADMIN]}
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /etc/sluice, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: sluice}

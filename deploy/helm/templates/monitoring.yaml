@@ -1,0 +1,51 @@
+{{- if .Values.podMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: sluice
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.podMonitor.labels }}
+spec:
+  # Gives job="sluice", by which the alerts and the dashboard select.
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: sluice
+  podMetricsEndpoints:
+    # The pod declares no port, so the target is made from its address.
+    - relabelings:
+        - {action: drop, sourceLabels: [__meta_kubernetes_pod_container_init], regex: "true"}
+        - sourceLabels: [__meta_kubernetes_pod_ip]
+          regex: "([^:]+)"
+          replacement: "$1:10249"
+          targetLabel: __address__
+        - sourceLabels: [__meta_kubernetes_pod_ip]
+          regex: "(.*:.*)"
+          replacement: "[$1]:10249"
+          targetLabel: __address__
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+{{- end }}
+{{- if .Values.alerts.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: sluice
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.alerts.labels }}
+spec:
+  {{- .Files.Get "alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.dashboard.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: sluice-dashboard
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.dashboard.labels }}
+data:
+  sluice.json: |
+    {{- .Files.Get "dashboard.json" | nindent 4 }}
+{{- end }}
