@@ -6,20 +6,16 @@
 use std::os::fd::AsRawFd;
 use std::{fs, io};
 
+use anyhow::Context;
 use nix::libc;
 use sluice_netfilter::nft::Connection;
 use socket2::{Domain, Socket, Type};
 use tracing::{debug, warn};
 
 pub(crate) fn check() {
-    let mut chains = (Connection::open().and_then(|mut it| it.dropping_chains()))
-        .inspect_err(|error| debug!("cannot look for a firewall in nftables: {error}"))
-        .unwrap_or_default();
-    for legacy in LEGACY {
-        match legacy.dropping_chains() {
-            Ok(found) => chains.extend(found),
-            Err(error) => debug!("cannot look for a firewall in {}: {error}", legacy.program),
-        }
+    let (chains, error) = dropping_chains();
+    if let Some(error) = error {
+        debug!("cannot look for a firewall in {error:#}");
     }
     if !chains.is_empty() {
         warn!(
@@ -28,6 +24,36 @@ pub(crate) fn check() {
              forward: `ct status dnat accept`) and the health check ports"
         );
     }
+}
+
+/// The input and forward chains whose policy is to drop, and why there may be more.
+pub(crate) fn dropping_chains() -> (Vec<String>, Option<anyhow::Error>) {
+    let nftables = Connection::open().and_then(|mut it| it.dropping_chains()).context("nftables");
+    let legacy = LEGACY.map(|it| it.dropping_chains().context(it.program));
+    let (mut chains, mut failure) = (Vec::new(), None);
+    for result in [nftables].into_iter().chain(legacy) {
+        match result {
+            Ok(found) => chains.extend(found),
+            Err(error) => failure = Some(error),
+        }
+    }
+    (chains, failure)
+}
+
+/// The nat and filter tables of the older iptables that have `chain`.
+pub(crate) fn legacy_tables_with(chain: &str) -> anyhow::Result<Vec<String>> {
+    // A chain starts with a rule that holds its name.
+    let (name, mut found) = (format!("{chain}\0"), Vec::new());
+    for legacy in LEGACY {
+        for table in ["nat", "filter"] {
+            if let Some([_, entries]) = legacy.read(table).context(legacy.program)?
+                && entries.windows(name.len()).any(|it| it == name.as_bytes())
+            {
+                found.push(format!("{} {table}", legacy.program));
+            }
+        }
+    }
+    Ok(found)
 }
 
 /// The older iptables of one family. Offsets are those of `linux/netfilter_ipv4/ip_tables.h`.
@@ -69,19 +95,23 @@ const TARGET_VERDICT: usize = 32;
 const DROP: i32 = -1;
 
 impl Legacy {
-    fn dropping_chains(&self) -> io::Result<Vec<String>> {
+    /// A table's summary and its rules, if it exists.
+    fn read(&self, table: &str) -> io::Result<Option<[Vec<u8>; 2]>> {
         // Asking for a table that is not there would make the kernel create it.
         let tables = fs::read_to_string(self.table_names).unwrap_or_default();
-        if !tables.lines().any(|name| name == "filter") {
-            return Ok(Vec::new());
+        if !tables.lines().any(|name| name == table) {
+            return Ok(None);
         }
         let socket = Socket::new(self.domain, Type::DGRAM, None)?;
-        let info = self.ask(&socket, GET_INFO, request(INFO_LENGTH))?;
+        let info = self.ask(&socket, GET_INFO, request(table, INFO_LENGTH))?;
         let size = field(&info, INFO_SIZE)?;
-        let mut entries = request(ENTRIES_START + u32::from_ne_bytes(size) as usize);
+        let mut entries = request(table, ENTRIES_START + u32::from_ne_bytes(size) as usize);
         entries[ENTRIES_SIZE..][..size.len()].copy_from_slice(&size);
-        let entries = self.ask(&socket, GET_ENTRIES, entries)?;
+        Ok(Some([info, self.ask(&socket, GET_ENTRIES, entries)?]))
+    }
 
+    fn dropping_chains(&self) -> io::Result<Vec<String>> {
+        let Some([info, entries]) = self.read("filter")? else { return Ok(Vec::new()) };
         let mut found = Vec::new();
         for (hook, name) in [(1, "INPUT"), (2, "FORWARD")] {
             let rule = u32::from_ne_bytes(field(&info, INFO_UNDERFLOWS + 4 * hook)?);
@@ -111,8 +141,8 @@ impl Legacy {
 }
 
 /// A buffer that starts with the table's name.
-fn request(length: usize) -> Vec<u8> {
-    let mut buffer = b"filter".to_vec();
+fn request(table: &str, length: usize) -> Vec<u8> {
+    let mut buffer = table.as_bytes().to_vec();
     buffer.resize(length, 0);
     buffer
 }

@@ -13,7 +13,7 @@ use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
 use sluice_rules::{Found, Query, Ruleset, table};
 use socket2::{Domain, Socket, Type};
-use tracing::info;
+use tracing::{info, warn};
 
 pub(crate) use self::watch::Suspicion;
 use self::watch::Watch;
@@ -60,6 +60,15 @@ impl Kernel {
 
     /// Fails with the names of the features that the rules need and the kernel lacks.
     pub(crate) fn check_features(&mut self, routing: &sluice_model::Routing) -> anyhow::Result<()> {
+        self.survey_features(routing)?.iter().for_each(|doubt| warn!("{doubt}"));
+        Ok(())
+    }
+
+    /// The same, but returns the lesser faults and logs nothing.
+    pub(crate) fn survey_features(
+        &mut self,
+        routing: &sluice_model::Routing,
+    ) -> anyhow::Result<Vec<String>> {
         features::check(self.writer.connection(), &self.families, routing.drain_port.is_some())
     }
 

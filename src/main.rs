@@ -7,6 +7,7 @@ mod configuration;
 mod conntrack;
 mod control;
 mod daemon;
+mod doctor;
 mod drain;
 mod dry_run;
 mod events;
@@ -62,6 +63,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
             block_on(daemon::run(settings, configuration))
         }
         Action::DryRun(format) => block_on(dry_run::run(&start()?.0, format)),
+        Action::Doctor(format) => block_on(doctor::run(&start()?.0, format)),
         Action::Cleanup => start().and_then(|_| chores::cleanup()),
         Action::InitOnly => chores::init_only(&start()?.0),
         Action::WriteConfig(path) => chores::write_config(&start()?.0, &path),

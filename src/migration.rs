@@ -93,7 +93,7 @@ impl Migration {
         .await;
     }
 
-    async fn kube_proxy_may_run(&self) -> bool {
+    pub(crate) async fn kube_proxy_may_run(&self) -> bool {
         for &address in &self.addresses {
             match timeout(PATIENCE, http::get(address, TELLTALE)).await {
                 Ok(Ok(reply)) if reply.status().is_success() => return true,

@@ -1,6 +1,7 @@
 //! Asks the other nodes whether they have given an endpoint up. Nothing is sent while no hook waits.
 
 mod nodes;
+mod roll_call;
 mod roster;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};

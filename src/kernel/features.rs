@@ -12,7 +12,6 @@ use sluice_netfilter::nft::{
     Table,
 };
 use sluice_rules::table;
-use tracing::warn;
 
 const CHAIN: &str = "check";
 const FIRST: Register = Register(0);
@@ -27,28 +26,34 @@ struct Feature {
 }
 
 /// Fails if no rules could be written. Everything is tried in batches that are never committed.
+/// Returns the lesser faults.
 pub(super) fn check(
     connection: &mut Connection,
     families: &[Family],
     has_gate: bool,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<Vec<String>> {
     let all =
         families.iter().flat_map(|&family| features(family, has_gate).map(move |it| (family, it)));
     check_these(connection, &Vec::from_iter(all))
 }
 
-fn check_these(connection: &mut Connection, all: &[(Family, Feature)]) -> anyhow::Result<()> {
+fn check_these(
+    connection: &mut Connection,
+    all: &[(Family, Feature)],
+) -> anyhow::Result<Vec<String>> {
     // Undoing a batch takes the kernel some milliseconds, so first there is one for all.
     if rehearse(connection, all).is_ok() {
-        return Ok(());
+        return Ok(Vec::new());
     }
-    let mut missing = Vec::new();
+    let (mut missing, mut doubts) = (Vec::new(), Vec::new());
     for one @ (_, Feature { name, optional, .. }) in all {
         let Err(error) = rehearse(connection, std::slice::from_ref(one)) else { continue };
         if !matches!(error.errno(), Some(Errno::ENOENT | Errno::EOPNOTSUPP | Errno::EINVAL)) {
-            warn!("cannot tell whether this kernel has {name}: {error}");
+            doubts.push(format!("cannot tell whether this kernel has {name}: {error}"));
         } else if *optional {
-            warn!("this kernel lacks {name}, so it will refuse Services with sessionAffinity");
+            doubts.push(format!(
+                "this kernel lacks {name}, so it will refuse Services with sessionAffinity"
+            ));
         } else if !missing.contains(&name.as_str()) {
             missing.push(name);
         }
@@ -58,7 +63,7 @@ fn check_these(connection: &mut Connection, all: &[(Family, Feature)]) -> anyhow
         "this kernel lacks {}; load the modules on the node with modprobe, or use another kernel",
         missing.join(", ")
     );
-    Ok(())
+    Ok(doubts)
 }
 
 fn rehearse(connection: &mut Connection, features: &[(Family, Feature)]) -> Result<(), Error> {

@@ -13,6 +13,7 @@ mod controller;
 mod convergence;
 mod deploy;
 mod differential;
+mod doctor;
 mod drain;
 mod dry_run;
 mod errors;

@@ -63,6 +63,26 @@ enum Command {
     Completions { shell: Shell },
     /// Ask the daemon of this container whether it is ready or live; exits with 0 if so
     Probe(Probe),
+    /// Check this node, given the daemon's flags; changes nothing, and exits with 1 on a failure
+    Doctor(Box<Doctor>),
+}
+
+#[derive(Clone, Debug, Args)]
+#[command(args_override_self = true, allow_negative_numbers = true)]
+struct Doctor {
+    /// The daemon's KubeProxyConfiguration
+    #[arg(long, value_name = "PATH")]
+    config: Option<OsString>,
+
+    /// text or json [default: text]
+    #[arg(short, long, value_name = "FORMAT", hide_possible_values = true)]
+    output: Option<Format>,
+
+    #[command(flatten)]
+    given: Given,
+
+    #[command(flatten)]
+    ignored: IgnoredFlags,
 }
 
 /// A question to a running daemon.
@@ -91,6 +111,8 @@ pub enum Action {
     Run,
     /// Print the ruleset and exit.
     DryRun(Format),
+    /// Check the node and exit.
+    Doctor(Format),
     /// Remove our tables and exit.
     Cleanup,
     /// Do what needs more than `NET_ADMIN`, and exit.
@@ -140,6 +162,9 @@ impl Arguments {
             clap_complete::generate(shell, &mut Self::command(), "sluice", &mut script);
             return Ok(Action::Completions(script));
         }
+        if let Some(doctor) = self.doctor() {
+            return Ok(Action::Doctor(doctor.output.unwrap_or_default()));
+        }
         // kube-proxy takes `--version=v1.2.3` as the version to report, and runs.
         if matches!(self.version.as_deref(), Some("true" | "raw")) {
             return Ok(Action::Version);
@@ -162,7 +187,11 @@ impl Arguments {
 
     /// The file that `--config` names.
     pub fn config(&self) -> Option<&Path> {
-        path(&self.config)
+        path(self.doctor().map_or(&self.config, |it| &it.config))
+    }
+
+    fn doctor(&self) -> Option<&Doctor> {
+        if let Some(Command::Doctor(doctor)) = &self.command { Some(doctor) } else { None }
     }
 
     /// The settings of a machine called `host_name`, given the content of [`Self::config`].
@@ -171,10 +200,10 @@ impl Arguments {
         host_name: &str,
         config: Option<&[u8]>,
     ) -> Result<(Settings, Remarks), Error> {
-        let mut given = self.given.clone();
+        let mut given = self.doctor().map_or(&self.given, |it| &it.given).clone();
         let remarks = config.map(|bytes| file::fill_in(&mut given, bytes)).transpose()?;
         let mut remarks = remarks.unwrap_or_default();
-        remarks.ignored.extend_from_slice(&self.ignored.0);
+        remarks.ignored.extend_from_slice(&self.doctor().map_or(&self.ignored, |it| &it.ignored).0);
         Ok((Settings::resolve(&given, host_name)?, remarks))
     }
 }

@@ -37,9 +37,21 @@ impl Roster {
     pub(super) fn follow(client: kube::Client, service: &Name, own: &str) -> Arc<Mutex<Self>> {
         let roster = Arc::new(Mutex::new(Self { own: own.into(), ..Self::default() }));
         let api = Api::namespaced(client, service.namespace());
-        let selector = format!("kubernetes.io/service-name={}", service.name());
-        tokio::spawn(follow(api, selector, roster.clone()));
+        tokio::spawn(follow(api, selector(service), roster.clone()));
         roster
+    }
+
+    pub(super) async fn read_once(
+        client: kube::Client,
+        service: &Name,
+        own: &str,
+    ) -> anyhow::Result<Self> {
+        let api = Api::<EndpointSlice>::namespaced(client, service.namespace());
+        let parameters = ListParams::default().labels(&selector(service)).match_any();
+        let mut roster = Self { own: own.into(), ..Self::default() };
+        timeout(SILENCE, api.list(&parameters)).await??.into_iter().for_each(|it| roster.set(it));
+        roster.update();
+        Ok(roster)
     }
 
     /// A Service without endpoints is more likely a wrong name than a cluster without nodes.
@@ -102,6 +114,10 @@ impl Roster {
             self.nodes.insert(node, addresses.into());
         }
     }
+}
+
+fn selector(service: &Name) -> String {
+    format!("kubernetes.io/service-name={}", service.name())
 }
 
 async fn follow(api: Api<EndpointSlice>, selector: String, roster: Arc<Mutex<Roster>>) {

@@ -184,3 +184,13 @@ fn two_hundred_peers_are_asked_in_batches_and_only_while_a_hook_waits() {
         assert!(most <= 128, "{most} requests at once");
     }
 }
+
+#[test]
+fn doctor_names_the_peer_that_does_not_answer() {
+    let rig = Rig::<3>::new();
+    let _answering = rig.sluice(1).start();
+    let flag = format!("--drain-peers=default/{}", rig.peers().name());
+    let text = crate::doctor::doctor(rig.node(), rig.api(), &[&flag]).stdout;
+    let silent = format!("1 of 2 other nodes do not answer: {} (", rig.nodes[2].name());
+    assert!(text.contains(&silent) && text.contains("read from the API server"), "{text}");
+}

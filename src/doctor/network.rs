@@ -1,0 +1,97 @@
+//! The kernel's network settings.
+
+use std::fs;
+
+use anyhow::{Context, bail};
+use futures_util::TryStreamExt;
+use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};
+use sluice_model::Family;
+
+use super::report::{Check, Finding};
+
+fn sysctl(name: &str) -> anyhow::Result<u64> {
+    let text = fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")));
+    Ok(text.with_context(|| format!("cannot read {name}"))?.trim().parse()?)
+}
+
+pub(super) fn forwarding(family: Family) -> Finding {
+    let name = match family {
+        Family::V4 => "net.ipv4.ip_forward",
+        Family::V6 => "net.ipv6.conf.all.forwarding",
+    };
+    match sysctl(name) {
+        Ok(0) => Check::Forwarding.failure(
+            format!("{name} is 0, so no packet is passed on to a pod"),
+            format!("run `sysctl -w {name}=1`, and keep it in /etc/sysctl.d"),
+        ),
+        Ok(_) => Check::Forwarding.ok(format!("{name} is on")),
+        Err(error) => Check::Forwarding.unknown(&error),
+    }
+}
+
+/// A reply between two pods on one bridge is translated back only if the bridge calls netfilter.
+pub(super) async fn bridges(families: &[Family]) -> Finding {
+    let bridges = match bridge_names().await {
+        Ok(names) if names.is_empty() => return Check::Bridges.ok("this node has no bridge"),
+        Ok(names) => names.join(", "),
+        Err(error) => return Check::Bridges.unknown(&error),
+    };
+    let names = families.iter().map(|family| match family {
+        Family::V4 => "net.bridge.bridge-nf-call-iptables",
+        Family::V6 => "net.bridge.bridge-nf-call-ip6tables",
+    });
+    let off = Vec::from_iter(names.filter(|name| sysctl(name).unwrap_or(0) == 0));
+    if off.is_empty() {
+        return Check::Bridges.ok(format!("traffic on {bridges} passes netfilter"));
+    }
+    Check::Bridges.warning(
+        format!("traffic on {bridges} bypasses netfilter, which breaks Services between its pods"),
+        format!("if pods are on it, run `modprobe br_netfilter; sysctl -w {}=1`", off.join("=1 ")),
+    )
+}
+
+async fn bridge_names() -> anyhow::Result<Vec<String>> {
+    let (connection, handle, _) = rtnetlink::new_connection()?;
+    let links = handle.link().get().execute().try_filter_map(async |link| Ok(bridge_name(link)));
+    tokio::select! {
+        biased;
+        () = connection => bail!("the netlink socket failed"),
+        names = links.try_collect() => Ok(names?),
+    }
+}
+
+fn bridge_name(link: LinkMessage) -> Option<String> {
+    let (mut name, mut is_bridge) = (None, false);
+    for attribute in link.attributes {
+        match attribute {
+            LinkAttribute::IfName(it) => name = Some(it.to_string()),
+            LinkAttribute::LinkInfo(it) => {
+                is_bridge = it.contains(&LinkInfo::Kind(InfoKind::Bridge))
+            }
+            _ => {}
+        }
+    }
+    name.filter(|_| is_bridge)
+}
+
+pub(super) fn conntrack() -> Finding {
+    match ["count", "max"].map(|it| sysctl(&format!("net.netfilter.nf_conntrack_{it}"))) {
+        [Ok(count), Ok(max)] => fill(count, max),
+        [Err(error), _] | [_, Err(error)] => Check::Conntrack
+            .warning(format!("{error:#}"), "run `modprobe nf_conntrack`, or start sluice"),
+    }
+}
+
+fn fill(count: u64, max: u64) -> Finding {
+    let Some(percent) = (count * 100).checked_div(max) else {
+        return Check::Conntrack.ok(format!("{count} entries, and no limit"));
+    };
+    let message = format!("{count} of {max} entries ({percent}%)");
+    let remedy = "raise --conntrack-max-per-core or net.netfilter.nf_conntrack_max; a full table \
+                  drops new connections";
+    match percent {
+        ..75 => Check::Conntrack.ok(message),
+        75..95 => Check::Conntrack.warning(message, remedy),
+        _ => Check::Conntrack.failure(message, remedy),
+    }
+}
