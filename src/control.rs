@@ -13,7 +13,7 @@ use tokio::net::UnixListener;
 use tokio::time::sleep;
 use tracing::debug;
 
-pub(crate) use self::client::probe;
+pub(crate) use self::client::{ask, probe};
 use crate::http::{Handler, Server};
 
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);

@@ -20,6 +20,7 @@ use crate::handover::{Gate, Handover, Instance};
 use crate::health::{Health, NodeProbes, Readiness};
 use crate::http::{Server, Sockets};
 use crate::inbox::Inbox;
+use crate::inspect::Inspector;
 use crate::interfaces;
 use crate::kernel::Kernel;
 use crate::metrics::{self, Metrics};
@@ -77,10 +78,10 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let readiness = Readiness { inbox: inbox.clone(), leaving: shutdown.begun.clone() };
     let probes = NodeProbes { health: health.clone(), metrics: metrics.clone(), readiness };
     own_ports.spawn(probes.clone().serve(server.clone(), address, hard_fail));
-    own_ports.spawn(control::serve(control_socket, server.clone(), probes));
     let in_force = configuration::follow(configuration, settings.clone(), inbox.clone())?;
-    own_ports
-        .spawn(metrics::Port::new(metrics.clone(), inbox.clone(), in_force.clone()).serve(server));
+    own_ports.spawn(
+        metrics::Port::new(metrics.clone(), inbox.clone(), in_force.clone()).serve(server.clone()),
+    );
 
     let balancers = Balancers::new(&settings, health.probes.clone(), addresses.clone())?;
     tokio::spawn(balancers.clone().report_signs(gate.clone(), events.clone(), metrics.clone()));
@@ -99,7 +100,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
                 sockets: sockets.clone(),
                 udp_sweeps: conntrack.udp_sweeps(),
                 census: Census::default(),
-                addresses,
+                addresses: addresses.clone(),
                 events: events.clone(),
                 metrics: metrics.clone(),
             })
@@ -108,6 +109,14 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         // With a pool of its own, so that a flood of the health ports evicts no held hook.
         own_ports.spawn(drain.serve(Server::new(sockets.clone()), kernel.families().to_vec()));
     }
+    let inspector = Inspector {
+        probes,
+        committed: committed.clone(),
+        addresses,
+        drain: drain.clone(),
+        turn: Arc::default(),
+    };
+    own_ports.spawn(control::serve(control_socket, server, inspector));
     let hooks = async { _ = OptionFuture::from(drain.as_ref().map(Drain::idle)).await };
 
     let relay = Relay::new();

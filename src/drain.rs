@@ -101,6 +101,11 @@ impl Drain {
         port.serve(&server, &families, self).await
     }
 
+    /// How many hooks are held.
+    pub(crate) fn held(&self) -> usize {
+        self.0.held.len()
+    }
+
     /// Returns when no hook is held.
     pub(crate) async fn idle(&self) {
         self.0.held.wait().await;

@@ -62,6 +62,16 @@ impl Health {
         self.status.lock().synced(Timestamp::now());
     }
 
+    /// The time of the last sync, and since when a change has been waiting.
+    pub(crate) fn progress(&self) -> (Option<Timestamp>, Option<Instant>) {
+        let status = self.status.lock();
+        (status.last_sync, status.waiting_since)
+    }
+
+    pub(crate) fn keeps_up(&self) -> bool {
+        self.status.lock().keeps_up(Instant::now())
+    }
+
     pub(crate) fn set_sync_period(&self, sync_period: Duration) {
         self.status.lock().set_sync_period(sync_period);
     }

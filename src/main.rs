@@ -16,6 +16,7 @@ mod handover;
 mod health;
 mod http;
 mod inbox;
+mod inspect;
 mod interfaces;
 mod kernel;
 mod logging;
@@ -67,6 +68,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Action::Cleanup => start().and_then(|_| chores::cleanup()),
         Action::InitOnly => chores::init_only(&start()?.0),
         Action::WriteConfig(path) => chores::write_config(&start()?.0, &path),
+        Action::Inspect(inspection) => block_on(inspect::run(&start()?.0, inspection)),
         Action::Probe(probe) => control::probe(probe),
         Action::Version => Ok(writeln!(io::stdout(), "sluice {}", env!("CARGO_PKG_VERSION"))?),
         Action::Completions(script) => Ok(io::stdout().write_all(&script)?),

@@ -247,6 +247,11 @@ impl Metrics {
         self.livez_answers.with_label_values(&[status.as_str()]).inc();
     }
 
+    /// How many Services are set aside because the kernel refuses their rules.
+    pub(crate) fn refused_services(&self) -> usize {
+        self.objects_with(Reason::RulesRefused).get().try_into().unwrap_or_default()
+    }
+
     fn objects_with(&self, reason: Reason) -> IntGauge {
         self.objects_with_problems.with_label_values(&[reason.to_string()])
     }

@@ -25,6 +25,13 @@ pub(crate) fn probe(Probe { question, pid }: Probe) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// The daemon's answer at `path`. What it says in refusing becomes the error.
+pub(crate) fn ask(pid: Option<i32>, path: &str) -> anyhow::Result<String> {
+    let (passes, body) = get(find(pid)?, path).context("the daemon does not answer")?;
+    ensure!(passes, "{}", body.trim_end());
+    Ok(body)
+}
+
 /// Whether the status is 200, and the body.
 fn get(mut daemon: Socket, path: &str) -> anyhow::Result<(bool, String)> {
     daemon.set_nonblocking(false)?;

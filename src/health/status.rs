@@ -9,7 +9,7 @@ use sluice_model::Node;
 pub(super) struct Status {
     patience: Duration,
     needs_node: bool,
-    waiting_since: Option<Instant>,
+    pub(super) waiting_since: Option<Instant>,
     pub(super) last_sync: Option<Timestamp>,
     pub(super) node_eligible: bool,
 }

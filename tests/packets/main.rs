@@ -22,6 +22,7 @@ mod flows;
 mod frontends;
 mod handover;
 mod health_ports;
+mod inspect;
 mod limits;
 mod loopback;
 mod manifests;

@@ -8,6 +8,7 @@ use clap_complete::Shell;
 
 use crate::given::{Given, Switch};
 use crate::ignored::{self, IgnoredFlags};
+use crate::inspection::{Asking, Inspection, Query};
 use crate::{Error, Settings, file};
 
 /// A replacement for kube-proxy: routes Service traffic on this node with nftables.
@@ -59,6 +60,15 @@ pub struct Arguments {
 
 #[derive(Clone, Debug, Subcommand)]
 enum Command {
+    /// Say where a new connection would go, and why; asks the daemon, or reads -f
+    Explain {
+        #[command(flatten)]
+        query: Query,
+        #[command(flatten)]
+        asking: Box<Asking>,
+    },
+    /// Say whether this node is in sync, and what needs attention; asks the daemon, or reads -f
+    Status(Box<Asking>),
     /// Print the script with which a shell completes sluice's flags
     Completions { shell: Shell },
     /// Ask the daemon of this container whether it is ready or live; exits with 0 if so
@@ -121,6 +131,8 @@ pub enum Action {
     WriteConfig(PathBuf),
     /// Ask a running daemon and exit.
     Probe(Probe),
+    /// Explain a connection, or print the status, and exit.
+    Inspect(Inspection),
     /// Print the version and exit.
     Version,
     /// Print this script for a shell and exit.
@@ -165,6 +177,12 @@ impl Arguments {
         if let Some(doctor) = self.doctor() {
             return Ok(Action::Doctor(doctor.output.unwrap_or_default()));
         }
+        if let Some(Command::Explain { query, asking }) = &self.command {
+            return Ok(Action::Inspect(asking.about(Some(query.clone()))));
+        }
+        if let Some(Command::Status(asking)) = &self.command {
+            return Ok(Action::Inspect(asking.about(None)));
+        }
         // kube-proxy takes `--version=v1.2.3` as the version to report, and runs.
         if matches!(self.version.as_deref(), Some("true" | "raw")) {
             return Ok(Action::Version);
@@ -187,11 +205,22 @@ impl Arguments {
 
     /// The file that `--config` names.
     pub fn config(&self) -> Option<&Path> {
-        path(self.doctor().map_or(&self.config, |it| &it.config))
+        path(self.sources().0)
     }
 
     fn doctor(&self) -> Option<&Doctor> {
         if let Some(Command::Doctor(doctor)) = &self.command { Some(doctor) } else { None }
+    }
+
+    /// `--config` and the other flags, which follow the subcommand if it takes them.
+    fn sources(&self) -> (&Option<OsString>, &Given) {
+        match &self.command {
+            Some(Command::Doctor(it)) => (&it.config, &it.given),
+            Some(Command::Explain { asking: it, .. } | Command::Status(it)) => {
+                (&it.config, &it.given)
+            }
+            _ => (&self.config, &self.given),
+        }
     }
 
     /// The settings of a machine called `host_name`, given the content of [`Self::config`].
@@ -200,7 +229,7 @@ impl Arguments {
         host_name: &str,
         config: Option<&[u8]>,
     ) -> Result<(Settings, Remarks), Error> {
-        let mut given = self.doctor().map_or(&self.given, |it| &it.given).clone();
+        let mut given = self.sources().1.clone();
         let remarks = config.map(|bytes| file::fill_in(&mut given, bytes)).transpose()?;
         let mut remarks = remarks.unwrap_or_default();
         remarks.ignored.extend_from_slice(&self.doctor().map_or(&self.ignored, |it| &it.ignored).0);

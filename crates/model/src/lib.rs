@@ -3,6 +3,7 @@
 mod claims;
 mod cluster;
 mod decode;
+pub mod explain;
 mod host;
 mod name;
 mod net;

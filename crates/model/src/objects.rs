@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::{Family, Name, PerFamily, Protocol};
 
@@ -26,7 +27,7 @@ pub enum Object {
 }
 
 /// Which endpoints may take a Service's traffic.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Policy {
     /// Those on any node.
     #[default]

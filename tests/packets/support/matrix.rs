@@ -66,7 +66,7 @@ struct Shape {
 /// Services of every shape, as the first node of a lab routes them.
 pub(crate) struct Matrix<'a> {
     lab: &'a Lab,
-    endpoints: [Pod; 3],
+    pub(crate) endpoints: [Pod; 3],
     bystander: Pod,
     services: Vec<(Shape, Service)>,
 }
@@ -74,6 +74,7 @@ pub(crate) struct Matrix<'a> {
 /// One kind of connection.
 pub(crate) struct Case<'a> {
     shape: Shape,
+    pub(crate) service: &'a Service,
     pub(crate) client: &'a Host,
     pub(crate) frontend: Frontend,
     pub(crate) protocol: Protocol,
@@ -166,6 +167,7 @@ impl<'a> Matrix<'a> {
                     for family in Family::ALL {
                         cases.extend(Protocol::ALL.map(|protocol| Case {
                             shape,
+                            service,
                             client: self.host(client),
                             frontend,
                             protocol,

@@ -22,7 +22,7 @@ pub(crate) enum Expect<'a> {
 }
 
 impl Expect<'_> {
-    pub(super) fn outcomes(self, client: &Host, node: &Node, family: Family) -> BTreeSet<Outcome> {
+    pub(crate) fn outcomes(self, client: &Host, node: &Node, family: Family) -> BTreeSet<Outcome> {
         let answer = |pod: &Pod, masqueraded: bool| {
             let source = match (masqueraded, pod.node().name() == node.name()) {
                 (false, _) => client.ip(family),

@@ -1,0 +1,114 @@
+//! Where a new connection would go, and why. The serialized form is that of `sluice explain`.
+
+mod route;
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+pub use self::route::{Client, EndpointUse, Route, Verdict};
+use crate::{Destination, Family, FrontendKind, Name, Plan};
+
+/// One frontend of a Service, as this node routes it.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    /// `namespace/name`.
+    pub service: String,
+    /// The name of the Service's port; may be empty.
+    pub port_name: String,
+    /// `ClusterIP`, `LoadBalancer`, `ExternalIP` or `NodePort`.
+    pub kind: String,
+    /// The address is unspecified for a NodePort.
+    pub address: SocketAddr,
+    /// `tcp`, `udp` or `sctp`.
+    pub protocol: String,
+    /// Who may connect; `None` if anyone may.
+    pub source_ranges: Option<Vec<IpNet>>,
+    /// The timeout of ClientIP affinity.
+    pub affinity_seconds: Option<u32>,
+    /// The Service's `healthCheckNodePort`.
+    pub health_check: Option<HealthAnswer>,
+    /// One for each kind of client that the source may be.
+    pub routes: Vec<Route>,
+}
+
+/// What a health port says in one family.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HealthAnswer {
+    /// The port.
+    pub port: u16,
+    /// Whether it answers 200.
+    pub healthy: bool,
+    /// The ready endpoints on this node.
+    pub local_endpoints: u32,
+}
+
+/// What an explanation depends on, apart from the plan.
+#[derive(Clone, Copy, Debug)]
+pub struct Circumstances<'a> {
+    /// The client's address, if it is known.
+    pub source: Option<IpAddr>,
+    /// The addresses that the node holds.
+    pub node_addresses: &'a BTreeSet<IpAddr>,
+    /// Whether the proxy keeps up. If not, every health port fails.
+    pub keeps_up: bool,
+}
+
+impl Plan {
+    /// Explains the frontends whose destination is `wanted`, in the source's family if there is one.
+    pub fn explain(
+        &self,
+        name: &Name,
+        wanted: impl Fn(Destination) -> bool,
+        given: Circumstances<'_>,
+    ) -> Vec<Explanation> {
+        let mut explanations = Vec::new();
+        for family in Family::BOTH {
+            // Selecting endpoints is the costly part, and a search asks every plan.
+            if given.source.is_some_and(|source| Family::of(source) != family)
+                || !self.service.frontends(family).iter().any(|(it, _)| wanted(it.destination))
+            {
+                continue;
+            }
+            let clients = Client::possible(&self.host.stacks[family], given);
+            for port in self.ports(family) {
+                for &frontend in port.frontends.iter().filter(|it| wanted(it.destination)) {
+                    let to = frontend.destination;
+                    let route = |&client| Route::new(self, &port, frontend, client, given.source);
+                    explanations.push(Explanation {
+                        service: name.as_str().into(),
+                        port_name: port.port.name.to_string(),
+                        kind: api_name(frontend.kind).into(),
+                        address: SocketAddr::new(to.address, to.port),
+                        protocol: to.protocol.to_string(),
+                        source_ranges: self.allowed_sources(frontend),
+                        affinity_seconds: self.service.affinity.map(Into::into),
+                        health_check: self.health_answer(family, given.keeps_up),
+                        routes: clients.iter().map(route).collect(),
+                    });
+                }
+            }
+        }
+        explanations
+    }
+
+    fn health_answer(&self, family: Family, keeps_up: bool) -> Option<HealthAnswer> {
+        let check = self.health_check()?;
+        let local_endpoints = check.ready_local[family]?;
+        let healthy = keeps_up && local_endpoints > 0;
+        Some(HealthAnswer { port: check.port.get(), healthy, local_endpoints })
+    }
+}
+
+fn api_name(kind: FrontendKind) -> &'static str {
+    match kind {
+        FrontendKind::ClusterIp => "ClusterIP",
+        FrontendKind::LoadBalancer => "LoadBalancer",
+        FrontendKind::ExternalIp => "ExternalIP",
+        FrontendKind::NodePort => "NodePort",
+    }
+}

@@ -1,0 +1,157 @@
+//! The way of one kind of client through one frontend.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use super::Circumstances;
+use crate::{
+    Basis, Candidate, Family, Frontend, FrontendKind, Place, Plan, PodMatch, Policy, PortPlan,
+    Selection, Stack,
+};
+
+/// The kinds of client that the rules tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Client {
+    /// What the rules take for a pod.
+    Pod,
+    /// This node itself.
+    Node,
+    /// Anyone else.
+    Outside,
+}
+
+/// What becomes of a new connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// It goes to one of the endpoints in use.
+    Forward,
+    /// It is refused at once.
+    Reject,
+    /// It gets no answer.
+    Drop,
+}
+
+/// What one kind of client meets.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Route {
+    /// Who connects.
+    pub client: Client,
+    /// The policy that applies to this client.
+    pub policy: Policy,
+    /// What becomes of the connection.
+    pub verdict: Verdict,
+    /// Why, in words.
+    pub reason: String,
+    /// Whether the endpoint sees the node's address. One that reaches itself always does.
+    pub masquerade: bool,
+    /// Every listed endpoint.
+    pub endpoints: Vec<EndpointUse>,
+}
+
+/// Whether an endpoint takes new connections.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EndpointUse {
+    /// Its address and port.
+    pub address: SocketAddr,
+    /// Whether it is in use.
+    pub used: bool,
+    /// Why, in words.
+    pub reason: String,
+}
+
+impl Client {
+    /// What the source may be. An address does not tell by which interface it comes in.
+    pub(super) fn possible(stack: &Stack, given: Circumstances<'_>) -> &'static [Self] {
+        match (given.source, &stack.pods) {
+            (None, None) => &[Self::Node, Self::Outside],
+            (None, Some(_)) => &[Self::Pod, Self::Node, Self::Outside],
+            (Some(ip), Some(PodMatch::Source(pods))) if pods.iter().any(|it| it.contains(&ip)) => {
+                &[Self::Pod]
+            }
+            (Some(ip), _) if ip.is_loopback() || given.node_addresses.contains(&ip) => {
+                &[Self::Node]
+            }
+            (Some(_), None | Some(PodMatch::Source(_))) => &[Self::Outside],
+            (Some(_), Some(_)) => &[Self::Pod, Self::Outside],
+        }
+    }
+}
+
+impl Route {
+    pub(super) fn new(
+        plan: &Plan,
+        port: &PortPlan<'_>,
+        frontend: Frontend,
+        client: Client,
+        source: Option<IpAddr>,
+    ) -> Self {
+        let host = plan.host();
+        let knows_pods = host.stacks[Family::of(frontend.destination.address)].pods.is_some();
+        let (policy, masquerade) = match (frontend.kind, plan.policy(frontend.kind), client) {
+            (FrontendKind::ClusterIp, policy, _) => {
+                (policy, host.masquerade_all || (knows_pods && client != Client::Pod))
+            }
+            (_, Policy::Cluster, _) | (_, _, Client::Node) => (Policy::Cluster, true),
+            (_, Policy::Local, Client::Pod) => (Policy::Cluster, false),
+            (_, Policy::Local, Client::Outside) => (Policy::Local, false),
+        };
+        let selection = if policy == Policy::Local { &port.local } else { &port.cluster };
+        let barred = (source.zip(plan.allowed_sources(frontend)))
+            .is_some_and(|(ip, ranges)| !ranges.iter().any(|range| range.contains(&ip)));
+        let (verdict, reason) = if barred {
+            (Verdict::Drop, "the source is not in loadBalancerSourceRanges".into())
+        } else if port.cluster.backends.is_empty() {
+            (Verdict::Reject, "no endpoint serves on any node".into())
+        } else if selection.backends.is_empty() {
+            (Verdict::Drop, grounds(selection, policy))
+        } else {
+            (Verdict::Forward, grounds(selection, policy))
+        };
+        let judge = |candidate: &Candidate| {
+            let backend = candidate.backend;
+            let chosen = selection.backends.binary_search(&backend).is_ok();
+            let reason = match chosen {
+                false => objection(candidate, selection.basis, policy),
+                true if barred => "closed to this source",
+                true if source == Some(backend.address) => "the client itself, so masqueraded",
+                true if candidate.conditions.ready => "ready",
+                true => "terminating, but still serving",
+            };
+            let address = SocketAddr::new(backend.address, backend.port);
+            EndpointUse { address, used: chosen && !barred, reason: reason.into() }
+        };
+        let endpoints = port.candidates.iter().map(judge).collect();
+        let masquerade = masquerade && verdict == Verdict::Forward;
+        Self { client, policy, verdict, reason, masquerade, endpoints }
+    }
+}
+
+fn grounds(selection: &Selection, policy: Policy) -> String {
+    let count = selection.backends.len();
+    let scope = if policy == Policy::Local { " on this node" } else { "" };
+    match selection.basis {
+        Basis::Ready => format!("{count} ready{scope}"),
+        Basis::NodeHints => format!("{count} ready and hinted for this node"),
+        Basis::ZoneHints => format!("{count} ready and hinted for this node's zone"),
+        Basis::Terminating => {
+            format!("no ready endpoint{scope}: falling back to {count} terminating")
+        }
+        Basis::Nothing => format!("no endpoint serves{scope}"),
+    }
+}
+
+/// Why a selection lacks `candidate`.
+fn objection(candidate: &Candidate, basis: Basis, policy: Policy) -> &'static str {
+    let state = candidate.conditions;
+    match basis {
+        _ if policy == Policy::Local && candidate.node != Place::Here => "not on this node",
+        Basis::NodeHints if state.ready => "hinted for other nodes",
+        Basis::ZoneHints if state.ready => "hinted for other zones",
+        _ if state.terminating && state.serving => "terminating, while others are ready",
+        _ if state.terminating => "terminating, and no longer serving",
+        _ => "not ready",
+    }
+}

@@ -1,0 +1,76 @@
+//! `sluice explain` and `sluice status`, answered by the daemon or from objects read on the spot.
+
+mod serve;
+mod status;
+mod text;
+mod view;
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use anyhow::Context;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sluice_config::{Format, Inspection, Settings};
+use sluice_model::{Changes, Family, Planner};
+use tracing::warn;
+
+pub(crate) use self::serve::Inspector;
+use self::text::Page;
+use self::view::View;
+use crate::control;
+use crate::inbox::Inbox;
+use crate::source::Source;
+
+pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::Result<()> {
+    let Inspection { query, output, pid } = inspection;
+    let has_source = !settings.manifests.is_empty()
+        || settings.kubeconfig.is_some()
+        || settings.master.is_some();
+    let view = if has_source { Some(read(settings).await?) } else { None };
+    match (query, view) {
+        (Some(query), Some(view)) => {
+            view.problems.iter().for_each(|problem| warn!("{problem}"));
+            print(&view.explain(&query)?, output, Page::explain)
+        }
+        (Some(query), None) => print(&ask(pid, &serve::path(&query))?, output, Page::explain),
+        (None, Some(view)) => print(&view.status(None), output, Page::status),
+        (None, None) => print(&ask(pid, serve::STATUS)?, output, Page::status),
+    }
+}
+
+fn ask<T: DeserializeOwned>(pid: Option<i32>, path: &str) -> anyhow::Result<T> {
+    serde_json::from_str(&control::ask(pid, path)?)
+        .context("cannot read the daemon's answer; use the binary that it runs")
+}
+
+async fn read(settings: &Settings) -> anyhow::Result<View> {
+    let inbox = Arc::new(Inbox::default());
+    Source::open(settings).await?.read_once(&inbox).await?;
+    let Changes { services, node, service_cidrs, .. } = inbox.take();
+    let mut planner = Planner::new(&settings.routing);
+    planner.update(&settings.routing, node.as_ref(), &service_cidrs, services, &mut Vec::new());
+    let host = planner.host().clone();
+    Ok(View {
+        plans: planner.plans().into_iter().map(|(name, it)| (name.clone(), it.clone())).collect(),
+        node_addresses: Family::BOTH.iter().filter_map(|&it| host.stacks[it].primary_ip).collect(),
+        host: Some(host),
+        problems: inbox.edit(|cluster| cluster.problems().cloned().collect()),
+        keeps_up: true,
+    })
+}
+
+fn print<T: Serialize>(answer: &T, format: Format, write: fn(&mut Page, &T)) -> anyhow::Result<()> {
+    let text = match format {
+        Format::Json => serde_json::to_string_pretty(answer)? + "\n",
+        Format::Text => {
+            let mut page = Page::for_stdout();
+            write(&mut page, answer);
+            page.text
+        }
+    };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other.context("cannot write the answer"),
+    }
+}

@@ -1,0 +1,105 @@
+//! The daemon's side: `/explain` and `/status` on the control socket.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ::http::{StatusCode, Uri};
+use anyhow::{Context, Error};
+use jiff::Timestamp;
+use sluice_config::Query;
+use tokio::sync::{Mutex, watch};
+use tokio::task::spawn_blocking;
+
+use super::status::Daemon;
+use super::view::View;
+use crate::committed::Committed;
+use crate::drain::Drain;
+use crate::health::NodeProbes;
+use crate::http::{self, Ends, Handler, Request, Response};
+
+pub(super) const STATUS: &str = "/status";
+const EXPLAIN: &str = "/explain";
+
+/// Answers from the plans that are in the kernel, and leaves other paths to the probes.
+#[derive(Clone)]
+pub(crate) struct Inspector {
+    pub(crate) probes: NodeProbes,
+    pub(crate) committed: Committed,
+    pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    pub(crate) drain: Option<Drain>,
+    /// An answer may read every plan, so only one is worked out at a time.
+    pub(crate) turn: Arc<Mutex<()>>,
+}
+
+impl Handler for Inspector {
+    async fn answer(&self, request: Request, ends: Ends) -> Response {
+        if ![STATUS, EXPLAIN].contains(&request.uri.path()) {
+            return self.probes.answer(request, ends).await;
+        }
+        let (this, turn) = (self.clone(), self.turn.clone().lock_owned().await);
+        let work = move || {
+            let _turn = turn;
+            this.body(&request.uri)
+        };
+        match spawn_blocking(work).await.unwrap_or_else(|crash| Err(crash.into())) {
+            Ok(body) => http::json(StatusCode::OK, body),
+            Err(error) => http::text(StatusCode::BAD_REQUEST, format!("{error:#}\n")),
+        }
+    }
+}
+
+impl Inspector {
+    fn body(&self, uri: &Uri) -> anyhow::Result<String> {
+        let view = self.view();
+        Ok(match uri.path() {
+            STATUS => serde_json::to_string(&view.status(Some(self.daemon(&view))))?,
+            _ => serde_json::to_string(&view.explain(&query(uri)?)?)?,
+        })
+    }
+
+    fn view(&self) -> View {
+        let (host, plans) = {
+            let state = self.committed.watch();
+            let state = state.borrow();
+            (state.host.clone(), state.plans.clone())
+        };
+        let problems = self.probes.readiness.inbox.edit(|it| it.problems().cloned().collect());
+        let node_addresses = self.addresses.borrow().clone();
+        let keeps_up = self.probes.health.keeps_up();
+        View { host, plans: plans.into_iter().collect(), problems, node_addresses, keeps_up }
+    }
+
+    fn daemon(&self, view: &View) -> Daemon {
+        let (last_sync, waiting) = self.probes.health.progress();
+        let behind = waiting.into_iter().chain(self.probes.readiness.inbox.stale_since()).min();
+        let refused_services = self.probes.metrics.refused_services();
+        Daemon {
+            in_sync: view.host.is_some() && behind.is_none() && refused_services == 0,
+            last_sync,
+            behind_since: behind.and_then(|it| Timestamp::now().checked_sub(it.elapsed()).ok()),
+            refused_services,
+            held_gates: self.drain.as_ref().map_or(0, Drain::held),
+        }
+    }
+}
+
+/// The request for `query`.
+pub(super) fn path(query: &Query) -> String {
+    let mut pairs = form_urlencoded::Serializer::new(String::new());
+    pairs.append_pair("target", &query.target.to_string());
+    pairs.extend_pairs(query.from.map(|it| ("from", it.to_string())));
+    pairs.extend_pairs(query.protocol.map(|it| ("protocol", it.to_string())));
+    format!("{EXPLAIN}?{}", pairs.finish())
+}
+
+fn query(uri: &Uri) -> anyhow::Result<Query> {
+    let pairs: HashMap<_, _> =
+        form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).collect();
+    let protocol = pairs.get("protocol").map(|it| Query::parse_protocol(it));
+    Ok(Query {
+        target: pairs.get("target").context("no target")?.parse().map_err(Error::msg)?,
+        from: pairs.get("from").map(|it| it.parse()).transpose()?,
+        protocol: protocol.transpose().map_err(Error::msg)?,
+    })
+}
