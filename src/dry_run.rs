@@ -10,23 +10,39 @@ use sluice_rules::Ruleset;
 use tracing::warn;
 
 use crate::inbox::Inbox;
+use crate::kernel::Kernel;
 use crate::source::Source;
 
 pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<()> {
+    let planner = plan(settings).await?;
+    let ruleset = Ruleset::new(&Family::BOTH, planner.host(), planner.plans());
+    print(|out| match format {
+        Format::Text => ruleset.write_text(out),
+        Format::Json => ruleset.write_json(out),
+    })
+}
+
+/// `--diff`: only what differs from the live tables.
+pub(crate) async fn diff(settings: &Settings) -> anyhow::Result<()> {
+    let mut kernel = Kernel::open().context("--diff reads the live tables")?;
+    let planner = plan(settings).await?;
+    let found = kernel.read().context("cannot read the live tables")?;
+    print(|out| Ruleset::write_diff(found, planner.host(), planner.plans(), out))
+}
+
+async fn plan(settings: &Settings) -> anyhow::Result<Planner> {
     let inbox = Arc::new(Inbox::default());
     Source::open(settings).await?.read_once(&inbox).await?;
     let Changes { services, node, service_cidrs, mut problems, .. } = inbox.take();
     let mut planner = Planner::new(&settings.routing);
     planner.update(&settings.routing, node.as_ref(), &service_cidrs, services, &mut problems);
     problems.iter().for_each(|problem| warn!("{problem}"));
+    Ok(planner)
+}
 
-    let ruleset = Ruleset::new(&Family::BOTH, planner.host(), planner.plans());
+fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
-    let written = match format {
-        Format::Text => ruleset.write_text(&mut out),
-        Format::Json => ruleset.write_json(&mut out),
-    };
-    match written.and_then(|()| out.flush()) {
+    match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         other => other.context("cannot write the ruleset"),
     }

@@ -168,7 +168,8 @@ impl Kernel {
         result.map(drop)
     }
 
-    fn read(&mut self) -> Result<Vec<Found>, Error> {
+    /// What the tables hold now.
+    pub(crate) fn read(&mut self) -> Result<Vec<Found>, Error> {
         let connection = self.writer.connection();
         let read = |&family: &Family| match connection.read_table(table(family))? {
             Some(found) => Found::read(family, found, |set, query, each| match query {
@@ -195,7 +196,7 @@ fn explain(error: Error) -> anyhow::Error {
     match error.errno() {
         Some(Errno::EPERM | Errno::EACCES) => anyhow!(
             "no permission to change nftables ({error}); run as root, or add the capability \
-             NET_ADMIN to the container's securityContext; --dry-run needs neither"
+             NET_ADMIN to the container's securityContext; --dry-run alone needs neither"
         ),
         Some(Errno::EPROTONOSUPPORT | Errno::EAFNOSUPPORT | Errno::EOPNOTSUPP | Errno::EINVAL) => {
             anyhow!(

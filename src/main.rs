@@ -64,6 +64,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
             block_on(daemon::run(settings, configuration))
         }
         Action::DryRun(format) => block_on(dry_run::run(&start()?.0, format)),
+        Action::Diff => block_on(dry_run::diff(&start()?.0)),
         Action::Doctor(format) => block_on(doctor::run(&start()?.0, format)),
         Action::Cleanup => start().and_then(|_| chores::cleanup()),
         Action::InitOnly => chores::init_only(&start()?.0),

@@ -193,3 +193,27 @@ fn it_reads_the_cluster_too() {
     twin.nodes[0].nft(&text);
     assert_routes(&twin.nodes[0], &web, &[(&twin.nodes[0], &[ClusterIp], Masqueraded(&[&pod]))]);
 }
+
+#[test]
+fn the_diff_is_what_a_start_would_write() {
+    let scene = Scene::new();
+    let (node, manifests) = (scene.node(), &scene.manifests);
+    let diff = || node.sluice(manifests).args(["--dry-run", "--diff"]).run("").success();
+    assert!(diff().starts_with("+ table ip sluice\n"));
+    assert_eq!(node.nft("list tables"), "");
+
+    drop(node.sluice(manifests).start());
+    assert_eq!(diff(), "");
+
+    let pod = &scene.pods[0];
+    manifests.apply_service(&scene.services[4], &[pod.ready()]);
+    node.nft("flush chain ip sluice output");
+    let text = diff();
+    let backend = format!(" : {} . ", pod.ip(Family::V4));
+    let is_added = |line: &str| line.starts_with("+ element ip sluice") && line.contains(&backend);
+    assert!(text.lines().any(is_added), "{text}");
+    assert!(text.contains("~ rules ip sluice output\n    "), "{text}");
+
+    drop(node.sluice(manifests).start());
+    assert_eq!(diff(), "");
+}

@@ -34,6 +34,10 @@ pub struct Arguments {
     #[arg(short, long, value_name = "FORMAT", requires = "dry_run", hide_possible_values = true)]
     output: Option<Format>,
 
+    /// With --dry-run: print only what would change in the live tables; needs NET_ADMIN
+    #[arg(long, requires = "dry_run", conflicts_with = "output")]
+    diff: bool,
+
     /// Remove sluice's tables and exit
     #[arg(long, switch())]
     cleanup: Option<bool>,
@@ -121,6 +125,8 @@ pub enum Action {
     Run,
     /// Print the ruleset and exit.
     DryRun(Format),
+    /// Print what would change in the live tables and exit.
+    Diff,
     /// Check the node and exit.
     Doctor(Format),
     /// Remove our tables and exit.
@@ -188,9 +194,10 @@ impl Arguments {
             return Ok(Action::Version);
         }
         let on = |flag: Option<bool>| flag == Some(true);
+        let dry_run =
+            if self.diff { Action::Diff } else { Action::DryRun(self.output.unwrap_or_default()) };
         let asked = [
-            on(self.dry_run)
-                .then(|| ("--dry-run", Action::DryRun(self.output.unwrap_or_default()))),
+            on(self.dry_run).then_some(("--dry-run", dry_run)),
             on(self.cleanup).then_some(("--cleanup", Action::Cleanup)),
             on(self.init_only).then_some(("--init-only", Action::InitOnly)),
             path(&self.write_config_to)

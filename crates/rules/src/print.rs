@@ -1,5 +1,6 @@
 //! The ruleset for people and programs to read.
 
+mod diff;
 mod gaps;
 mod json;
 mod text;

@@ -65,7 +65,7 @@ fn set_type(set: &Set, family: Family) -> String {
     }
 }
 
-fn element(set: &Set, element: &Element, family: Family) -> String {
+pub(super) fn element(set: &Set, element: &Element, family: Family) -> String {
     let mut text = join(Literal::read(&set.key(), family, &element.key, &element.key_end), " . ");
     if let Some(comment) = &element.comment {
         text += &format!(" comment \"{comment}\"");
@@ -81,7 +81,7 @@ fn element(set: &Set, element: &Element, family: Family) -> String {
     }
 }
 
-fn statement(statement: &Statement, family: Family) -> String {
+pub(super) fn statement(statement: &Statement, family: Family) -> String {
     let ip = table(family).family;
     let not = |sense: &Compare| if *sense == Compare::IsNot { "!= " } else { "" };
     let clients = |port: &Arc<PortId>| Set::Clients(port.clone()).name();
