@@ -1,8 +1,9 @@
 //! The actions that do one thing and exit.
 
-use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, ensure};
 use sluice_config::Settings;
@@ -14,9 +15,21 @@ use tracing::info;
 use crate::kernel::Kernel;
 use crate::{firewall, sysctl};
 
+const PACKETS_UNDER_WAY: Duration = Duration::from_millis(100);
+
 /// `--cleanup`. Other tables, kube-proxy's included, and the conntrack settings stay.
 pub(crate) fn cleanup() -> anyhow::Result<()> {
     let kernel = Kernel::open()?;
+    // A packet that meets the deletion of a table finds its maps empty but its sets full, and would
+    // be rejected although another proxy is ready for it. So first no packet is let in.
+    let (mut connection, mut emptied) = (Connection::open()?, Vec::new());
+    for ours in kernel.families().iter().map(|&family| table(family)) {
+        let chains = connection.read_table(ours)?.unwrap_or_default().chains.into_iter();
+        let hooked = chains.filter(|(_, chain)| chain.is_hooked());
+        emptied.extend(hooked.map(|(name, _)| (ours, Operation::SetRules(name.into(), vec![]))));
+    }
+    commit(&emptied).context("cannot remove the rules")?;
+    thread::sleep(PACKETS_UNDER_WAY);
     let deletions = kernel.families().iter().map(|&family| (table(family), Operation::DeleteTable));
     commit(&Vec::from_iter(deletions)).context("cannot remove the tables")?;
     info!("sluice's tables are gone");
