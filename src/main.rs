@@ -1,5 +1,6 @@
 //! sluice: a replacement for kube-proxy.
 
+mod backoff;
 mod balancers;
 mod chores;
 mod committed;

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const LAST_RETRY: Duration = Duration::from_secs(30);
+use crate::backoff::Backoff;
+
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
 
 /// A token bucket of CPU time, with a limit to the wait.
 pub(super) struct Budget {
@@ -15,7 +16,7 @@ pub(super) struct Budget {
     /// When all that was spent will have been earned.
     repaid_at: Instant,
     ready_at: Instant,
-    retry: Duration,
+    backoff: Backoff,
 }
 
 impl Budget {
@@ -40,7 +41,7 @@ impl Budget {
     }
 
     fn new(now: Instant, parts: u32, burst: Duration, longest_wait: Duration) -> Self {
-        Self { parts, burst, longest_wait, repaid_at: now, ready_at: now, retry: FIRST_RETRY }
+        Self { parts, burst, longest_wait, repaid_at: now, ready_at: now, backoff: RETRIES }
     }
 
     pub(super) fn ready_at(&self) -> Instant {
@@ -55,10 +56,9 @@ impl Budget {
         self.repaid_at = now + debt;
         self.ready_at = self.ready_at.max(now + debt.saturating_sub(credit));
         if succeeded {
-            self.retry = FIRST_RETRY;
+            self.backoff.reset();
         } else {
-            self.ready_at = self.ready_at.max(now + self.retry);
-            self.retry = LAST_RETRY.min(self.retry * 2);
+            self.ready_at = self.ready_at.max(now + self.backoff.fail());
         }
     }
 }

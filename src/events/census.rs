@@ -12,11 +12,12 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
+use crate::backoff::Backoff;
+
 /// About ten nodes send. That none does has a chance of e^-10, or 1 in 22,000.
 const WINDOW: Duration = Duration::from_secs(10);
 const RECOUNT: Duration = Duration::from_secs(60 * 60);
-const RETRY: Duration = Duration::from_secs(1);
-const MAX_RETRY: Duration = Duration::from_secs(120);
+const RETRIES: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(120));
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Stands in where the server will not say.
 const ASSUMED_NODES: u32 = 50;
@@ -29,19 +30,16 @@ pub(super) fn draw_delay(nodes: u32, random: &mut fastrand::Rng) -> Option<Durat
 /// Keeps `nodes` at the size of the cluster. It counts ahead of need, as at the moment of a problem
 /// all nodes would ask at once.
 pub(super) async fn follow(client: kube::Client, nodes: watch::Sender<Option<u32>>) {
-    let mut retry = RETRY;
+    let mut backoff = RETRIES;
     while !nodes.is_closed() {
         let pause = match timeout(TIMEOUT, count(&client)).await.ok().flatten() {
             Some(count) => {
                 debug!("the cluster has {count} nodes");
                 nodes.send_replace(Some(count));
-                retry = RETRY;
+                backoff.reset();
                 RECOUNT
             }
-            None => {
-                retry = (retry * 2).min(MAX_RETRY);
-                retry
-            }
+            None => backoff.fail(),
         };
         sleep(pause.mul_f64(1.0 + fastrand::f64())).await;
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use sluice_config::Settings;
 
 use self::api::ApiSource;
-pub(crate) use self::api::Backoff;
+pub(crate) use self::api::Delays;
 use self::manifests::ManifestSource;
 pub(crate) use self::progress::{Progress, Versions};
 use crate::inbox::Inbox;

@@ -9,23 +9,27 @@ use std::time::{Duration, Instant};
 
 use sluice_model::{Name, Plan, Planner, Revision};
 
+use crate::backoff::Backoff;
+
 /// Finding each costs a reading of the tables. With more, the fault is not the Services'.
 const MOST_SET_ASIDE: usize = 32;
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(300);
+const RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(300));
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Backlog {
     /// Each from the last plan that was committed.
     pending: BTreeMap<Name, Revision>,
     /// Each from the plan that stays in force to the one that was refused.
     aside: BTreeMap<Name, Revision>,
     retry_at: Option<Instant>,
-    /// The wait that led to `retry_at`.
-    backoff: Duration,
+    backoff: Backoff,
 }
 
 impl Backlog {
+    pub(super) fn new() -> Self {
+        Self { pending: BTreeMap::new(), aside: BTreeMap::new(), retry_at: None, backoff: RETRIES }
+    }
+
     /// A Service that was set aside is tried again when it changes.
     pub(super) fn add(&mut self, revisions: Vec<Revision>) {
         for revision in revisions {
@@ -73,10 +77,9 @@ impl Backlog {
     /// All that was pending is in the kernel.
     pub(super) fn committed(&mut self, now: Instant) -> Vec<Revision> {
         if self.aside.is_empty() {
-            (self.retry_at, self.backoff) = (None, Duration::ZERO);
+            (self.retry_at, self.backoff) = (None, RETRIES);
         } else if self.retry_at.is_none() {
-            self.backoff = (self.backoff * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
-            self.retry_at = Some(now + self.backoff);
+            self.retry_at = Some(now + self.backoff.fail());
         }
         mem::take(&mut self.pending).into_values().collect()
     }

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const LONGEST_RETRY: Duration = Duration::from_secs(10);
+use crate::backoff::Backoff;
+
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 /// An unused chain goes after one to two of these.
 const GARBAGE_PERIOD: Duration = Duration::from_millis(500);
 
@@ -24,15 +25,13 @@ pub(super) struct Pace {
     min_period: Duration,
     has_work: bool,
     last_ended: Option<Instant>,
-    /// The wait after the last failure; zero after a success.
-    backoff: Duration,
+    backoff: Backoff,
     collect_at: Option<Instant>,
 }
 
 impl Pace {
     pub(super) fn new(min_period: Duration) -> Self {
-        let backoff = Duration::ZERO;
-        Self { min_period, has_work: false, last_ended: None, backoff, collect_at: None }
+        Self { min_period, has_work: false, last_ended: None, backoff: RETRIES, collect_at: None }
     }
 
     pub(super) fn set_min_period(&mut self, min_period: Duration) {
@@ -46,20 +45,21 @@ impl Pace {
     pub(super) fn synced(&mut self, now: Instant, succeeded: bool) {
         self.last_ended = Some(now);
         self.has_work = !succeeded;
-        self.backoff = match succeeded {
-            true => Duration::ZERO,
-            false => (self.backoff * 2).clamp(FIRST_RETRY, LONGEST_RETRY),
-        };
+        match succeeded {
+            true => self.backoff.reset(),
+            false => _ = self.backoff.fail(),
+        }
     }
 
     pub(super) fn is_retrying(&self) -> bool {
-        !self.backoff.is_zero()
+        !self.backoff.wait().is_zero()
     }
 
     pub(super) fn next(&mut self, now: Instant, has_garbage: bool) -> Next {
         self.collect_at = has_garbage.then(|| self.collect_at.unwrap_or(now + GARBAGE_PERIOD));
         // A new change does not cut a backoff short: after a failure a sync reads the whole table.
-        let earliest = self.last_ended.map(|ended| ended + self.min_period.max(self.backoff));
+        let earliest =
+            self.last_ended.map(|ended| ended + self.min_period.max(self.backoff.wait()));
         let sync_at = self.has_work.then(|| earliest.unwrap_or(now));
         if sync_at.is_some_and(|at| at <= now) {
             Next::Sync

@@ -2,23 +2,29 @@
 
 use std::time::{Duration, Instant};
 
+use crate::backoff::Backoff;
+
 const SHORTEST_AUDIT_PERIOD: Duration = Duration::from_millis(100);
 /// So many repairs in a row are made at once. A firewall that reloads may flush several times.
 const FREE_REPAIRS: u32 = 5;
-const FIRST_WAIT: Duration = Duration::from_millis(500);
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+const FIGHT: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 /// A repair that lasts this long ends a fight.
 const PEACE: Duration = Duration::from_secs(30);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Vigil {
     last_audit: Option<Instant>,
     last_repair: Option<Instant>,
     /// How many repairs have followed one another without peace between them.
     streak: u32,
+    backoff: Backoff,
 }
 
 impl Vigil {
+    pub(super) fn new() -> Self {
+        Self { last_audit: None, last_repair: None, streak: 0, backoff: FIGHT }
+    }
+
     pub(super) fn audit_at(&self, now: Instant, period: Duration) -> Option<Instant> {
         let period = period.max(SHORTEST_AUDIT_PERIOD);
         self.last_audit.map_or(Some(now), |last| last.checked_add(period))
@@ -36,12 +42,15 @@ impl Vigil {
     pub(super) fn repaired(&mut self, now: Instant) {
         let in_a_row = self.last_repair.replace(now).is_some_and(|last| now - last < PEACE);
         self.streak = if in_a_row { self.streak.saturating_add(1) } else { 1 };
+        match self.streak < FREE_REPAIRS {
+            true => self.backoff.reset(),
+            false => _ = self.backoff.fail(),
+        }
     }
 
     /// The least time from the last repair to the next.
     pub(super) fn wait(&self) -> Duration {
-        let doubled = |times| FIRST_WAIT.saturating_mul(2_u32.saturating_pow(times));
-        self.streak.checked_sub(FREE_REPAIRS).map_or(Duration::ZERO, doubled).min(LONGEST_WAIT)
+        self.backoff.wait()
     }
 }
 
@@ -51,7 +60,7 @@ mod tests {
 
     #[test]
     fn a_fight_slows_down_to_a_cap_and_peace_ends_it() {
-        let (mut vigil, mut now) = (Vigil::default(), Instant::now());
+        let (mut vigil, mut now) = (Vigil::new(), Instant::now());
         let waits = Vec::from_iter((0..100).map(|_| {
             let wait = vigil.repair_at(now) - now;
             now += wait;

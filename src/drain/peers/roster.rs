@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::NodeName;
-use crate::source::Backoff;
+use crate::source::Delays;
 
 /// How many vanished nodes an answer names.
 pub(super) const MOST_VANISHED: usize = 16;
@@ -126,7 +126,7 @@ async fn follow(api: Api<EndpointSlice>, selector: String, roster: Arc<Mutex<Ros
         let started = Instant::now();
         let Err(error) = list_and_watch(&api, &selector, &roster).await;
         if outage.is_none() || started.elapsed() > Duration::from_secs(WATCH_SECONDS.into()) {
-            outage = Some((Instant::now(), Backoff::new(fastrand::Rng::new())));
+            outage = Some((Instant::now(), Delays::new(fastrand::Rng::new())));
             match roster.lock().is_known {
                 true => debug!("cannot follow the slices of --drain-peers: {error:#}"),
                 false => {
@@ -134,8 +134,8 @@ async fn follow(api: Api<EndpointSlice>, selector: String, roster: Arc<Mutex<Ros
                 }
             }
         }
-        if let Some((since, backoff)) = &mut outage {
-            sleep(backoff.delay(since.elapsed(), None)).await;
+        if let Some((since, delays)) = &mut outage {
+            sleep(delays.after_failure(since.elapsed(), None)).await;
         }
     }
 }

@@ -3,8 +3,8 @@
 //! kube supplies TLS and credentials. Its watcher is not used, because that
 //! builds whole objects, fails a list over one bad item, and can wait for ever on a silent server.
 
-mod backoff;
 mod connect;
+mod delays;
 mod failure;
 mod reflector;
 mod request;
@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::warn;
 
-pub(crate) use self::backoff::Backoff;
+pub(crate) use self::delays::Delays;
 use self::reflector::{Reflector, Timing};
 use super::Progress;
 use crate::inbox::Inbox;

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
 use super::ApiSource;
-use super::backoff::{Backoff, SHORT_OUTAGE};
+use super::delays::{Delays, SHORT_OUTAGE};
 use super::failure::Failure;
 use super::request::{Answer, Freshness, Query, Resource};
 use crate::inbox::Inbox;
@@ -48,7 +48,7 @@ enum Step {
 /// A run of failures.
 struct Outage {
     since: Instant,
-    backoff: Backoff,
+    delays: Delays,
     /// The sorts of failure that have been logged, each of which is logged once.
     logged: Vec<(Discriminant<Failure>, Option<u16>)>,
 }
@@ -246,13 +246,13 @@ impl Reflector {
         let message = self.describe(verb, failure);
         let outage = self.outage.get_or_insert_with(|| Outage {
             since: Instant::now(),
-            backoff: Backoff::new(fastrand::Rng::new()),
+            delays: Delays::new(fastrand::Rng::new()),
             logged: Vec::new(),
         });
         self.inbox.mark_stale(self.kind, failure.began());
-        let (backoff, lasted) = (&mut outage.backoff, outage.since.elapsed());
-        let shortcut = failure.rejects_version().then(|| backoff.shortcut()).flatten();
-        let delay = shortcut.unwrap_or_else(|| backoff.delay(lasted, failure.retry_after()));
+        let (delays, lasted) = (&mut outage.delays, outage.since.elapsed());
+        let shortcut = failure.rejects_version().then(|| delays.shortcut()).flatten();
+        let delay = shortcut.unwrap_or_else(|| delays.after_failure(lasted, failure.retry_after()));
         let sort = (mem::discriminant(failure), failure.code());
         // An expired version, or a watch that is closed early, is routine unless it goes on.
         let routine = shortcut.is_some()

@@ -2,10 +2,10 @@ use super::*;
 
 /// Each delay of an outage, with the time at which it starts.
 fn outage(seed: u64) -> Vec<(Duration, Duration)> {
-    let mut backoff = Backoff::new(fastrand::Rng::with_seed(seed));
+    let mut delays = Delays::new(fastrand::Rng::with_seed(seed));
     let mut now = Duration::ZERO;
     let step = |_| {
-        let delay = backoff.delay(now, None);
+        let delay = delays.after_failure(now, None);
         now += delay;
         (now - delay, delay)
     };
@@ -36,9 +36,9 @@ fn retry_after_is_honoured_up_to_half_the_cap() {
         [(0, 1, 1.0, 2.0), (0, u64::MAX, 1.5, 3.0), (30, 8, 8.0, 16.0), (30, 60, 15.0, 30.0)]
     {
         for seed in 0..100 {
-            let mut backoff = Backoff::new(fastrand::Rng::with_seed(seed));
+            let mut delays = Delays::new(fastrand::Rng::with_seed(seed));
             let delay =
-                backoff.delay(Duration::from_secs(outage), Some(Duration::from_secs(asked)));
+                delays.after_failure(Duration::from_secs(outage), Some(Duration::from_secs(asked)));
             assert!((least..=most).contains(&delay.as_secs_f64()), "{asked}: {delay:?}");
         }
     }
@@ -46,9 +46,9 @@ fn retry_after_is_honoured_up_to_half_the_cap() {
 
 #[test]
 fn a_relist_adds_little_to_the_last_delay_but_cannot_spin() {
-    let mut backoff = Backoff::new(fastrand::Rng::with_seed(1));
-    let last = (0..20).map(|_| backoff.delay(SHORT_OUTAGE / 2, None)).max().unwrap();
-    let shortcuts = Vec::from_iter((0..20).filter_map(|_| backoff.shortcut()));
+    let mut delays = Delays::new(fastrand::Rng::with_seed(1));
+    let last = (0..20).map(|_| delays.after_failure(SHORT_OUTAGE / 2, None)).max().unwrap();
+    let shortcuts = Vec::from_iter((0..20).filter_map(|_| delays.shortcut()));
     assert_eq!(shortcuts.len(), 2);
     assert!(last + shortcuts.iter().sum() < Duration::from_secs(4));
 }

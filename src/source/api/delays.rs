@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::backoff::Backoff;
+
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 /// Up to here an outage is probably a restart, and the server's return should be noticed quickly.
 pub(super) const SHORT_OUTAGE: Duration = Duration::from_secs(30);
@@ -12,24 +14,27 @@ const SHORTCUTS: u8 = 2;
 
 /// The delays of one outage. They double up to a cap, and are jittered so that the nodes of a
 /// cluster do not all come back together.
-pub(crate) struct Backoff {
-    ceiling: Duration,
+pub(crate) struct Delays {
+    ceiling: Backoff,
     shortcuts: u8,
     random: fastrand::Rng,
 }
 
-impl Backoff {
+impl Delays {
     pub(crate) fn new(random: fastrand::Rng) -> Self {
-        Self { ceiling: FIRST_DELAY, shortcuts: SHORTCUTS, random }
+        Self { ceiling: Backoff::new(FIRST_DELAY, LONG_OUTAGE_CAP), shortcuts: SHORTCUTS, random }
     }
 
     /// The wait after a failure, `outage` after the first. The server's `retry_after` is honoured
     /// up to half the cap, which leaves room for the jitter.
-    pub(crate) fn delay(&mut self, outage: Duration, retry_after: Option<Duration>) -> Duration {
+    pub(crate) fn after_failure(
+        &mut self,
+        outage: Duration,
+        retry_after: Option<Duration>,
+    ) -> Duration {
         let cap = if outage < SHORT_OUTAGE { SHORT_OUTAGE_CAP } else { LONG_OUTAGE_CAP };
         let asked = retry_after.unwrap_or_default().saturating_mul(2);
-        let ceiling = self.ceiling.max(asked).min(cap);
-        self.ceiling = ceiling * 2;
+        let ceiling = self.ceiling.fail_within(asked, cap);
         self.jitter(ceiling)
     }
 
