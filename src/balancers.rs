@@ -26,7 +26,7 @@ pub(crate) use self::probes::Probes;
 use self::signs::Record;
 pub(crate) use self::signs::Sign;
 use crate::events::Events;
-use crate::handover::Gate;
+use crate::handover::Authority;
 use crate::metrics::Metrics;
 
 pub(crate) struct Balancers {
@@ -95,7 +95,7 @@ impl Balancers {
     /// Looks for signs of broken balancers; never returns. It sleeps while every health port passes.
     pub(crate) async fn report_signs(
         self: Arc<Self>,
-        writing: Gate,
+        authority: Authority,
         events: Arc<Events>,
         metrics: Arc<Metrics>,
     ) {
@@ -103,7 +103,7 @@ impl Balancers {
         Sign::BOTH.into_iter().for_each(|sign| episodes(sign).reset());
         loop {
             let watched = self.watched();
-            if writing.is_in_charge() {
+            if authority.is_in_charge() {
                 for (service, sign, message) in self.new_episodes(&watched) {
                     episodes(sign).inc();
                     events.balancer_is_broken(sign, &service, &message);

@@ -27,10 +27,10 @@ use tracing::{debug, warn};
 
 use self::budget::Budget;
 pub(crate) use self::census::Census;
-use self::progress::Progress;
+use self::progress::CommitCounts;
 pub(crate) use self::progress::{Awaited, UdpSweeps};
 use self::walk::Walk;
-use crate::handover::Gate;
+use crate::handover::Authority;
 use crate::inbox::Inbox;
 use crate::memory;
 use crate::metrics::Metrics;
@@ -48,7 +48,7 @@ pub(crate) struct Conntrack {
     commits: mpsc::Sender<(Arc<Host>, Commit)>,
     thread: Thread,
     patience: Arc<AtomicIsize>,
-    progress: Arc<Progress>,
+    progress: Arc<CommitCounts>,
 }
 
 enum Commit {
@@ -61,19 +61,19 @@ impl Conntrack {
     pub(crate) fn start(
         addresses: watch::Receiver<BTreeSet<IpAddr>>,
         metrics: Arc<Metrics>,
-        gate: Gate,
+        authority: Authority,
         inbox: Arc<Inbox>,
     ) -> anyhow::Result<Self> {
         let (sender, commits) = mpsc::channel();
         let now = Instant::now();
         let patience = Arc::<AtomicIsize>::default();
-        let progress = Arc::<Progress>::default();
+        let progress = Arc::<CommitCounts>::default();
         let sweeper = Sweeper {
             commits,
             patience: patience.clone(),
             addresses,
             metrics,
-            gate,
+            authority,
             inbox,
             suspects: Suspects::default(),
             urgent: Budget::urgent(now),
@@ -126,7 +126,7 @@ struct Sweeper {
     patience: Arc<AtomicIsize>,
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
     metrics: Arc<Metrics>,
-    gate: Gate,
+    authority: Authority,
     inbox: Arc<Inbox>,
     suspects: Suspects,
     urgent: Budget,
@@ -136,7 +136,7 @@ struct Sweeper {
     dead: DeadEnds,
     /// How many commits have been read.
     heard: u64,
-    progress: Arc<Progress>,
+    progress: Arc<CommitCounts>,
 }
 
 impl Sweeper {
@@ -192,7 +192,7 @@ impl Sweeper {
     /// Does every sweep that is due and can be afforded.
     fn round(&mut self) {
         self.catch_up();
-        let Some(_permit) = self.gate.permit() else {
+        let Some(_permit) = self.authority.permit() else {
             // Whoever becomes the writer sweeps for everything.
             self.suspects = Suspects::default();
             return;

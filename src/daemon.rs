@@ -16,7 +16,7 @@ use crate::configuration::{self, Configuration};
 use crate::conntrack::{Census, Conntrack};
 use crate::drain::{self, Drain, Peers};
 use crate::events::Events;
-use crate::handover::{Gate, Handover, Instance};
+use crate::handover::{Authority, Handover, Instance};
 use crate::health::{Health, NodeProbes, Readiness};
 use crate::http::{Server, Sockets};
 use crate::inbox::Inbox;
@@ -28,7 +28,7 @@ use crate::migration::Migration;
 use crate::relay::Relay;
 use crate::shutdown::Shutdown;
 use crate::source::Source;
-use crate::sync::{Followers, Syncer};
+use crate::sync::{Audience, Syncer};
 use crate::{control, firewall, sysctl};
 
 /// Runs until a signal or a fatal error. The rules stay in the kernel either way.
@@ -43,7 +43,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     let (instance, control_socket) =
         Instance::enrol().context("cannot look for other instances")?;
-    let (gate, sockets) = (Gate::new(), Arc::<Sockets>::default());
+    let (authority, sockets) = (Authority::new(), Arc::<Sockets>::default());
     if instance.has_predecessor {
         info!("another instance runs on this node; this one takes over once it is in sync");
         sockets.stand_by();
@@ -52,7 +52,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     let migration = Migration::survey(kernel.families(), settings.metrics_address)
         .context("cannot look for kube-proxy's tables")?;
-    tokio::spawn(OptionFuture::from(migration.map(|it| it.finish(gate.clone()))));
+    tokio::spawn(OptionFuture::from(migration.map(|it| it.finish(authority.clone()))));
 
     let inbox = Arc::new(Inbox::default());
     let alarm = inbox.clone();
@@ -66,7 +66,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let health = Health::new(settings.sync_period, needs_node, kernel.families());
     let addresses = interfaces::follow().await?;
     let conntrack =
-        Conntrack::start(addresses.clone(), metrics.clone(), gate.clone(), inbox.clone())?;
+        Conntrack::start(addresses.clone(), metrics.clone(), authority.clone(), inbox.clone())?;
     let server = Server::new(sockets.clone());
     let health_ports = tokio::spawn(health.clone().serve_services(
         server.clone(),
@@ -84,7 +84,11 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     );
 
     let balancers = Balancers::new(&settings, health.probes.clone(), addresses.clone())?;
-    tokio::spawn(balancers.clone().report_signs(gate.clone(), events.clone(), metrics.clone()));
+    tokio::spawn(balancers.clone().report_signs(
+        authority.clone(),
+        events.clone(),
+        metrics.clone(),
+    ));
 
     let committed = Committed::new(inbox.clone());
     let drain =
@@ -96,7 +100,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
                 balancers: balancers.clone(),
                 peers: Peers::start(source.client(), peers, port.get(), &settings.node_name),
                 inbox: inbox.clone(),
-                writing: gate.clone(),
+                authority: authority.clone(),
                 sockets: sockets.clone(),
                 udp_sweeps: conntrack.udp_sweeps(),
                 census: Census::default(),
@@ -124,7 +128,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     let handover = Handover {
         instance,
-        gate: gate.clone(),
+        authority: authority.clone(),
         sockets: sockets.clone(),
         progress: source.progress(),
         inbox: inbox.clone(),
@@ -132,8 +136,8 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     };
     let handover = tokio::spawn(handover.run());
 
-    let followers = Followers { balancers, health, relay, conntrack, committed };
-    let syncer = Syncer::new(in_force, kernel, gate, inbox.clone(), followers, metrics, events);
+    let audience = Audience { balancers, health, relay, conntrack, committed };
+    let syncer = Syncer::new(in_force, kernel, authority, inbox.clone(), audience, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {
         let _alive = alive;

@@ -27,7 +27,7 @@ use crate::balancers::Balancers;
 use crate::committed::Committed;
 use crate::conntrack::{Census, UdpSweeps};
 use crate::events::Events;
-use crate::handover::Gate as Writing;
+use crate::handover::Authority;
 use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
 use crate::inbox::Inbox;
 use crate::metrics::Metrics;
@@ -55,7 +55,7 @@ pub(crate) struct Parts {
     pub(crate) balancers: Arc<Balancers>,
     pub(crate) peers: Peers,
     pub(crate) inbox: Arc<Inbox>,
-    pub(crate) writing: Writing,
+    pub(crate) authority: Authority,
     pub(crate) sockets: Arc<http::Sockets>,
     pub(crate) udp_sweeps: UdpSweeps,
     pub(crate) census: Census,
@@ -142,7 +142,7 @@ impl Drain {
         loop {
             // After a hand-over the probes, the commits and the conntrack sweeps are another's.
             // Until that one answers on the port, a hook that is passed on would come back to us.
-            if parts.writing.is_following()
+            if parts.authority.is_following()
                 && !parts.sockets.is_accepting()
                 && let Some(release) = self.pass_on(&hook, started).await
             {

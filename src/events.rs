@@ -2,8 +2,8 @@
 //!
 //! Reporting never waits. What the queues cannot hold is only logged.
 
-mod census;
 mod limit;
+mod lottery;
 mod notice;
 mod sender;
 

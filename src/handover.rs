@@ -3,8 +3,8 @@
 //! An instance writes only after every other on the [roster] has granted its claim, and it stops
 //! before it grants one itself. That alone keeps two from writing. [`Rank`] decides who gives way.
 
+mod authority;
 mod claim;
-mod gate;
 mod link;
 pub(crate) mod roster;
 
@@ -24,9 +24,9 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
+use self::authority::Role;
+pub(crate) use self::authority::{Authority, Permit};
 use self::claim::{Outcome, claim, others};
-use self::gate::Role;
-pub(crate) use self::gate::{Gate, Permit};
 use self::link::{Link, Message, PROTOCOL, Rank};
 use self::roster::{Door, Group, Id};
 use crate::http::Sockets;
@@ -72,7 +72,7 @@ fn start_time() -> anyhow::Result<u64> {
 
 pub(crate) struct Handover {
     pub(crate) instance: Instance,
-    pub(crate) gate: Gate,
+    pub(crate) authority: Authority,
     pub(crate) sockets: Arc<Sockets>,
     pub(crate) progress: Arc<Progress>,
     pub(crate) inbox: Arc<Inbox>,
@@ -164,19 +164,20 @@ impl Handover {
                 let place = standing.superiors.iter().position(|&it| it == rank);
                 place.map(|place| standing.superiors.swap_remove(place));
             }
-            Event::Serving(_) if self.gate.role() == Role::Writer => {}
+            Event::Serving(_) if self.authority.role() == Role::Writer => {}
             Event::Serving(rank) => {
                 self.sockets.stand_by();
                 if rank > standing.rank {
-                    self.gate.close(Role::Follower).await;
+                    self.authority.resign(Role::Follower).await;
                 }
             }
             Event::Claimed(rank, link) => {
-                let contending = self.gate.is_asked() && standing.resting_until <= Instant::now();
+                let contending =
+                    self.authority.is_asked() && standing.resting_until <= Instant::now();
                 if rank > standing.rank || !contending {
                     self.grant(rank, link, standing).await;
                 } else if link.send(&Message::Denied { rank: standing.rank }).await.is_ok() {
-                    if self.gate.role() == Role::Follower {
+                    if self.authority.role() == Role::Follower {
                         _ = link.send(&Message::Serving).await;
                     }
                     standing.inferiors.push(link);
@@ -187,9 +188,9 @@ impl Handover {
 
     async fn grant(&self, rank: Rank, link: Link, standing: &mut Standing) {
         // A follower passes `/healthz`, so there must be rules by then.
-        let before = self.gate.role();
-        let has_rules = before == Role::Follower || self.gate.has_written();
-        self.gate.close(if has_rules { Role::Follower } else { Role::Undecided }).await;
+        let before = self.authority.role();
+        let has_rules = before == Role::Follower || self.authority.has_written();
+        self.authority.resign(if has_rules { Role::Follower } else { Role::Undecided }).await;
         if before == Role::Writer {
             info!("handing over to instance {}; this one has stopped writing", Id(rank.id));
         }
@@ -206,14 +207,14 @@ impl Handover {
         if standing.superiors.iter().any(|&it| it > standing.rank) {
             return pending().await;
         }
-        if self.gate.role() == Role::Writer {
+        if self.authority.role() == Role::Writer {
             return self.lead(standing).await;
         }
-        if self.gate.role() == Role::Follower {
+        if self.authority.role() == Role::Follower {
             // The claim may have to wait for the API server, and probes must not.
             self.sockets.stand_in();
         }
-        while timeout(LOOK_AROUND, self.gate.asked()).await.is_err() {
+        while timeout(LOOK_AROUND, self.authority.asked()).await.is_err() {
             if others(self.instance.id).is_ok_and(|it| it.is_empty()) {
                 self.sockets.serve();
             }
@@ -223,12 +224,12 @@ impl Handover {
         }
         match claim(standing.rank, &self.progress).await {
             Ok(Outcome::Won { links, sockets }) => {
-                if !links.is_empty() || self.gate.role() == Role::Follower {
+                if !links.is_empty() || self.authority.role() == Role::Follower {
                     info!(others = links.len(), sockets = sockets.len(), "taking over");
                 }
                 self.sockets.inherit(sockets);
                 standing.inferiors.extend(links);
-                if !self.gate.open() {
+                if !self.authority.assume() {
                     self.inbox.wake();
                 }
             }
@@ -246,12 +247,12 @@ impl Handover {
 
     /// Takes the ports over, once our answers on them are as good as those of the others.
     async fn lead(&self, standing: &mut Standing) {
-        let must_prove = !self.gate.has_written() && !standing.inferiors.is_empty();
-        if must_prove && !self.gate.first_sync().await {
+        let must_prove = !self.authority.has_written() && !standing.inferiors.is_empty();
+        if must_prove && !self.authority.first_sync().await {
             warn!("leaving the rules to the other instance, and will try again in {RETRY:?}");
             standing.rest();
             self.sockets.expire_inherited();
-            return self.gate.close(Role::Undecided).await;
+            return self.authority.resign(Role::Undecided).await;
         }
         self.sockets.serve();
         for link in &standing.inferiors {

@@ -17,7 +17,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::handover::Gate;
+use crate::handover::Authority;
 use crate::http;
 
 const PAUSE: Duration = Duration::from_millis(500);
@@ -57,12 +57,12 @@ impl Migration {
     }
 
     /// Waits until our rules are in force and kube-proxy has stopped, and then acts once.
-    pub(crate) async fn finish(mut self, gate: Gate) {
+    pub(crate) async fn finish(mut self, authority: Authority) {
         let mut has_warned = false;
         let permit = loop {
-            if gate.is_in_charge() {
+            if authority.is_in_charge() {
                 if !self.kube_proxy_may_run().await {
-                    if let Some(permit) = gate.permit() {
+                    if let Some(permit) = authority.permit() {
                         break permit;
                     }
                 } else if !has_warned {

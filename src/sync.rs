@@ -20,7 +20,7 @@ use crate::balancers::Balancers;
 use crate::committed::Committed;
 use crate::conntrack::Conntrack;
 use crate::events::Events;
-use crate::handover::{Gate, Permit};
+use crate::handover::{Authority, Permit};
 use crate::health::Health;
 use crate::inbox::Inbox;
 use crate::kernel::{Failure, Kernel, Suspicion, Synced, Written};
@@ -35,7 +35,7 @@ pub(crate) struct Syncer {
     inbox: Arc<Inbox>,
     planner: Planner,
     kernel: Kernel,
-    gate: Gate,
+    authority: Authority,
     pace: Pace,
     vigil: Vigil,
     backlog: Backlog,
@@ -50,7 +50,7 @@ pub(crate) struct Syncer {
 }
 
 /// The parts that act on what has been committed.
-pub(crate) struct Followers {
+pub(crate) struct Audience {
     pub(crate) health: Arc<Health>,
     pub(crate) relay: Arc<Relay>,
     pub(crate) conntrack: Conntrack,
@@ -62,9 +62,9 @@ impl Syncer {
     pub(crate) fn new(
         settings: watch::Receiver<Arc<Settings>>,
         kernel: Kernel,
-        gate: Gate,
+        authority: Authority,
         inbox: Arc<Inbox>,
-        Followers { health, relay, conntrack, committed, balancers }: Followers,
+        Audience { health, relay, conntrack, committed, balancers }: Followers,
         metrics: Arc<Metrics>,
         events: Arc<Events>,
     ) -> Self {
@@ -79,7 +79,7 @@ impl Syncer {
             settings,
             inbox,
             kernel,
-            gate,
+            authority,
             health,
             relay,
             conntrack,
@@ -96,7 +96,7 @@ impl Syncer {
             let look_again = self.look_out(now);
             match self.pace.next(now, self.kernel.has_garbage()) {
                 Next::Sync => {
-                    let permit = self.gate.enter();
+                    let permit = self.authority.enter();
                     let started = Instant::now();
                     let succeeded = self.sync(permit.as_ref());
                     if let Some(permit) = permit {
@@ -106,7 +106,7 @@ impl Syncer {
                     self.pace.synced(Instant::now(), succeeded);
                 }
                 Next::CollectGarbage => {
-                    let Some(_permit) = self.gate.permit() else {
+                    let Some(_permit) = self.authority.permit() else {
                         self.kernel.forget();
                         continue;
                     };

@@ -14,8 +14,8 @@ use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use super::{Configuration, read};
+use crate::file_watch::{FileWatch, RESCAN, SETTLE, places_of};
 use crate::inbox::Inbox;
-use crate::notices::{Notices, RESCAN, SETTLE, places_of};
 use crate::source::Source;
 use crate::{logging, sysctl};
 
@@ -48,7 +48,7 @@ struct Reloader {
 
 impl Reloader {
     fn run(mut self) {
-        if let Err(error) = self.follow_notices() {
+        if let Err(error) = self.follow_edits() {
             warn!("{error:#}. --config is read every {RESCAN:?} instead");
         }
         while !self.in_force.is_closed() {
@@ -59,22 +59,22 @@ impl Reloader {
         }
     }
 
-    fn follow_notices(&mut self) -> anyhow::Result<()> {
-        let mut notices = Notices::new()?;
+    fn follow_edits(&mut self) -> anyhow::Result<()> {
+        let mut files = FileWatch::new()?;
         while !self.in_force.is_closed() {
             let real_path = fs::canonicalize(&self.path).unwrap_or_default();
             let folder = real_path.parent().map(Path::to_owned);
-            notices.watch(&BTreeSet::from_iter(places_of(&self.path).chain(folder)));
-            notices.drain()?;
-            notices.take_written();
+            files.watch(&BTreeSet::from_iter(places_of(&self.path).chain(folder)));
+            files.drain()?;
+            files.take_written();
             let content = self.read_if_changed();
-            notices.drain()?;
+            files.drain()?;
             // The first half of a file may well be valid.
-            let disturbed = notices.is_open(&real_path) || notices.was_written(&real_path);
+            let disturbed = files.is_open(&real_path) || files.was_written(&real_path);
             if let Some(content) = content.filter(|_| !disturbed) {
                 self.take(content);
             }
-            notices.wait(RESCAN)?;
+            files.wait(RESCAN)?;
         }
         Ok(())
     }

@@ -8,14 +8,14 @@ use sluice_model::{Plan, Protocol};
 
 /// Counts of commits.
 #[derive(Default)]
-pub(super) struct Progress {
+pub(super) struct CommitCounts {
     pub(super) sent: AtomicU64,
     /// No UDP flow is left that these have made wrong.
     pub(super) swept: AtomicU64,
     awaited: AtomicU64,
 }
 
-impl Progress {
+impl CommitCounts {
     pub(super) fn is_awaited(&self) -> bool {
         self.awaited.load(SeqCst) > self.swept.load(SeqCst)
     }
@@ -23,7 +23,7 @@ impl Progress {
 
 #[derive(Clone)]
 pub(crate) struct UdpSweeps {
-    pub(super) progress: Arc<Progress>,
+    pub(super) progress: Arc<CommitCounts>,
     pub(super) thread: Thread,
 }
 

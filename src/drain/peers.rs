@@ -1,8 +1,8 @@
 //! Asks the other nodes whether they have given an endpoint up. Nothing is sent while no hook waits.
 
+mod directory;
 mod nodes;
 mod roll_call;
-mod roster;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
@@ -16,8 +16,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
+use self::directory::{Directory, MOST_VANISHED};
 use self::nodes::Nodes;
-use self::roster::{MOST_VANISHED, Roster};
 use super::hold::{Hold, Silence};
 use super::protocol::{self, Answer, LONG_POLL, MOST_QUESTIONS, Question};
 use crate::http;
@@ -43,7 +43,7 @@ struct Shared {
     service: Name,
     port: u16,
     /// `None` without a cluster, where there are no other nodes.
-    roster: Option<Arc<Mutex<Roster>>>,
+    directory: Option<Arc<Mutex<Directory>>>,
     nodes: Nodes,
     open: Mutex<Vec<Weak<Asked>>>,
     asked: Notify,
@@ -67,9 +67,10 @@ pub(super) struct Ticket(Arc<Asked>, Peers);
 impl Peers {
     /// Follows the slices of the headless `service`, whose endpoints listen on `port`.
     pub(crate) fn start(client: Option<kube::Client>, service: Name, port: u16, own: &str) -> Self {
-        let roster = client.clone().map(|client| Roster::follow(client, &service, own));
+        let directory = client.clone().map(|client| Directory::follow(client, &service, own));
         let (open, asked, resting, nodes) = Default::default();
-        let peers = Self(Arc::new(Shared { service, port, roster, nodes, open, asked, resting }));
+        let peers =
+            Self(Arc::new(Shared { service, port, directory, nodes, open, asked, resting }));
         if let Some(client) = client {
             tokio::spawn(peers.clone().run(client));
         }
@@ -79,7 +80,7 @@ impl Peers {
     pub(super) fn ask(&self, question: Question) -> Ticket {
         let (confirmed, reported) = Default::default();
         let asked = Arc::new(Asked { question, since: Instant::now(), confirmed, reported });
-        if self.0.roster.is_some() {
+        if self.0.directory.is_some() {
             self.0.open.lock().push(Arc::downgrade(&asked));
             self.0.asked.notify_one();
         }
@@ -88,7 +89,7 @@ impl Peers {
 
     /// The nodes whose pods this instance saw leave the slices last.
     pub(super) fn vanished(&self) -> Vec<NodeName> {
-        self.0.roster.as_ref().map(|roster| roster.lock().vanished()).unwrap_or_default()
+        self.0.directory.as_ref().map(|directory| directory.lock().vanished()).unwrap_or_default()
     }
 
     async fn run(self, client: kube::Client) {
@@ -110,12 +111,12 @@ impl Peers {
     }
 
     async fn ask_around(&self) {
-        let Some(roster) = &self.0.roster else { return };
+        let Some(directory) = &self.0.directory else { return };
         let (mut requests, mut attempt) = (JoinSet::new(), 0);
         while !self.open().is_empty() {
-            let thousands = roster.lock().all().size_hint().0 / 1000;
+            let thousands = directory.lock().all().size_hint().0 / 1000;
             sleep(ROUND * (1 + thousands as u32)).await;
-            let mut due = VecDeque::from_iter(roster.lock().present());
+            let mut due = VecDeque::from_iter(directory.lock().present());
             attempt += 1;
             while let Some((node, addresses)) = due.pop_front() {
                 while requests.try_join_next().is_some() {}
@@ -178,13 +179,13 @@ impl Peers {
 
     /// Looks up the Nodes that hold a question up, as far as the first that is not excused.
     async fn excuse(&self, client: &kube::Client) {
-        let Some(roster) = &self.0.roster else { return };
+        let Some(directory) = &self.0.directory else { return };
         loop {
             sleep(PATIENCE / 4).await;
             for asked in self.open().iter().filter(|asked| asked.since.elapsed() >= PATIENCE) {
                 while let Some((node, _)) = self.unconfirmed(asked, 1).pop() {
                     match self.0.nodes.look_up(client, &node).await {
-                        nodes::Status::Deleted => roster.lock().forget(&node),
+                        nodes::Status::Deleted => directory.lock().forget(&node),
                         nodes::Status::NotReady => {}
                         nodes::Status::Counts => break,
                     }
@@ -194,8 +195,8 @@ impl Peers {
     }
 
     fn unconfirmed(&self, asked: &Asked, most: usize) -> Vec<(NodeName, Silence)> {
-        let Some(roster) = &self.0.roster else { return Vec::new() };
-        let (roster, confirmed) = (roster.lock(), asked.confirmed.lock());
+        let Some(directory) = &self.0.directory else { return Vec::new() };
+        let (directory, confirmed) = (directory.lock(), asked.confirmed.lock());
         let why = |(node, is_present): (&NodeName, bool)| {
             let failed = self.0.resting.lock().get(node).is_some_and(|(_, failed)| *failed);
             let silence = if failed { Silence::Unreachable } else { Silence::Lags };
@@ -205,8 +206,8 @@ impl Peers {
             confirmed.get(*node) != Some(&true) && !self.0.nodes.is_excused(node)
         };
         let reported = asked.reported.lock();
-        let unknown = reported.iter().filter(|node| !roster.has(node)).map(|node| (node, false));
-        roster.all().chain(unknown).filter(counts).take(most).map(why).collect()
+        let unknown = reported.iter().filter(|node| !directory.has(node)).map(|node| (node, false));
+        directory.all().chain(unknown).filter(counts).take(most).map(why).collect()
     }
 }
 
@@ -214,7 +215,7 @@ impl Ticket {
     /// `None` once every node that counts has confirmed.
     pub(super) fn hold(&self) -> Option<Hold> {
         let Self(asked, peers) = self;
-        if peers.0.roster.as_ref().is_some_and(|roster| !roster.lock().is_known()) {
+        if peers.0.directory.as_ref().is_some_and(|directory| !directory.lock().is_known()) {
             return Some(Hold::PeersUnknown(peers.0.service.clone()));
         }
         Some(peers.unconfirmed(asked, NAMED)).filter(|it| !it.is_empty()).map(Hold::Peers)

@@ -76,7 +76,7 @@ pub(super) async fn answer(parts: &Parts, query: &str, may_wait: bool) -> Respon
     let mut choosing = Vec::from_iter(questions.iter().map(|_| Weak::new()));
     let mut confirms = |index: usize| {
         let question = &questions[index];
-        parts.writing.is_in_charge() && parts.committed.has_reached(question.version) && {
+        parts.authority.is_in_charge() && parts.committed.has_reached(question.version) && {
             let plan = committed.borrow().plans.get(&question.service).cloned();
             plan.is_none_or(|plan| {
                 let is_chosen = choosing[index].as_ptr() == Arc::as_ptr(&plan)

@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{debug, warn};
 
-use super::census;
+use super::lottery;
 use super::notice::Notice;
 use crate::metrics::Metrics;
 
@@ -61,13 +61,13 @@ impl Sender {
     /// Sends those for which the lot falls on this node.
     pub(super) async fn send_our_share(self, mut queue: mpsc::Receiver<Notice>) {
         let (counted, mut nodes) = watch::channel(None);
-        tokio::spawn(census::follow(self.client.clone(), counted));
+        tokio::spawn(lottery::count_nodes(self.client.clone(), counted));
         let mut random = fastrand::Rng::new();
         while let Some(notice) = queue.recv().await {
             let Ok(Some(nodes)) = nodes.wait_for(Option::is_some).await.map(|it| *it) else {
                 return;
             };
-            match census::draw_delay(nodes, &mut random) {
+            match lottery::draw_delay(nodes, &mut random) {
                 Some(delay) => {
                     sleep_until((notice.noticed + delay).into()).await;
                     self.send(&notice).await;

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, stream};
 use sluice_model::Name;
 
 use super::nodes::{Nodes, Status};
-use super::{FAN_OUT, Peers, Roster, fetch, protocol};
+use super::{Directory, FAN_OUT, Peers, fetch, protocol};
 
 impl Peers {
     /// How many other nodes there are, and those that would hold a hook up, each with the reason.
@@ -16,14 +16,14 @@ impl Peers {
         port: u16,
         own: &str,
     ) -> anyhow::Result<(usize, Vec<String>)> {
-        let roster = Roster::read_once(client.clone(), service, own).await?;
+        let directory = Directory::read_once(client.clone(), service, own).await?;
         anyhow::ensure!(
-            roster.is_known(),
+            directory.is_known(),
             "the Service {service} has no endpoints; give --drain-peers the headless Service that \
              selects sluice's pods"
         );
         let (client, nodes) = (&client, &Nodes::default());
-        let calls = stream::iter(roster.present()).map(|(node, addresses)| async move {
+        let calls = stream::iter(directory.present()).map(|(node, addresses)| async move {
             let error = call(&node, &addresses, port).await.err()?;
             let counts = nodes.look_up(client, &node).await == Status::Counts;
             counts.then(|| format!("{node} ({error})"))

@@ -13,13 +13,13 @@ use tracing::{debug, error, info};
 use super::catalog::Catalog;
 use super::inputs::{Origin, Scan, Stamp, Unreadable};
 use super::{ManifestSource, parse};
+use crate::file_watch::{FileWatch, RESCAN, SETTLE};
 use crate::inbox::Inbox;
-use crate::notices::{Notices, RESCAN, SETTLE};
 
 pub(super) struct Follower {
     source: ManifestSource,
     inbox: Arc<Inbox>,
-    notices: Notices,
+    files: FileWatch,
     catalog: Catalog,
     /// Each file as it was last read, well or not; `None` if it must be read again.
     known: BTreeMap<Origin, Option<Stamp>>,
@@ -36,15 +36,15 @@ type Reading = (Origin, Stamp, anyhow::Result<Vec<Update>>);
 impl Follower {
     /// Reads everything, and fails if any of it is broken.
     pub(super) fn start(source: ManifestSource, inbox: Arc<Inbox>) -> anyhow::Result<Self> {
-        let mut notices = Notices::new()?;
-        notices.watch(&source.inputs.scan().places);
+        let mut files = FileWatch::new()?;
+        files.watch(&source.inputs.scan().places);
         let mut catalog = Catalog::default();
         for origin in source.inputs.streams() {
             catalog.replace(&origin, parse::read(&origin.path, &source.node_name)?);
         }
         let (known, broken, missing) = Default::default();
         let mut follower =
-            Self { source, inbox, notices, catalog, known, broken, missing, started: false };
+            Self { source, inbox, files, catalog, known, broken, missing, started: false };
         follower.refresh()?;
         while !follower.started {
             follower.wait()?;
@@ -55,14 +55,14 @@ impl Follower {
 
     /// Returns when something may have changed.
     pub(super) fn wait(&mut self) -> anyhow::Result<()> {
-        self.notices.wait(RESCAN)
+        self.files.wait(RESCAN)
     }
 
     /// Reads the files that have changed, and publishes the outcome as one edit.
     pub(super) fn refresh(&mut self) -> anyhow::Result<()> {
-        self.notices.drain()?;
+        self.files.drain()?;
         let mut scan = self.source.inputs.scan();
-        self.notices.watch(&scan.places);
+        self.files.watch(&scan.places);
         if !self.started
             && let Some((_, error)) = scan.failures.pop_first()
         {
@@ -78,7 +78,7 @@ impl Follower {
 
         thread::sleep(SETTLE);
         let later = self.source.inputs.scan();
-        self.notices.drain()?;
+        self.files.drain()?;
         // If a ConfigMap was swapped during the reading, some files may be old and some new.
         let swapped = |(origin, stamp): (&Origin, &Stamp)| {
             later.files.get(origin).is_some_and(|now| now.real_path != stamp.real_path)
@@ -108,7 +108,7 @@ impl Follower {
     }
 
     fn read_changed(&mut self, scan: &Scan) -> Vec<Reading> {
-        let written = self.notices.take_written();
+        let written = self.files.take_written();
         let mut readings = Vec::new();
         for (origin, stamp) in &scan.files {
             if let Some(known) = self.known.get_mut(origin) {
@@ -118,7 +118,7 @@ impl Follower {
                     continue;
                 }
             }
-            if self.notices.is_open(&stamp.real_path) {
+            if self.files.is_open(&stamp.real_path) {
                 debug!("waiting for {} to be closed", origin.path.display());
             } else {
                 let objects = parse::read(&origin.path, &self.source.node_name);
@@ -129,10 +129,11 @@ impl Follower {
     }
 
     fn accept(&mut self, (origin, stamp, objects): Reading, later: &Scan) -> anyhow::Result<()> {
-        let disturbed = later.files.get(&origin).is_none_or(|now| {
-            now.is_rewrite_of(&stamp) || self.notices.was_written(&now.real_path)
-        });
-        if disturbed || self.notices.was_written(&stamp.real_path) {
+        let disturbed = later
+            .files
+            .get(&origin)
+            .is_none_or(|now| now.is_rewrite_of(&stamp) || self.files.was_written(&now.real_path));
+        if disturbed || self.files.was_written(&stamp.real_path) {
             return Ok(());
         }
         let path = origin.path.display();

@@ -45,7 +45,7 @@ fn next(follower: &mut Follower) -> Vec<String> {
         if !changed.is_empty() {
             return changed;
         }
-        follower.notices.wait(Duration::from_millis(500)).unwrap();
+        follower.files.wait(Duration::from_millis(500)).unwrap();
     }
     panic!("no change was seen");
 }
@@ -135,8 +135,8 @@ fn a_read_that_the_system_failed_is_tried_again() {
     assert_eq!(next(&mut follower), ["a:1"]);
 
     write(root.path(), "a.yaml", &service("a", 2));
-    follower.notices.drain().unwrap();
-    follower.notices.take_written();
+    follower.files.drain().unwrap();
+    follower.files.take_written();
     let scan = follower.source.inputs.scan();
     let (origin, stamp) = scan.files.first_key_value().unwrap();
     let error = unreadable(&origin.path, &Errno::EMFILE.into());

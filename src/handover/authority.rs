@@ -6,7 +6,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 #[derive(Clone)]
-pub(crate) struct Gate {
+pub(crate) struct Authority {
     state: Arc<watch::Sender<State>>,
     runtime: Handle,
 }
@@ -36,9 +36,9 @@ struct State {
 }
 
 /// The right to write. No other instance gets it until this is dropped.
-pub(crate) struct Permit(Gate);
+pub(crate) struct Permit(Authority);
 
-impl Gate {
+impl Authority {
     pub(crate) fn new() -> Self {
         Self { state: Arc::default(), runtime: Handle::current() }
     }
@@ -93,7 +93,7 @@ impl Gate {
     }
 
     /// Returns whether the sync thread is waiting for this. If not, it needs waking.
-    pub(super) fn open(&self) -> bool {
+    pub(super) fn assume(&self) -> bool {
         let mut waiting = false;
         self.state.send_modify(|state| {
             (state.role, state.first_sync, waiting) = (Role::Writer, None, state.waiting);
@@ -102,12 +102,12 @@ impl Gate {
     }
 
     /// Returns when the last write has ended.
-    pub(super) async fn close(&self, role: Role) {
+    pub(super) async fn resign(&self, role: Role) {
         self.state.send_modify(|state| state.role = role);
         self.until(|state| state.permits == 0).await;
     }
 
-    /// Whether the first sync after [`Self::open`] succeeds.
+    /// Whether the first sync after [`Self::assume`] succeeds.
     pub(super) async fn first_sync(&self) -> bool {
         self.until(|state| state.first_sync.is_some()).await;
         self.state.borrow().first_sync == Some(true)

@@ -29,7 +29,7 @@ pub(super) fn draw_delay(nodes: u32, random: &mut fastrand::Rng) -> Option<Durat
 
 /// Keeps `nodes` at the size of the cluster. It counts ahead of need, as at the moment of a problem
 /// all nodes would ask at once.
-pub(super) async fn follow(client: kube::Client, nodes: watch::Sender<Option<u32>>) {
+pub(super) async fn count_nodes(client: kube::Client, nodes: watch::Sender<Option<u32>>) {
     let mut backoff = RETRIES;
     while !nodes.is_closed() {
         let pause = match timeout(TIMEOUT, count(&client)).await.ok().flatten() {

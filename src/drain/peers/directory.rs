@@ -23,7 +23,7 @@ const WATCH_SECONDS: u32 = 60;
 const SILENCE: Duration = Duration::from_secs(85);
 
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct Directory {
     own: Box<str>,
     slices: HashMap<String, Vec<(NodeName, IpAddr)>>,
     /// The other nodes. One whose pod has vanished has no address, and stays: so do its rules.
@@ -33,12 +33,12 @@ pub(super) struct Roster {
     is_known: bool,
 }
 
-impl Roster {
+impl Directory {
     pub(super) fn follow(client: kube::Client, service: &Name, own: &str) -> Arc<Mutex<Self>> {
-        let roster = Arc::new(Mutex::new(Self { own: own.into(), ..Self::default() }));
+        let directory = Arc::new(Mutex::new(Self { own: own.into(), ..Self::default() }));
         let api = Api::namespaced(client, service.namespace());
-        tokio::spawn(follow(api, selector(service), roster.clone()));
-        roster
+        tokio::spawn(follow(api, selector(service), directory.clone()));
+        directory
     }
 
     pub(super) async fn read_once(
@@ -48,10 +48,13 @@ impl Roster {
     ) -> anyhow::Result<Self> {
         let api = Api::<EndpointSlice>::namespaced(client, service.namespace());
         let parameters = ListParams::default().labels(&selector(service)).match_any();
-        let mut roster = Self { own: own.into(), ..Self::default() };
-        timeout(SILENCE, api.list(&parameters)).await??.into_iter().for_each(|it| roster.set(it));
-        roster.update();
-        Ok(roster)
+        let mut directory = Self { own: own.into(), ..Self::default() };
+        timeout(SILENCE, api.list(&parameters))
+            .await??
+            .into_iter()
+            .for_each(|it| directory.set(it));
+        directory.update();
+        Ok(directory)
     }
 
     /// A Service without endpoints is more likely a wrong name than a cluster without nodes.
@@ -120,14 +123,14 @@ fn selector(service: &Name) -> String {
     format!("kubernetes.io/service-name={}", service.name())
 }
 
-async fn follow(api: Api<EndpointSlice>, selector: String, roster: Arc<Mutex<Roster>>) {
+async fn follow(api: Api<EndpointSlice>, selector: String, directory: Arc<Mutex<Directory>>) {
     let mut outage = None;
     loop {
         let started = Instant::now();
-        let Err(error) = list_and_watch(&api, &selector, &roster).await;
+        let Err(error) = list_and_watch(&api, &selector, &directory).await;
         if outage.is_none() || started.elapsed() > Duration::from_secs(WATCH_SECONDS.into()) {
             outage = Some((Instant::now(), Delays::new(fastrand::Rng::new())));
-            match roster.lock().is_known {
+            match directory.lock().is_known {
                 true => debug!("cannot follow the slices of --drain-peers: {error:#}"),
                 false => {
                     warn!("cannot follow the slices of --drain-peers, and will retry: {error:#}")
@@ -143,36 +146,36 @@ async fn follow(api: Api<EndpointSlice>, selector: String, roster: Arc<Mutex<Ros
 async fn list_and_watch(
     api: &Api<EndpointSlice>,
     selector: &str,
-    roster: &Mutex<Roster>,
+    directory: &Mutex<Directory>,
 ) -> anyhow::Result<std::convert::Infallible> {
     let list =
         timeout(SILENCE, api.list(&ListParams::default().labels(selector).match_any())).await??;
     let mut version = list.metadata.resource_version.unwrap_or_default();
     {
-        let mut roster = roster.lock();
-        roster.slices.clear();
-        list.items.into_iter().for_each(|slice| roster.set(slice));
-        roster.update();
+        let mut directory = directory.lock();
+        directory.slices.clear();
+        list.items.into_iter().for_each(|slice| directory.set(slice));
+        directory.update();
     }
     let parameters = WatchParams::default().labels(selector).timeout(WATCH_SECONDS);
     loop {
         let opened = Instant::now();
         let mut events = pin!(timeout(SILENCE, api.watch(&parameters, &version)).await??);
         while let Some(event) = timeout(SILENCE, events.try_next()).await?? {
-            let mut roster = roster.lock();
+            let mut directory = directory.lock();
             match event {
                 WatchEvent::Added(slice) | WatchEvent::Modified(slice) => {
                     version = slice.metadata.resource_version.clone().unwrap_or(version);
-                    roster.set(slice);
+                    directory.set(slice);
                 }
                 WatchEvent::Deleted(slice) => {
                     version = slice.metadata.resource_version.unwrap_or(version);
-                    roster.slices.remove(&slice.metadata.name.unwrap_or_default());
+                    directory.slices.remove(&slice.metadata.name.unwrap_or_default());
                 }
                 WatchEvent::Bookmark(bookmark) => version = bookmark.metadata.resource_version,
                 WatchEvent::Error(status) => anyhow::bail!("{status}"),
             }
-            roster.update();
+            directory.update();
         }
         anyhow::ensure!(opened.elapsed() > Duration::from_secs(1), "the watch ended at once");
     }

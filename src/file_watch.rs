@@ -26,7 +26,7 @@ const WATCHED: Mask = Mask::IN_MODIFY
     .union(Mask::IN_MOVE);
 
 /// All paths here are real ones, without symbolic links.
-pub(crate) struct Notices {
+pub(crate) struct FileWatch {
     inotify: Inotify,
     watches: HashMap<WatchDescriptor, PathBuf>,
     /// Files that have been written to and not yet closed, and the watch that said so.
@@ -38,7 +38,7 @@ pub(crate) struct Notices {
     warned: bool,
 }
 
-impl Notices {
+impl FileWatch {
     pub(crate) fn new() -> anyhow::Result<Self> {
         let inotify =
             Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).map_err(|error| {
