@@ -5,14 +5,14 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use sluice_config::Settings;
 use sluice_model::Family;
-use sluice_netfilter::nft::{Connection, Hook, HookKind, HookPoint, Operation, Table};
+use sluice_netfilter::nft::{Connection, Hook, HookKind, HookPoint, Operation};
 use sluice_rules::table;
 use tracing::info;
 
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, commit, scratch_table};
 use crate::{firewall, sysctl};
 
 const PACKETS_UNDER_WAY: Duration = Duration::from_millis(100);
@@ -28,10 +28,10 @@ pub(crate) fn cleanup() -> anyhow::Result<()> {
         let hooked = chains.filter(|(_, chain)| chain.is_hooked());
         emptied.extend(hooked.map(|(name, _)| (ours, Operation::SetRules(name.into(), vec![]))));
     }
-    commit(&emptied).context("cannot remove the rules")?;
+    commit(&mut connection, &emptied).context("cannot remove the rules")?;
     thread::sleep(PACKETS_UNDER_WAY);
     let deletions = kernel.families().iter().map(|&family| (table(family), Operation::DeleteTable));
-    commit(&Vec::from_iter(deletions)).context("cannot remove the tables")?;
+    commit(&mut connection, &Vec::from_iter(deletions)).context("cannot remove the tables")?;
     info!("sluice's tables are gone");
     Ok(())
 }
@@ -41,10 +41,11 @@ pub(crate) fn init_only(settings: &Settings) -> anyhow::Result<()> {
     Kernel::open()?.check_features(&settings.routing)?;
     // A NAT chain makes the kernel load conntrack, whose settings do not exist until then. The
     // table comes and goes within one transaction.
-    let scratch = Table { name: "sluice-check", ..table(Family::V4) };
+    let scratch = scratch_table(Family::V4);
     let hook = Hook { kind: HookKind::Nat, point: HookPoint::Output, priority: 0 };
     let chain = Operation::AddChain("check".into(), Some(hook));
-    commit(&[Operation::AddTable, chain, Operation::DeleteTable].map(|it| (scratch, it)))
+    let operations = [Operation::AddTable, chain, Operation::DeleteTable].map(|it| (scratch, it));
+    commit(&mut Connection::open()?, &operations)
         .context("this kernel cannot do NAT; run `modprobe nft_chain_nat` on the node")?;
     sysctl::apply(&settings.conntrack);
     firewall::check();
@@ -60,11 +61,4 @@ pub(crate) fn write_config(settings: &Settings, path: &Path) -> anyhow::Result<(
         _ => fs::write(path, text),
     };
     written.with_context(|| format!("--write-config-to: cannot write {}", path.display()))
-}
-
-fn commit(operations: &[(Table, Operation)]) -> anyhow::Result<()> {
-    let mut connection = Connection::open()?;
-    let mut batch = connection.batch();
-    ensure!(batch.try_extend(operations), "the socket is too small; raise net.core.wmem_max");
-    Ok(connection.commit(&mut batch)?)
 }

@@ -30,6 +30,7 @@ use crate::events::Events;
 use crate::handover::Authority;
 use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
 use crate::inbox::Inbox;
+use crate::interfaces;
 use crate::metrics::Metrics;
 
 /// How often a held hook looks at its conditions.
@@ -113,11 +114,10 @@ impl Drain {
 
     async fn drain(&self, request: &Request, ends: Ends) -> Response {
         let parts = &self.0.parts;
-        let is_own = |ip: IpAddr| ip.is_loopback() || parts.addresses.borrow().contains(&ip);
         // Only the node's own connections are redirected. With `route_localnet`, a neighbour can
         // reach a loopback address as well.
         let is_redirected = ends.local.ip().is_loopback() && !ends.original.ip().is_loopback();
-        if !is_redirected && !is_own(ends.peer.ip()) {
+        if !is_redirected && !interfaces::is_own(&parts.addresses, ends.peer.ip()) {
             return http::text(StatusCode::FORBIDDEN, "only the node itself may call /drain\n");
         }
         let query = request.uri.query().unwrap_or_default();

@@ -40,6 +40,11 @@ pub(crate) fn dropping_chains() -> (Vec<String>, Option<anyhow::Error>) {
     (chains, failure)
 }
 
+/// Whether the older iptables has `table` in either family.
+pub(crate) fn has_legacy_table(table: &str) -> bool {
+    LEGACY.iter().any(|legacy| legacy.has(table))
+}
+
 /// The nat and filter tables of the older iptables that have `chain`.
 pub(crate) fn legacy_tables_with(chain: &str) -> anyhow::Result<Vec<String>> {
     // A chain starts with a rule that holds its name.
@@ -95,11 +100,14 @@ const TARGET_VERDICT: usize = 32;
 const DROP: i32 = -1;
 
 impl Legacy {
+    fn has(&self, table: &str) -> bool {
+        fs::read_to_string(self.table_names).is_ok_and(|all| all.lines().any(|name| name == table))
+    }
+
     /// A table's summary and its rules, if it exists.
     fn read(&self, table: &str) -> io::Result<Option<[Vec<u8>; 2]>> {
         // Asking for a table that is not there would make the kernel create it.
-        let tables = fs::read_to_string(self.table_names).unwrap_or_default();
-        if !tables.lines().any(|name| name == table) {
+        if !self.has(table) {
             return Ok(None);
         }
         let socket = Socket::new(self.domain, Type::DGRAM, None)?;

@@ -38,6 +38,11 @@ pub(crate) async fn follow() -> anyhow::Result<watch::Receiver<BTreeSet<IpAddr>>
     Ok(receiver)
 }
 
+/// Whether what comes from `ip` comes from the node itself.
+pub(crate) fn is_own(addresses: &watch::Receiver<BTreeSet<IpAddr>>, ip: IpAddr) -> bool {
+    ip.is_loopback() || addresses.borrow().contains(&ip)
+}
+
 /// Subscribes before it dumps, so that no change falls between the two.
 async fn track(addresses: &watch::Sender<BTreeSet<IpAddr>>) -> anyhow::Result<()> {
     let groups = [MulticastGroup::Ipv4Ifaddr, MulticastGroup::Ipv6Ifaddr];

@@ -1,6 +1,7 @@
 //! Our tables in the kernel: the one place that writes to them.
 
 mod features;
+mod one_off;
 mod watch;
 mod writer;
 
@@ -15,6 +16,7 @@ use sluice_rules::{Found, Query, Ruleset, table};
 use socket2::{Domain, Socket, Type};
 use tracing::{info, warn};
 
+pub(crate) use self::one_off::{commit, scratch_table};
 pub(crate) use self::watch::Suspicion;
 use self::watch::Watch;
 use self::writer::Writer;

@@ -4,11 +4,9 @@
 //! that came after us cannot get them, but its tables are younger than ours. That one is the way
 //! back, and the kernel remembers the order when sluice restarts.
 
-use std::fs;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::ensure;
 use sluice_model::Family;
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::{Connection, Operation, Table};
@@ -18,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::handover::Authority;
-use crate::http;
+use crate::{firewall, http, kernel};
 
 const PAUSE: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -42,9 +40,7 @@ impl Migration {
     ) -> Result<Option<Self>, Error> {
         let mut connection = Connection::open()?;
         let mut found = Vec::new();
-        let mut has_iptables = ["/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"]
-            .into_iter()
-            .any(|path| fs::read_to_string(path).is_ok_and(|names| names.contains("nat")));
+        let mut has_iptables = firewall::has_legacy_table("nat");
         for &family in families {
             found.extend(connection.table_handle(theirs(family))?.map(|it| (family, it)));
             let nat = Table { name: "nat", ..table(family) };
@@ -116,10 +112,7 @@ impl Migration {
             );
             return Ok(());
         }
-        let mut batch = self.connection.batch();
-        let fits = batch.try_extend(&[(theirs(family), Operation::DeleteTable)]);
-        ensure!(fits, "the socket is too small");
-        self.connection.commit(&mut batch)?;
+        kernel::commit(&mut self.connection, &[(theirs(family), Operation::DeleteTable)])?;
         info!("removed the table {name}, which kube-proxy left behind");
         Ok(())
     }

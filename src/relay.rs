@@ -22,18 +22,19 @@ use tracing::{info, warn};
 
 use self::target::Target;
 use crate::http::{Ends, Listener, Server, Sockets};
+use crate::logging::Throttle;
 
 /// Open connections, over all ports.
 const CONNECTIONS: usize = 4096;
 /// How soon an address that could not be bound is tried again.
 const RETRY: Duration = Duration::from_secs(1);
-const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Written by the sync thread, read by the listeners.
 pub(crate) struct Relay {
     state: Mutex<State>,
     changed: Notify,
     seats: Arc<Semaphore>,
+    warnings: Throttle,
 }
 
 #[derive(Default)]
@@ -42,13 +43,17 @@ struct State {
     targets: HashMap<SocketAddr, Target>,
     /// The addresses whose listener may have to open or close.
     unsettled: BTreeSet<SocketAddr>,
-    last_warning: Option<Instant>,
 }
 
 impl Relay {
     pub(crate) fn new() -> Arc<Self> {
         let seats = Semaphore::new(CONNECTIONS).into();
-        Arc::new(Self { state: Mutex::default(), changed: Notify::new(), seats })
+        Arc::new(Self {
+            state: Mutex::default(),
+            changed: Notify::new(),
+            seats,
+            warnings: Throttle::default(),
+        })
     }
 
     /// New connections follow these revisions from now on. Open ones keep their backend.
@@ -131,8 +136,7 @@ impl Relay {
     fn admit(&self, client: TcpStream, ends: Ends, sockets: &Sockets) {
         let (mut state, now) = (self.state.lock(), Instant::now());
         let Ok(seat) = self.seats.clone().try_acquire_owned() else {
-            if state.last_warning.is_none_or(|last| now - last >= WARNING_INTERVAL) {
-                state.last_warning = Some(now);
+            if self.warnings.admits() {
                 warn!(
                     "{CONNECTIONS} connections to loopback NodePorts are open, so new ones are \
                      reset; use the node's own address, which has no such limit"

@@ -10,6 +10,7 @@ use sluice_model::{
 
 use super::Balancers;
 use super::probes::Verdict;
+use crate::interfaces;
 
 /// New connections have ceased when there has been none for so long.
 const QUIET: Duration = Duration::from_secs(1);
@@ -78,7 +79,7 @@ impl Balancers {
     }
 
     fn verdict(&self, service: &Name, now: Instant) -> Verdict {
-        let is_own = |ip: IpAddr| ip.is_loopback() || self.addresses.borrow().contains(&ip);
+        let is_own = |ip| interfaces::is_own(&self.addresses, ip);
         self.probes.verdict(service, is_own, self.unprobed_wait, now)
     }
 

@@ -28,10 +28,7 @@ pub(super) fn plan(mut ready: Vec<Sweep>, waiting: Vec<Sweep>, entries: u32) -> 
 }
 
 pub(super) fn family(family: Family) -> sluice_netfilter::Family {
-    match family {
-        Family::V4 => sluice_netfilter::Family::Ip,
-        Family::V6 => sluice_netfilter::Family::Ip6,
-    }
+    sluice_rules::table(family).family
 }
 
 impl Walk {

@@ -3,11 +3,10 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use parking_lot::Mutex;
 use sluice_model::Family;
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
@@ -20,12 +19,12 @@ use super::connection::{TIMEOUTS, serve};
 use super::pool::Pool;
 use super::sockets::{Mode, Sockets};
 use super::{Ends, Handler};
+use crate::logging::Throttle;
 
 /// Over all ports together.
 const CONNECTIONS: u64 = 1024;
 const BACKLOG: i32 = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
-const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The address that stands for all of a family's.
 pub(crate) fn wildcard(family: Family) -> IpAddr {
@@ -58,7 +57,7 @@ fn remedy(error: &io::Error) -> &'static str {
 pub(crate) struct Server {
     pool: Pool,
     sockets: Arc<Sockets>,
-    last_warning: Arc<Mutex<Option<Instant>>>,
+    warnings: Arc<Throttle>,
 }
 
 impl Server {
@@ -67,7 +66,7 @@ impl Server {
         // Clients must leave descriptors for the watches and for netlink.
         let capacity = raise_file_limit().map_or(CONNECTIONS, |files| files / 4);
         let pool = Pool::new(capacity.clamp(1, CONNECTIONS) as usize);
-        Self { pool, sockets, last_warning: Arc::default() }
+        Self { pool, sockets, warnings: Arc::default() }
     }
 
     pub(crate) fn sockets(&self) -> &Arc<Sockets> {
@@ -196,7 +195,7 @@ impl Server {
     async fn recover(&self, error: &io::Error) {
         let errno = error.raw_os_error().map(Errno::from_raw);
         let out_of_files = matches!(errno, Some(Errno::EMFILE | Errno::ENFILE));
-        if self.may_warn() {
+        if self.warnings.admits() {
             warn!("cannot accept a connection, and will keep trying: {error}{}", remedy(error));
         }
         // The pause comes first, so that the connection accepted last gets its answer.
@@ -205,15 +204,6 @@ impl Server {
             self.pool.evict_half();
             sleep(ACCEPT_PAUSE).await;
         }
-    }
-
-    fn may_warn(&self) -> bool {
-        let mut last = self.last_warning.lock();
-        let due = last.is_none_or(|last| last.elapsed() >= WARNING_INTERVAL);
-        if due {
-            *last = Some(Instant::now());
-        }
-        due
     }
 }
 

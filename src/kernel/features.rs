@@ -9,9 +9,10 @@ use sluice_netfilter::Error;
 use sluice_netfilter::nft::Expression::{self, Dnat, Hash, Load, Masquerade, Reject, Update};
 use sluice_netfilter::nft::{
     Connection, Hook, HookKind, HookPoint, Operation, Register, Set, SetData, SetUpdate, Source,
-    Table,
 };
 use sluice_rules::table;
+
+use super::scratch_table;
 
 const CHAIN: &str = "check";
 const FIRST: Register = Register(0);
@@ -69,7 +70,7 @@ fn check_these(
 fn rehearse(connection: &mut Connection, features: &[(Family, Feature)]) -> Result<(), Error> {
     let mut batch = connection.batch();
     for (family, feature) in features {
-        let scratch = Table { name: "sluice-check", ..table(*family) };
+        let scratch = scratch_table(*family);
         let operations = [&Operation::AddTable].into_iter().chain(&feature.operations);
         if !batch.try_extend(&Vec::from_iter(operations.map(|it| (scratch, it.clone())))) {
             return Err(Errno::EMSGSIZE.into());
