@@ -19,7 +19,7 @@ fn ending(pod: &Pod) -> Endpoint {
 }
 
 fn hook(pod: &Pod, timeout: &str) -> Value {
-    let ask = || pod.node().get(pod.at(V4, 10266), &format!("/drain?timeout={timeout}")).ok();
+    let ask = || pod.pre_stop(&format!("/drain?timeout={timeout}")).ok();
     wait_for("the gate", ask, Option::is_some).unwrap().json()
 }
 

@@ -10,10 +10,10 @@ use serde_json::json;
 use sluice_lab::Family::{V4, V6};
 use sluice_lab::addresses::{LAN, PODS};
 use sluice_lab::{
-    Endpoint, Family, Probe, Protocol, Service, Signal, Source, wait_for, wait_for_eq,
+    DRAIN_PORT, Endpoint, Family, Probe, Protocol, Service, Signal, Source, wait_for, wait_for_eq,
 };
 
-use self::rig::{PORT, Rig, assert_outcome, terminating};
+use self::rig::{Rig, assert_outcome};
 use crate::metrics::{Scrape, wait_for_value};
 use crate::support::{Site, Tables};
 
@@ -25,7 +25,7 @@ fn only_the_nodes_own_connections_to_its_own_pods_reach_the_gate() {
     let stray = Endpoint::new(PODS.pair(200), node.name());
     let endpoints = [listed.ready(), far.ready(), stray.clone()];
     site.manifests.apply_service(&Service::new("web", 1), &endpoints);
-    let _backends = site.pods.each_ref().map(|pod| pod.serve(PORT));
+    let _backends = site.pods.each_ref().map(|pod| pod.serve(DRAIN_PORT));
     let flag = "--drain-peers=default/sluice";
     let _proxy = site.start(&[flag]);
     let json = site.sluice().args([flag, "--dry-run", "--output=json"]).run("").success();
@@ -35,23 +35,23 @@ fn only_the_nodes_own_connections_to_its_own_pods_reach_the_gate() {
     for (family, stray) in Family::ALL.into_iter().zip(stray.ips) {
         // The node's source address is that of `pod2`, of `pod3` and of `eth0`.
         for ip in [listed.ip(family), unlisted.ip(family), stray] {
-            let ask = || node.get((ip, PORT).into(), "/drain?timeout=0").ok();
+            let ask = || node.get((ip, DRAIN_PORT).into(), "/drain?timeout=0").ok();
             let reply = wait_for("the gate", ask, Option::is_some).unwrap();
             let reason = if ip == unlisted.ip(family) { "no Service" } else { "default/web" };
             assert!(reply.body.contains(reason), "{ip}: {reply:?}");
         }
         for (from, to) in [(&**node, far), (unlisted, listed), (far, listed), (far, unlisted)] {
-            let outcome = from.send(Probe::new(Protocol::Tcp, to.at(family, PORT)));
+            let outcome = from.send(Probe::new(Protocol::Tcp, to.at(family, DRAIN_PORT)));
             assert_eq!(outcome.pod(), Some(to.name()), "from {}", from.name());
         }
         site.lab.client.route(node.pod_cidrs().net(family), node.ip(family));
-        let outcome = site.lab.client.probe(Protocol::Tcp, listed.at(family, PORT));
+        let outcome = site.lab.client.probe(Protocol::Tcp, listed.at(family, DRAIN_PORT));
         assert_eq!(outcome.pod(), Some("one"));
         for other in [&site.lab.client, listed, &site.lab.nodes[1]] {
-            assert_eq!(other.get(node.at(family, PORT), "/drain").unwrap().status, 403);
+            assert_eq!(other.get(node.at(family, DRAIN_PORT), "/drain").unwrap().status, 403);
         }
     }
-    let faulty = node.get(listed.at(V4, PORT), "/drain?timeout=30").unwrap();
+    let faulty = node.get(listed.at(V4, DRAIN_PORT), "/drain?timeout=30").unwrap();
     assert!(faulty.status == 400 && faulty.body.contains("unit"), "{faulty:?}");
     tables.assert_in_force(node);
 }
@@ -66,7 +66,7 @@ fn an_early_hook_waits_for_every_service_and_family_of_its_pod() {
     rig.apply(&admin, &[old.clone(), new.clone()]);
     let hook = rig.hold(&old, "");
 
-    let ending = [terminating(&old), new];
+    let ending = [old.terminating(), new];
     rig.api().apply(&web.slices(&ending)[..1]);
     rig.wait_until_held_by(
         &old,
@@ -89,7 +89,7 @@ fn the_last_resort_is_held_until_it_is_replaced_and_a_timeout_says_so() {
     let rig = Rig::<2>::new();
     let proxies = rig.start();
     let (web, old) = (rig.service(0), rig.pod(0, 2));
-    rig.apply(&web, &[terminating(&old)]);
+    rig.apply(&web, &[old.terminating()]);
 
     let reason = format!("Service default/{} still uses it", web.name());
     let reply = rig.hook(&old, "timeout=100ms").join().unwrap();
@@ -104,9 +104,9 @@ fn the_last_resort_is_held_until_it_is_replaced_and_a_timeout_says_so() {
     wait_for_value(rig.node(), r#"sluice_drain_duration_seconds_count{outcome="timeout"}"#, 1);
 
     let (hook, new) = (rig.hold(&old, ""), rig.pod(1, 2));
-    rig.apply(&web, &[terminating(&old), Endpoint { ready: false, ..new.clone() }]);
+    rig.apply(&web, &[old.terminating(), Endpoint { ready: false, ..new.clone() }]);
     rig.wait_until_held_by(&old, &reason);
-    rig.apply(&web, &[terminating(&old), new]);
+    rig.apply(&web, &[old.terminating(), new]);
     assert_outcome(hook, "drained");
 
     let release = assert_outcome(rig.hook(&old, "min=300ms"), "drained");
@@ -155,16 +155,13 @@ fn a_pod_that_is_never_marked_is_released_unconfirmed_unless_the_watch_is_stale(
 fn pods_on_the_hosts_network_are_told_apart_by_port() {
     let rig = Rig::<1>::new();
     let _proxies = rig.start();
-    let on_host = |number| Endpoint {
-        ips: Family::ALL.map(|family| rig.node().ip(family)),
-        ..rig.pod(0, number)
-    };
+    let on_host = |number| Endpoint { ips: rig.node().ips(), ..rig.pod(0, number) };
     let service =
         |index, port| rig.service(index).protocols(&[]).port("a", Protocol::Tcp, 80, port);
     let (ending, staying) = (on_host(2), on_host(3));
     let replacement = Endpoint::new(LAN.pair(200), "elsewhere");
     rig.apply(&service(0, 9000), &[staying]);
-    rig.apply(&service(1, 9001), &[terminating(&ending), replacement]);
+    rig.apply(&service(1, 9001), &[ending.terminating(), replacement]);
 
     assert_outcome(rig.hook(&ending, "port=9001"), "drained");
     assert_outcome(rig.hook(&ending, "port=9000&settle=0"), "unconfirmed");
@@ -184,7 +181,7 @@ fn held_hooks_survive_a_hand_over_and_a_signal() {
     new.wait_for_log("the rules are in force");
     old.signal(Signal::SIGTERM);
     old.wait_for_log("stopping");
-    rig.apply(&web, &[terminating(first), second.clone(), other.clone()]);
+    rig.apply(&web, &[first.terminating(), second.clone(), other.clone()]);
     assert_outcome(hook, "drained");
     assert!(old.wait().success());
 
@@ -192,9 +189,9 @@ fn held_hooks_survive_a_hand_over_and_a_signal() {
     new.signal(Signal::SIGTERM);
     new.wait_for_log("stopping");
     rig.wait_until_held_by(second, "not marked terminating");
-    rig.api().set_endpoints(&web, &[terminating(second), other.clone()]);
+    rig.api().set_endpoints(&web, &[second.terminating(), other.clone()]);
     assert_outcome(hook, "drained");
     assert!(new.wait().success());
-    let refusal = rig.node().get(SocketAddr::new(second.ips[0], PORT), "/drain").unwrap_err();
+    let refusal = rig.node().get(SocketAddr::new(second.ips[0], DRAIN_PORT), "/drain").unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
 }

@@ -6,14 +6,13 @@ use std::thread;
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    Connection, Family, Frontend, Host, Manifests, Outcome, POD_PORT, Pod, Protocol, Service,
-    Source, addresses::SERVICES, wait_for_eq,
+    Connection, DRAIN_PORT, Family, Frontend, Host, Manifests, Outcome, POD_PORT, Pod, Protocol,
+    Service, Source, addresses::SERVICES, wait_for_eq,
 };
 
 use crate::support::{Site, service_cidr};
 
 const GATE: &str = "--drain-peers=kube-system/sluice";
-const DRAIN_PORT: u16 = 10266;
 
 /// A flow that has had an answer from `pod`.
 #[track_caller]

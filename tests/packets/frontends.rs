@@ -124,7 +124,7 @@ fn an_endpoint_on_the_nodes_own_network_is_reached() {
     let _server = a.serve(PORT);
     let web = cluster.service("host").exposed().protocols(&[]);
     let web = web.port("web", Protocol::Tcp, SERVICE_PORT, PORT);
-    cluster.apply(&web, &[Endpoint::new(Family::ALL.map(|family| a.ip(family)), a.name())]);
+    cluster.apply(&web, &[Endpoint::new(a.ips(), a.name())]);
 
     for family in Family::ALL {
         let through = |node: &sluice_lab::Node| -> SocketAddr { node.at(family, web.node_port()) };

@@ -64,7 +64,7 @@ fn names_types_labels_and_buckets_are_those_of_kube_proxy() {
     let (control_plane, [a, b]) = (ControlPlane::start(&lab), &lab.nodes);
     let proxies = [a.sluice(&control_plane).start(), b.kube_proxy(&control_plane).start()];
     let web = Service::new("web", 1).internal_local().external_local();
-    let far = sluice_lab::Endpoint::new(Family::ALL.map(|it| lab.client.ip(it)), "elsewhere");
+    let far = sluice_lab::Endpoint::new(lab.client.ips(), "elsewhere");
     control_plane.apply_service(&web, &[]);
     lab.settle(&control_plane, &lab.nodes);
     for mut slice in web.slices(&[far]) {

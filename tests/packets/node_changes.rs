@@ -28,7 +28,7 @@ fn node_ports_and_health_ports_follow_the_primary_addresses() {
             json!(ips.map(|ip| json!({"type": "InternalIP", "address": ip})));
         site.apply(&[object]);
     };
-    let (old, new) = (Family::ALL.map(|family| node.ip(family)), LAN.pair(100));
+    let (old, new) = (node.ips(), LAN.pair(100));
     wait_for_open(old, true);
 
     // The Node names the address before an interface has it.

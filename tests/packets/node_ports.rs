@@ -27,7 +27,7 @@ fn by_default_they_are_the_nodes_primary_addresses() {
     let lab = Lab::new();
     let node = &lab.nodes[0];
     let pod = node.pod("web");
-    let (primary, second) = (Family::ALL.map(|family| node.ip(family)), LAN.pair(100));
+    let (primary, second) = (node.ips(), LAN.pair(100));
     second.into_iter().for_each(|ip| node.add_address(ip));
     let manifests = Manifests::new();
     manifests.apply(&[node.object(), lab.nodes[1].object()]);
@@ -51,7 +51,7 @@ fn without_a_node_object_they_are_all_local_addresses_but_loopback() {
     let _proxy = node.sluice(&manifests).start();
     LAN.pair(100).into_iter().for_each(|ip| node.add_address(ip));
 
-    wait_for_open(&lab.client, Family::ALL.map(|family| node.ip(family)), true);
+    wait_for_open(&lab.client, node.ips(), true);
     wait_for_open(&lab.client, LAN.pair(100), true);
     wait_for_open(node, Family::ALL.map(Family::loopback), false);
     wait_for_open(&pod, Family::ALL.map(|family| lab.nodes[1].ip(family)), false);
@@ -68,7 +68,7 @@ fn the_flag_selects_among_the_addresses_that_the_node_has_now() {
     let [v4, v6] = LAN.pair(128);
     let flag = format!("--nodeport-addresses={v4}/25,{v6}/121");
     let _proxy = node.sluice(&manifests).arg(flag).start();
-    wait_for_open(&lab.client, Family::ALL.map(|family| node.ip(family)), false);
+    wait_for_open(&lab.client, node.ips(), false);
 
     let floating = LAN.pair(130);
     floating.into_iter().for_each(|ip| node.add_address(ip));

@@ -137,7 +137,7 @@ fn a_live_copy_of_an_address_beats_a_terminating_one_in_any_order() {
 fn one_address_with_two_ports_is_two_endpoints() {
     let site = Site::new();
     let [one, two, _] = &site.pods;
-    let same_addresses = Family::ALL.map(|family| one.ip(family));
+    let same_addresses = one.ips();
     let _sidecar = one.alias("sidecar", same_addresses).serve(POD_PORT + 1);
     let on = |target| web().protocols(&[]).port("", Protocol::Tcp, SERVICE_PORT, target);
     site.manifests.apply_service(&on(POD_PORT), &[one.ready()]);

@@ -56,6 +56,11 @@ impl Host {
         family.pick(self.ips[0], self.ips[1])
     }
 
+    /// Its own addresses, IPv4 first.
+    pub fn ips(&self) -> [IpAddr; 2] {
+        self.ips
+    }
+
     /// Its own address, with a port.
     pub fn at(&self, family: Family, port: u16) -> SocketAddr {
         SocketAddr::new(self.ip(family), port)

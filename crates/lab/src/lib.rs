@@ -64,7 +64,7 @@ pub use objects::{Endpoint, Frontend, POD_PORT, SERVICE_PORT, Service};
 pub use population::Population;
 pub use probe::{Answer, Connection, Outcome, Probe, Protocol};
 pub use process::{Finished, Process, tool, unprivileged};
-pub use proxy::{HEALTHZ_PORT, Proxy, ProxyCommand, sluice_binary};
+pub use proxy::{DRAIN_PORT, HEALTHZ_PORT, Proxy, ProxyCommand, sluice_binary};
 pub use sandbox::{check_privilege, scratch_dir};
 pub use source::{Manifests, Source, write_atomically};
 pub use stub_api::{ApiFault, StubApi};

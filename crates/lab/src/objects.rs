@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde_json::{Value, json};
 
 use crate::{
-    Family, Host, Protocol,
+    Family, Host, Node, Protocol,
     addresses::{BALANCERS, EXTERNAL, SERVICES},
 };
 
@@ -57,6 +57,11 @@ impl Endpoint {
     pub fn new(ips: [IpAddr; 2], node: &str) -> Self {
         let extra = json!({});
         Self { ips, node: node.into(), ready: true, serving: true, terminating: false, extra }
+    }
+
+    /// The same, but terminating and still serving.
+    pub fn terminating(&self) -> Self {
+        Self { ready: false, terminating: true, ..self.clone() }
     }
 
     /// Merges `fields` into its JSON.
@@ -257,6 +262,16 @@ impl Service {
             )
         };
         self.families.iter().map(slice).collect()
+    }
+
+    /// Its slices if it were the headless Service of sluice's pods on `nodes`.
+    pub fn peer_slices<'a>(&self, nodes: impl IntoIterator<Item = &'a Node>) -> Vec<Value> {
+        let peers = Vec::from_iter(nodes.into_iter().map(|it| Endpoint::new(it.ips(), it.name())));
+        let mut slices = self.slices(&peers);
+        for slice in &mut slices {
+            slice["metadata"]["labels"]["service.kubernetes.io/headless"] = "".into();
+        }
+        slices
     }
 
     /// An EndpointSlice with a name of its own.

@@ -9,6 +9,8 @@ use crate::{
 
 /// The port of `/healthz` and `/livez`.
 pub const HEALTHZ_PORT: u16 = 10256;
+/// The default port of the drain gate.
+pub const DRAIN_PORT: u16 = 10266;
 
 /// The sluice that Cargo built beside the running program, or the one that `SLUICE_BIN` names.
 #[track_caller]

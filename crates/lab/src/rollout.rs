@@ -7,8 +7,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::json;
-
 use crate::{
     ControlPlane, Endpoint, Family::V4, HEALTHZ_PORT, Lab, Node, Pod, Probe, Protocol::Tcp, Proxy,
     Response, Service, Source, Tally, Traffic, balancer::Balancer, wait_for,
@@ -98,10 +96,7 @@ impl Stage {
     pub fn start() -> Self {
         let lab = Lab::new();
         let cluster = ControlPlane::start(&lab);
-        let peers = lab.nodes.each_ref().map(|it| Endpoint::new([it.ip(V4); 2], it.name()));
-        let mut slice = Service::new("sluice", 1).slice("sluice", V4, &peers);
-        slice["metadata"]["labels"]["service.kubernetes.io/headless"] = json!("");
-        cluster.apply(&[slice]);
+        cluster.apply(&Service::new("sluice", 1).only(V4).peer_slices(&lab.nodes));
         Self { cluster, lab, next_service: AtomicU16::new(1) }
     }
 

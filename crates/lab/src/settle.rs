@@ -19,7 +19,7 @@ pub(crate) struct Marker {
 
 impl Marker {
     pub(crate) fn new(host: &Host) -> Self {
-        let endpoint = Endpoint::new(Family::ALL.map(|family| host.ip(family)), host.name());
+        let endpoint = Endpoint::new(host.ips(), host.name());
         Self { port: Mutex::new(0), endpoint, _backend: host.serve(POD_PORT) }
     }
 }

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::{
-    Backend, Endpoint, Family, Host, POD_PORT, Response, Service,
+    Backend, DRAIN_PORT, Endpoint, Family, Host, POD_PORT, Response, Service,
     addresses::{BALANCERS, CLIENTS, EXTERNAL, LAN, Range, SERVICES},
     settle::Marker,
 };
@@ -226,7 +226,7 @@ impl Pod {
 
     /// Sends its preStop hook to the drain gate's default port, as the kubelet does.
     pub fn pre_stop(&self, path: &str) -> io::Result<Response> {
-        self.node.get(self.at(Family::V4, 10266), path)
+        self.node.get(self.at(Family::V4, DRAIN_PORT), path)
     }
 
     /// Closes its listeners, as a server does on SIGTERM. Open TCP connections go on.
@@ -241,12 +241,12 @@ impl Pod {
 
     /// This pod as a ready endpoint.
     pub fn ready(&self) -> Endpoint {
-        Endpoint::new(Family::ALL.map(|family| self.ip(family)), self.node.name())
+        Endpoint::new(self.ips(), self.node.name())
     }
 
     /// This pod as an endpoint that is terminating and still serves.
     pub fn terminating(&self) -> Endpoint {
-        Endpoint { ready: false, terminating: true, ..self.ready() }
+        self.ready().terminating()
     }
 
     /// This pod as an endpoint that is terminating and serves no more.

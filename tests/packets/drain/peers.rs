@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use sluice_lab::Family::V4;
 use sluice_lab::addresses::CLIENTS;
-use sluice_lab::{Endpoint, Host, Signal, Source, wait_for};
+use sluice_lab::{DRAIN_PORT, Endpoint, Host, Signal, Source, wait_for};
 
-use super::rig::{PORT, Rig, assert_outcome, terminating};
+use super::rig::{Rig, assert_outcome};
 use crate::metrics::wait_for_value;
 
 /// A pod that only the other nodes can hold.
 fn replaced_pod<const N: usize>(rig: &Rig<N>) -> Endpoint {
     let old = rig.pod(0, 2);
-    rig.apply(&rig.service(0), &[terminating(&old), rig.pod(0, 3)]);
+    rig.apply(&rig.service(0), &[old.terminating(), rig.pod(0, 3)]);
     old
 }
 
@@ -73,7 +73,7 @@ fn a_new_instance_learns_from_its_peers_of_a_pod_that_vanished_before() {
     let (_witness, [_, witness, vanished]) = (rig.sluice(1).start(), &rig.nodes);
     rig.lab().settle(rig.api(), [witness]);
     rig.list_peers([0, 1]);
-    let ask = || rig.node().get(witness.at(V4, PORT), "/peer/v1/drained").unwrap().json();
+    let ask = || rig.node().get(witness.at(V4, DRAIN_PORT), "/peer/v1/drained").unwrap().json();
     wait_for("the witness", ask, |it| it["vanished"] == json!([vanished.name()]));
 
     let _own = rig.sluice(0).start();
@@ -96,7 +96,7 @@ fn the_peer_route_is_bounded() {
     let rig = Rig::<1>::new();
     let _own = rig.start();
     let (old, web) = (replaced_pod(&rig).ips[0], rig.service(0));
-    let get = |path: &str| rig.lab().client.get(rig.node().at(V4, PORT), path).unwrap();
+    let get = |path: &str| rig.lab().client.get(rig.node().at(V4, DRAIN_PORT), path).unwrap();
     let ask = |questions: &[&str]| get(&format!("/peer/v1/drained?{}", questions.join("&")));
     let question = |version, ip| format!("q={version},default/{},{ip}:8080", web.name());
     let (given_up, ahead) = (&*question(1, old), &*question(u64::MAX, old));
@@ -125,7 +125,8 @@ impl Crowd {
     const MOST_REQUESTS: usize = 5000;
 
     fn serve(host: &Host) -> Arc<Self> {
-        let listener = host.netns().run(|| TcpListener::bind((V4.unspecified(), PORT))).unwrap();
+        let listener =
+            host.netns().run(|| TcpListener::bind((V4.unspecified(), DRAIN_PORT))).unwrap();
         // The default backlog is less than the fan-out.
         socket2::SockRef::from(&listener).listen(1024).unwrap();
         let crowd = Arc::new(Self::default());
@@ -166,7 +167,8 @@ fn two_hundred_peers_are_asked_in_batches_and_only_while_a_hook_waits() {
 
     for count in [1, 20] {
         let pods = Vec::from_iter((0..count).map(|number| rig.pod(0, 2 + number)));
-        let ending = Vec::from_iter(pods.iter().map(terminating).chain([staying.clone()]));
+        let ending =
+            Vec::from_iter(pods.iter().map(Endpoint::terminating).chain([staying.clone()]));
         rig.apply(&web, &ending);
         rig.apply(&web, &pods);
         let hooks = Vec::from_iter(pods.iter().map(|pod| rig.hook(pod, "settle=1m")));

@@ -6,13 +6,11 @@ use std::thread::{self, JoinHandle};
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    ControlPlane, Endpoint, Family, Lab, Node, Proxy, ProxyCommand, Response, Service, Source,
+    ControlPlane, DRAIN_PORT, Endpoint, Lab, Node, Proxy, ProxyCommand, Response, Service, Source,
     wait_for,
 };
 
 use crate::metrics::wait_for_value;
-
-pub(super) const PORT: u16 = 10266;
 
 static SHARED: LazyLock<(Lab, ControlPlane)> = LazyLock::new(|| {
     let lab = Lab::new();
@@ -55,12 +53,8 @@ impl<const N: usize> Rig<N> {
 
     /// Puts these nodes, and no others, in the slices of the peers.
     pub(super) fn list_peers(&self, indexes: impl IntoIterator<Item = usize>) {
-        let peer = |node: &Node| Endpoint::new(Family::ALL.map(|it| node.ip(it)), node.name());
-        let peers = Vec::from_iter(indexes.into_iter().map(|index| peer(&self.nodes[index])));
-        for mut slice in self.peers().slices(&peers) {
-            slice["metadata"]["labels"]["service.kubernetes.io/headless"] = "".into();
-            self.api().api.apply(&slice);
-        }
+        let nodes = indexes.into_iter().map(|index| &self.nodes[index]);
+        self.api().apply(&self.peers().peer_slices(nodes));
     }
 
     pub(super) fn sluice(&self, index: usize) -> ProxyCommand {
@@ -96,7 +90,7 @@ impl<const N: usize> Rig<N> {
 
     /// Calls the hook as the kubelet does.
     pub(super) fn hook(&self, pod: &Endpoint, query: &str) -> JoinHandle<Response> {
-        let (node, address) = ((**self.node()).clone(), (pod.ips[0], PORT).into());
+        let (node, address) = ((**self.node()).clone(), (pod.ips[0], DRAIN_PORT).into());
         let path = format!("/drain?{query}");
         thread::spawn(move || node.get(address, &path).expect("an answer to the hook"))
     }
@@ -122,10 +116,6 @@ impl<const N: usize> Rig<N> {
     pub(super) fn wait_until_held_by(&self, pod: &Endpoint, reason: &str) {
         wait_for(reason, || self.holds(pod).to_string(), |holds| holds.contains(reason));
     }
-}
-
-pub(super) fn terminating(pod: &Endpoint) -> Endpoint {
-    Endpoint { ready: false, terminating: true, ..pod.clone() }
 }
 
 /// Returns the body of the answer.
