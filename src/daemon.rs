@@ -98,7 +98,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
                 port: port.get(),
                 committed: committed.clone(),
                 balancers: balancers.clone(),
-                peers: Peers::start(source.client(), peers, port.get(), &settings.node_name),
+                peers: Peers::start(source.api(), peers, port.get(), &settings.node_name),
                 inbox: inbox.clone(),
                 authority: authority.clone(),
                 sockets: sockets.clone(),

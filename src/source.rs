@@ -9,8 +9,7 @@ use std::sync::Arc;
 
 use sluice_config::Settings;
 
-use self::api::ApiSource;
-pub(crate) use self::api::Delays;
+pub(crate) use self::api::{ApiSource, SliceNews};
 use self::manifests::ManifestSource;
 pub(crate) use self::progress::{Progress, Versions};
 use crate::inbox::Inbox;
@@ -68,11 +67,15 @@ impl Source {
         }
     }
 
-    /// The connection to the API server, if there is one. It does not retry by itself.
-    pub(crate) fn client(&self) -> Option<kube::Client> {
+    pub(crate) fn api(&self) -> Option<&ApiSource> {
         match self {
-            Self::Api(source) => Some(source.client()),
+            Self::Api(source) => Some(source),
             Self::Manifests(_) => None,
         }
+    }
+
+    /// The connection to the API server, if there is one. It does not retry by itself.
+    pub(crate) fn client(&self) -> Option<kube::Client> {
+        self.api().map(ApiSource::client)
     }
 }

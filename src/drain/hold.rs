@@ -18,6 +18,7 @@ pub(super) enum Hold {
     Published(Name),
     Local(Name, Delay),
     PeersUnknown(Name),
+    PeersStale,
     /// The first few.
     Peers(Vec<(Arc<str>, Silence)>),
     UdpFlows(Name),
@@ -58,6 +59,7 @@ impl fmt::Display for Hold {
             Self::PeersUnknown(service) => {
                 write!(f, "no peers are known; check --drain-peers={service} and its slices")
             }
+            Self::PeersStale => write!(f, "this node's watch of its peers is stale"),
             Self::Peers(nodes) => nodes.iter().enumerate().try_for_each(|(index, (node, why))| {
                 let why = match why {
                     Silence::Lags => "has not caught up",

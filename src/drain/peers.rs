@@ -21,6 +21,7 @@ use self::nodes::Nodes;
 use super::hold::{Hold, Silence};
 use super::protocol::{self, Answer, LONG_POLL, MOST_QUESTIONS, Question};
 use crate::http;
+use crate::source::ApiSource;
 
 /// Requests under way at once.
 const FAN_OUT: usize = 128;
@@ -66,13 +67,13 @@ pub(super) struct Ticket(Arc<Asked>, Peers);
 
 impl Peers {
     /// Follows the slices of the headless `service`, whose endpoints listen on `port`.
-    pub(crate) fn start(client: Option<kube::Client>, service: Name, port: u16, own: &str) -> Self {
-        let directory = client.clone().map(|client| Directory::follow(client, &service, own));
+    pub(crate) fn start(api: Option<&ApiSource>, service: Name, port: u16, own: &str) -> Self {
+        let directory = api.map(|api| Directory::follow(api, &service, own));
         let (open, asked, resting, nodes) = Default::default();
         let peers =
             Self(Arc::new(Shared { service, port, directory, nodes, open, asked, resting }));
-        if let Some(client) = client {
-            tokio::spawn(peers.clone().run(client));
+        if let Some(api) = api {
+            tokio::spawn(peers.clone().run(api.client()));
         }
         peers
     }
@@ -215,8 +216,13 @@ impl Ticket {
     /// `None` once every node that counts has confirmed.
     pub(super) fn hold(&self) -> Option<Hold> {
         let Self(asked, peers) = self;
-        if peers.0.directory.as_ref().is_some_and(|directory| !directory.lock().is_known()) {
-            return Some(Hold::PeersUnknown(peers.0.service.clone()));
+        if let Some(directory) = peers.0.directory.as_ref().map(|it| it.lock()) {
+            if !directory.is_known() {
+                return Some(Hold::PeersUnknown(peers.0.service.clone()));
+            }
+            if directory.is_stale() {
+                return Some(Hold::PeersStale);
+            }
         }
         Some(peers.unconfirmed(asked, NAMED)).filter(|it| !it.is_empty()).map(Hold::Peers)
     }

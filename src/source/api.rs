@@ -6,6 +6,8 @@
 mod connect;
 mod delays;
 mod failure;
+mod objects;
+mod peer_slices;
 mod reflector;
 mod request;
 mod transport;
@@ -16,12 +18,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use sluice_model::Kind;
+use sluice_model::{Kind, Name};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::warn;
 
-pub(crate) use self::delays::Delays;
+use self::objects::Objects;
+use self::peer_slices::PeerSlices;
+pub(crate) use self::peer_slices::SliceNews;
 use self::reflector::{Reflector, Timing};
 use super::Progress;
 use crate::inbox::Inbox;
@@ -60,12 +64,12 @@ impl ApiSource {
         self.client = metrics.count_requests(self.client(), &self.server);
     }
 
-    pub(super) fn client(&self) -> kube::Client {
+    pub(crate) fn client(&self) -> kube::Client {
         self.client.clone()
     }
 
     pub(super) async fn read_once(self, inbox: &Arc<Inbox>) -> anyhow::Result<()> {
-        let lists = Kind::ALL.map(|kind| tokio::spawn(Reflector::new(&self, kind, inbox).once()));
+        let lists = Kind::ALL.map(|kind| tokio::spawn(self.reflector(kind, inbox).once()));
         // In order, so that the same fault always gives the same message.
         for list in lists.map(tokio_util::task::AbortOnDropHandle::new) {
             list.await??;
@@ -76,11 +80,24 @@ impl ApiSource {
     pub(super) async fn follow(self, inbox: Arc<Inbox>) -> anyhow::Result<Infallible> {
         let mut tasks = JoinSet::new();
         for kind in Kind::ALL {
-            tasks.spawn(Reflector::new(&self, kind, &inbox).run());
+            tasks.spawn(self.reflector(kind, &inbox).run());
         }
         tasks.spawn(warn_while_stale(inbox));
         let ended = tasks.join_next().await.context("nothing is watched")?;
         ended.context("a watch has crashed")
+    }
+
+    /// Follows the slices of `service` for good.
+    pub(crate) fn follow_slices(
+        &self,
+        service: Name,
+        tell: impl Fn(SliceNews) + Send + Sync + 'static,
+    ) {
+        tokio::spawn(Reflector::new(self, PeerSlices { service, tell }).run());
+    }
+
+    fn reflector(&self, kind: Kind, inbox: &Arc<Inbox>) -> Reflector<Objects> {
+        Reflector::new(self, Objects::new(self, kind, inbox))
     }
 }
 

@@ -2,25 +2,21 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::IpAddr;
-use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures_util::TryStreamExt;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::api::{Api, ListParams, WatchEvent, WatchParams};
+use kube::api::{Api, ListParams};
 use parking_lot::Mutex;
 use sluice_model::Name;
-use tokio::time::{sleep, timeout};
-use tracing::{debug, warn};
+use tokio::time::timeout;
 
 use super::NodeName;
-use crate::source::Delays;
+use crate::source::{ApiSource, SliceNews};
 
 /// How many vanished nodes an answer names.
 pub(super) const MOST_VANISHED: usize = 16;
-const WATCH_SECONDS: u32 = 60;
-const SILENCE: Duration = Duration::from_secs(85);
+const TIMEOUT: Duration = Duration::from_secs(85);
 
 #[derive(Default)]
 pub(super) struct Directory {
@@ -31,13 +27,14 @@ pub(super) struct Directory {
     /// Those that vanished last, the latest first.
     vanished: VecDeque<NodeName>,
     is_known: bool,
+    is_stale: bool,
 }
 
 impl Directory {
-    pub(super) fn follow(client: kube::Client, service: &Name, own: &str) -> Arc<Mutex<Self>> {
+    pub(super) fn follow(api: &ApiSource, service: &Name, own: &str) -> Arc<Mutex<Self>> {
         let directory = Arc::new(Mutex::new(Self { own: own.into(), ..Self::default() }));
-        let api = Api::namespaced(client, service.namespace());
-        tokio::spawn(follow(api, selector(service), directory.clone()));
+        let shared = directory.clone();
+        api.follow_slices(service.clone(), move |news| shared.lock().hear(news));
         directory
     }
 
@@ -47,19 +44,21 @@ impl Directory {
         own: &str,
     ) -> anyhow::Result<Self> {
         let api = Api::<EndpointSlice>::namespaced(client, service.namespace());
-        let parameters = ListParams::default().labels(&selector(service)).match_any();
+        let selector = format!("kubernetes.io/service-name={}", service.name());
+        let parameters = ListParams::default().labels(&selector).match_any();
         let mut directory = Self { own: own.into(), ..Self::default() };
-        timeout(SILENCE, api.list(&parameters))
-            .await??
-            .into_iter()
-            .for_each(|it| directory.set(it));
-        directory.update();
+        directory.hear(SliceNews::Listed(timeout(TIMEOUT, api.list(&parameters)).await??.items));
         Ok(directory)
     }
 
     /// A Service without endpoints is more likely a wrong name than a cluster without nodes.
     pub(super) fn is_known(&self) -> bool {
         self.is_known
+    }
+
+    /// Whether a node may have joined unnoticed.
+    pub(super) fn is_stale(&self) -> bool {
+        self.is_stale
     }
 
     /// Each node, and whether its pod is in the slices.
@@ -86,6 +85,20 @@ impl Directory {
             self.nodes.remove(node);
             self.vanished.retain(|it| **it != *node);
         }
+    }
+
+    fn hear(&mut self, news: SliceNews) {
+        match news {
+            SliceNews::Listed(slices) => {
+                self.slices.clear();
+                slices.into_iter().for_each(|slice| self.set(slice));
+            }
+            SliceNews::Changed(slice) => self.set(*slice),
+            SliceNews::Deleted(name) => _ = self.slices.remove(&name),
+            SliceNews::Stale => return self.is_stale = true,
+            SliceNews::Current => return self.is_stale = false,
+        }
+        self.update();
     }
 
     /// Conditions play no part: a sluice that is not ready has rules all the same.
@@ -116,67 +129,5 @@ impl Directory {
             addresses.dedup();
             self.nodes.insert(node, addresses.into());
         }
-    }
-}
-
-fn selector(service: &Name) -> String {
-    format!("kubernetes.io/service-name={}", service.name())
-}
-
-async fn follow(api: Api<EndpointSlice>, selector: String, directory: Arc<Mutex<Directory>>) {
-    let mut outage = None;
-    loop {
-        let started = Instant::now();
-        let Err(error) = list_and_watch(&api, &selector, &directory).await;
-        if outage.is_none() || started.elapsed() > Duration::from_secs(WATCH_SECONDS.into()) {
-            outage = Some((Instant::now(), Delays::new(fastrand::Rng::new())));
-            match directory.lock().is_known {
-                true => debug!("cannot follow the slices of --drain-peers: {error:#}"),
-                false => {
-                    warn!("cannot follow the slices of --drain-peers, and will retry: {error:#}")
-                }
-            }
-        }
-        if let Some((since, delays)) = &mut outage {
-            sleep(delays.after_failure(since.elapsed(), None)).await;
-        }
-    }
-}
-
-async fn list_and_watch(
-    api: &Api<EndpointSlice>,
-    selector: &str,
-    directory: &Mutex<Directory>,
-) -> anyhow::Result<std::convert::Infallible> {
-    let list =
-        timeout(SILENCE, api.list(&ListParams::default().labels(selector).match_any())).await??;
-    let mut version = list.metadata.resource_version.unwrap_or_default();
-    {
-        let mut directory = directory.lock();
-        directory.slices.clear();
-        list.items.into_iter().for_each(|slice| directory.set(slice));
-        directory.update();
-    }
-    let parameters = WatchParams::default().labels(selector).timeout(WATCH_SECONDS);
-    loop {
-        let opened = Instant::now();
-        let mut events = pin!(timeout(SILENCE, api.watch(&parameters, &version)).await??);
-        while let Some(event) = timeout(SILENCE, events.try_next()).await?? {
-            let mut directory = directory.lock();
-            match event {
-                WatchEvent::Added(slice) | WatchEvent::Modified(slice) => {
-                    version = slice.metadata.resource_version.clone().unwrap_or(version);
-                    directory.set(slice);
-                }
-                WatchEvent::Deleted(slice) => {
-                    version = slice.metadata.resource_version.unwrap_or(version);
-                    directory.slices.remove(&slice.metadata.name.unwrap_or_default());
-                }
-                WatchEvent::Bookmark(bookmark) => version = bookmark.metadata.resource_version,
-                WatchEvent::Error(status) => anyhow::bail!("{status}"),
-            }
-            directory.update();
-        }
-        anyhow::ensure!(opened.elapsed() > Duration::from_secs(1), "the watch ended at once");
     }
 }

@@ -14,20 +14,20 @@ const SHORTCUTS: u8 = 2;
 
 /// The delays of one outage. They double up to a cap, and are jittered so that the nodes of a
 /// cluster do not all come back together.
-pub(crate) struct Delays {
+pub(super) struct Delays {
     ceiling: Backoff,
     shortcuts: u8,
     random: fastrand::Rng,
 }
 
 impl Delays {
-    pub(crate) fn new(random: fastrand::Rng) -> Self {
+    pub(super) fn new(random: fastrand::Rng) -> Self {
         Self { ceiling: Backoff::new(FIRST_DELAY, LONG_OUTAGE_CAP), shortcuts: SHORTCUTS, random }
     }
 
     /// The wait after a failure, `outage` after the first. The server's `retry_after` is honoured
     /// up to half the cap, which leaves room for the jitter.
-    pub(crate) fn after_failure(
+    pub(super) fn after_failure(
         &mut self,
         outage: Duration,
         retry_after: Option<Duration>,

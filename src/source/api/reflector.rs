@@ -1,12 +1,14 @@
-//! Keeps the store's objects of one kind equal to the server's.
+//! Keeps a store equal to the server's objects: a list, then watches, and retries of both.
 
 use std::convert::Infallible;
+use std::future::pending;
 use std::mem::{self, Discriminant};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use sluice_model::{Kind, ListDecoder, Listing, Update, WatchDecoder, WatchEvent};
+use sluice_model::{Kind, ListEnd};
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
@@ -14,8 +16,6 @@ use super::ApiSource;
 use super::delays::{Delays, SHORT_OUTAGE};
 use super::failure::Failure;
 use super::request::{Answer, Freshness, Query, Resource};
-use crate::inbox::Inbox;
-use crate::source::Progress;
 
 /// A quiet kind gets no bookmarks, so the end of a watch is the only sign of life to count on.
 const WATCH_SECONDS: std::ops::RangeInclusive<u64> = 60..=75;
@@ -39,6 +39,48 @@ impl Timing {
     };
 }
 
+/// Where a [`Reflector`] keeps what it follows. Each decodes the fields that it needs.
+pub(super) trait Store {
+    /// A list that is still arriving.
+    type Listing;
+
+    fn kind(&self) -> Kind;
+
+    /// What it holds, for messages.
+    fn subject(&self) -> &str {
+        Resource::of(self.kind()).plural
+    }
+
+    fn path(&self, query: Query<'_>) -> String;
+
+    fn first_list(&self) -> Freshness {
+        Freshness::Any
+    }
+
+    fn begin_list(&self) -> Self::Listing;
+
+    async fn read_page(&self, page: Answer, into: &mut Self::Listing) -> Result<ListEnd, Failure>;
+
+    /// Replaces what it holds. If the list came from etcd, `fresh_at` is when it began.
+    fn finish_list(&self, listing: Self::Listing, version: &str, fresh_at: Option<Instant>);
+
+    /// Applies events until the server ends the watch, and keeps `version` at the last one.
+    async fn read_events(&self, watch: Answer, version: &mut String) -> Result<(), Failure>;
+
+    /// Returns when it needs a list from etcd, whatever the watch delivers.
+    async fn outrun(&self) {
+        pending().await
+    }
+
+    /// Changes may have been missed from `since` on.
+    fn mark_stale(&self, since: Instant);
+
+    fn mark_current(&self);
+
+    /// The cluster has none of this kind to give.
+    fn do_without(&self) {}
+}
+
 /// The next request.
 enum Step {
     List(Freshness),
@@ -53,14 +95,11 @@ struct Outage {
     logged: Vec<(Discriminant<Failure>, Option<u16>)>,
 }
 
-pub(super) struct Reflector {
+pub(super) struct Reflector<S> {
     client: kube::Client,
     server: Arc<str>,
-    node_name: Arc<str>,
     timing: Timing,
-    kind: Kind,
-    inbox: Arc<Inbox>,
-    progress: Arc<Progress>,
+    store: S,
     outage: Option<Outage>,
     /// How the last list ended.
     listed: Listed,
@@ -69,21 +108,17 @@ pub(super) struct Reflector {
 #[derive(Clone, Copy, PartialEq)]
 enum Listed {
     Never,
-    Empty,
-    Objects,
+    Complete,
     Unavailable,
 }
 
-impl Reflector {
-    pub(super) fn new(source: &ApiSource, kind: Kind, inbox: &Arc<Inbox>) -> Self {
+impl<S: Store> Reflector<S> {
+    pub(super) fn new(source: &ApiSource, store: S) -> Self {
         Self {
             client: source.client(),
             server: Arc::clone(&source.server),
-            node_name: Arc::clone(&source.node_name),
             timing: source.timing,
-            kind,
-            inbox: Arc::clone(inbox),
-            progress: Arc::clone(&source.progress),
+            store,
             outage: None,
             listed: Listed::Never,
         }
@@ -100,15 +135,14 @@ impl Reflector {
     }
 
     pub(super) async fn run(mut self) -> Infallible {
-        self.inbox.mark_stale(self.kind, Instant::now());
-        let fresh = self.progress.distrusts_caches();
-        let mut step = Step::List(if fresh { Freshness::Latest } else { Freshness::Any });
+        self.store.mark_stale(Instant::now());
+        let mut step = Step::List(self.store.first_list());
         loop {
             step = match step {
                 Step::List(freshness) => match self.list(&freshness).await {
                     Ok(version) => {
                         if self.outage.is_none() {
-                            self.inbox.mark_current(self.kind);
+                            self.store.mark_current();
                         }
                         Step::Watch { from: version }
                     }
@@ -118,7 +152,7 @@ impl Reflector {
                         Step::List(if rejected { Freshness::Latest } else { freshness })
                     }
                 },
-                Step::Watch { mut from } => match self.watch_until_outrun(&mut from).await {
+                Step::Watch { mut from } => match self.watch(&mut from).await {
                     None => Step::List(Freshness::Latest),
                     Some(Ok(())) => Step::Watch { from },
                     Some(Err(failure)) => {
@@ -135,105 +169,50 @@ impl Reflector {
     }
 
     async fn get(&self, query: Query<'_>) -> Result<Answer, Failure> {
-        Answer::get(&self.client, query.path(self.kind, &self.node_name), self.timing.silence).await
+        Answer::get(&self.client, self.store.path(query), self.timing.silence).await
     }
 
     /// Replaces the stored objects, but only once the last page is in. Returns their version.
     async fn list(&mut self, freshness: &Freshness) -> Result<String, Failure> {
-        let started = Instant::now();
-        let mut listing = Listing::new(self.kind);
-        let mut count = 0;
-        let mut stage = |items: &mut Vec<Update>| {
-            if !items.is_empty() {
-                count += items.len();
-                self.inbox.edit(|cluster| {
-                    items.drain(..).for_each(|update| cluster.stage(&mut listing, update));
-                });
-            }
-        };
-        let mut items = Vec::new();
-        let mut answer = self.get(Query::List(freshness)).await?;
+        let (started, mut listing) = (Instant::now(), self.store.begin_list());
+        let mut page = self.get(Query::List(freshness)).await?;
         let version = loop {
-            let mut decoder = ListDecoder::new(self.kind, &self.node_name);
-            while let Some(chunk) = answer.chunk().await? {
-                decoder.push(&chunk, &mut items)?;
-                stage(&mut items);
-            }
-            let end = decoder.finish(&mut items)?;
-            stage(&mut items);
+            let end = self.store.read_page(page, &mut listing).await?;
             match &end.continue_token {
-                Some(token) => answer = self.get(Query::NextPage { token }).await?,
+                Some(token) => page = self.get(Query::NextPage { token }).await?,
                 None => break end.resource_version,
             }
         };
-        self.inbox.edit(|cluster| {
-            cluster.finish(listing);
-            if self.kind == Kind::EndpointSlice {
-                cluster.slices_listed_at(version.parse().unwrap_or(0));
-            }
-        });
         let fresh_at = matches!(freshness, Freshness::Latest).then_some(started);
-        self.progress.listed(Resource::of(self.kind).plural, &version, fresh_at);
-        crate::memory::release_after(count);
-        debug!(kind = %self.kind, count, version, took = ?started.elapsed(), "listed");
-
-        let listed = if count == 0 { Listed::Empty } else { Listed::Objects };
-        let before = mem::replace(&mut self.listed, listed);
-        if self.kind == Kind::Node && listed == Listed::Empty && before != listed {
-            warn!(
-                "the cluster has no Node called {:?}; if this node has another name, pass it \
-                 with --hostname-override, or no endpoint will count as local",
-                self.node_name
-            );
-        }
+        self.store.finish_list(listing, &version, fresh_at);
+        self.listed = Listed::Complete;
         Ok(version)
     }
 
-    /// `None` if another instance has seen what this watch does not deliver.
-    async fn watch_until_outrun(&mut self, version: &mut String) -> Option<Result<(), Failure>> {
-        let progress = Arc::clone(&self.progress);
-        tokio::select! {
-            () = progress.list_needed(Resource::of(self.kind).plural) => None,
-            result = self.watch(version) => Some(result),
-        }
-    }
-
-    /// Applies events until the server ends the watch, and keeps `version` at the last one.
-    async fn watch(&mut self, version: &mut String) -> Result<(), Failure> {
-        let seconds = fastrand::u64(WATCH_SECONDS);
-        let mut answer = self.get(Query::Watch { from: version, seconds }).await?;
-        let node_name = Arc::clone(&self.node_name);
-        let mut decoder = WatchDecoder::new(self.kind, &node_name);
-        let mut probation = std::pin::pin!(sleep(self.timing.probation));
-        let mut proven = false;
-        loop {
-            let chunk = tokio::select! {
+    /// Follows one watch to its end. `None` if the store has been outrun.
+    async fn watch(&mut self, version: &mut String) -> Option<Result<(), Failure>> {
+        let query = Query::Watch { from: version, seconds: fastrand::u64(WATCH_SECONDS) };
+        let opened = tokio::select! {
+            () = self.store.outrun() => return None,
+            opened = self.get(query) => opened,
+        };
+        let Self { store, outage, timing, .. } = self;
+        let follow = async {
+            let mut events = pin!(store.read_events(opened?, version));
+            tokio::select! {
                 biased;
-                () = &mut probation, if !proven => {
-                    proven = true;
-                    self.end_outage();
-                    continue;
-                }
-                chunk = answer.chunk() => chunk?,
-            };
-            let Some(chunk) = chunk else {
-                return if proven { Ok(()) } else { Err(Failure::Closed) };
-            };
-            decoder.push(&chunk);
-            while let Some(event) = decoder.next_event()? {
-                let (update, resource_version) = match event {
-                    WatchEvent::Progress { update, resource_version } => (update, resource_version),
-                    WatchEvent::Failure(status) => return Err(Failure::Aborted(status)),
-                };
-                let changed = update.is_some();
-                if let Some(update) = update {
-                    self.inbox.edit(|cluster| cluster.apply(update));
-                }
-                if let Some(reached) = resource_version {
-                    self.progress.watched(Resource::of(self.kind).plural, &reached, changed);
-                    *version = reached;
-                }
+                () = sleep(timing.probation) => {}
+                ended = &mut events => return ended.and(Err(Failure::Closed)),
             }
+            store.mark_current();
+            if let Some(outage) = outage.take().filter(|outage| !outage.logged.is_empty()) {
+                info!("watching {} again after {:.0?}", store.subject(), outage.since.elapsed());
+            }
+            events.await
+        };
+        tokio::select! {
+            () = store.outrun() => None,
+            ended = follow => Some(ended),
         }
     }
 
@@ -249,7 +228,7 @@ impl Reflector {
             delays: Delays::new(fastrand::Rng::new()),
             logged: Vec::new(),
         });
-        self.inbox.mark_stale(self.kind, failure.began());
+        self.store.mark_stale(failure.began());
         let (delays, lasted) = (&mut outage.delays, outage.since.elapsed());
         let shortcut = failure.rejects_version().then(|| delays.shortcut()).flatten();
         let delay = shortcut.unwrap_or_else(|| delays.after_failure(lasted, failure.retry_after()));
@@ -267,30 +246,22 @@ impl Reflector {
         sleep(delay).await;
     }
 
-    fn end_outage(&mut self) {
-        self.inbox.mark_current(self.kind);
-        if let Some(outage) = self.outage.take().filter(|outage| !outage.logged.is_empty()) {
-            let plural = Resource::of(self.kind).plural;
-            info!("watching {plural} again after {:.0?}", outage.since.elapsed());
-        }
-    }
-
     /// Whether this cluster has no ServiceCIDRs to give us. A server that has just restarted
     /// answers 403 and 404 for a moment, so ranges that it once gave are not dropped at once.
     fn is_unavailable(&self, failure: &Failure) -> bool {
         let lasting = self.outage.as_ref().is_some_and(|it| it.since.elapsed() >= SHORT_OUTAGE);
-        self.kind == Kind::ServiceCidr
+        self.store.kind() == Kind::ServiceCidr
             && matches!(failure.code(), Some(403 | 404))
             && (lasting || matches!(self.listed, Listed::Never | Listed::Unavailable))
     }
 
     fn do_without(&mut self, failure: &Failure) {
         self.outage = None;
-        self.inbox.mark_current(self.kind);
+        self.store.mark_current();
         if mem::replace(&mut self.listed, Listed::Unavailable) == Listed::Unavailable {
             return;
         }
-        self.inbox.edit(|cluster| cluster.finish(Listing::new(self.kind)));
+        self.store.do_without();
         let effect = "traffic to unallocated Service addresses is not dropped";
         if failure.code() == Some(404) {
             info!("the cluster has no ServiceCIDR API, so {effect}");
@@ -302,7 +273,7 @@ impl Reflector {
     }
 
     fn describe(&self, verb: &str, failure: &Failure) -> String {
-        let (plural, remedy) = (Resource::of(self.kind).plural, failure.remedy(self.kind));
-        format!("cannot {verb} {plural} at {}: {failure}; {remedy}", self.server)
+        let (subject, remedy) = (self.store.subject(), failure.remedy(self.store.kind()));
+        format!("cannot {verb} {subject} at {}: {failure}; {remedy}", self.server)
     }
 }

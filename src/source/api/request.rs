@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::header::{ACCEPT, HeaderValue, RETRY_AFTER};
 use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
-use sluice_model::{ApiStatus, Kind};
+use sluice_model::{ApiStatus, Kind, Name};
 use tokio::time::timeout;
 
 use super::failure::Failure;
@@ -52,7 +52,29 @@ pub(super) enum Query<'a> {
 }
 
 impl Query<'_> {
+    /// For the objects of `kind` that decide the rules.
     pub(super) fn path(self, kind: Kind, node_name: &str) -> String {
+        let selector = match kind {
+            Kind::EndpointSlice => {
+                Some(("labelSelector", "!service.kubernetes.io/headless".into()))
+            }
+            Kind::Node => Some(("fieldSelector", format!("metadata.name={node_name}"))),
+            // Services of other proxies are wanted too: their ClusterIPs must be left alone.
+            Kind::Service | Kind::ServiceCidr => None,
+        };
+        let Resource { prefix, group, plural } = Resource::of(kind);
+        format!("{prefix}{group}/v1/{plural}?{}", self.encode(selector))
+    }
+
+    /// For the slices of one Service.
+    pub(super) fn slices_of(self, service: &Name) -> String {
+        let selector = ("labelSelector", format!("kubernetes.io/service-name={}", service.name()));
+        let Resource { prefix, group, plural } = Resource::of(Kind::EndpointSlice);
+        let (namespace, query) = (service.namespace(), self.encode(Some(selector)));
+        format!("{prefix}{group}/v1/namespaces/{namespace}/{plural}?{query}")
+    }
+
+    fn encode(self, selector: Option<(&str, String)>) -> String {
         let mut query = form_urlencoded::Serializer::new(String::new());
         match self {
             Self::List(Freshness::Any) => {
@@ -72,18 +94,7 @@ impl Query<'_> {
                 .append_pair("resourceVersion", from)
                 .append_pair("timeoutSeconds", &seconds.to_string()),
         };
-        match kind {
-            Kind::EndpointSlice => {
-                query.append_pair("labelSelector", "!service.kubernetes.io/headless");
-            }
-            Kind::Node => {
-                query.append_pair("fieldSelector", &format!("metadata.name={node_name}"));
-            }
-            // Services of other proxies are wanted too: their ClusterIPs must be left alone.
-            Kind::Service | Kind::ServiceCidr => {}
-        }
-        let Resource { prefix, group, plural } = Resource::of(kind);
-        format!("{prefix}{group}/v1/{plural}?{}", query.finish())
+        query.extend_pairs(selector).finish()
     }
 }
 
