@@ -31,6 +31,8 @@ pub(crate) struct Kernel {
     ruleset: Option<Ruleset>,
     /// Why the tables were read back, until a sync succeeds.
     suspicion: Option<Suspicion>,
+    /// The Services whose rules were left as the last reading found them.
+    spared: Vec<Name>,
 }
 
 /// A sync that has succeeded.
@@ -57,7 +59,14 @@ impl Kernel {
         let watch = Watch::new(&connection, table(Family::V4).name)
             .context("cannot follow changes to nftables")?;
         let writer = Writer::new(connection, watch.clone());
-        Ok(Self { writer, watch, families: families(), ruleset: None, suspicion: None })
+        Ok(Self {
+            writer,
+            watch,
+            families: families(),
+            ruleset: None,
+            suspicion: None,
+            spared: Vec::new(),
+        })
     }
 
     /// Fails with the names of the features that the rules need and the kernel lacks.
@@ -100,12 +109,19 @@ impl Kernel {
     }
 
     /// Brings the tables to `plans`, which differ from those of the last success by `revisions`.
+    /// The Services in `spared` have no plan, and keep whatever rules they have.
     pub(crate) fn sync<'a>(
         &mut self,
         host: &Arc<Host>,
         revisions: &[Revision],
+        spared: Vec<Name>,
         plans: impl FnOnce() -> Vec<(&'a Name, &'a Arc<Plan>)>,
     ) -> Result<Synced, Failure> {
+        // No plan tells what such a Service has in the tables.
+        if revisions.iter().any(|it| self.spared.contains(&it.name)) {
+            self.forget();
+        }
+        self.spared = spared;
         let was_full = self.ruleset.is_none();
         match self.write(host, revisions, plans) {
             Ok(written) => Ok(Synced { written, was_full, suspicion: self.suspicion.take() }),
@@ -147,7 +163,10 @@ impl Kernel {
                 self.writer.reset();
                 self.audit();
                 self.suspicion = self.watch.take_suspicion().or(self.suspicion.take());
-                let found = self.read()?;
+                let mut found = self.read()?;
+                for table in &mut found {
+                    self.spared.iter().for_each(|service| table.spare(service));
+                }
                 let write = |step: &_| self.writer.push(step);
                 Ruleset::take_over(found, host, plans(), write)?
             }

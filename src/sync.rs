@@ -201,6 +201,8 @@ impl Syncer {
                 // After the sysctls: a sweep can miss entries while the hash table is resized.
                 if new_sysctls || was_full {
                     let plans = self.backlog.plans(&self.planner).into_iter();
+                    // Or the flows of a spared Service would count as those of a deleted one.
+                    let plans = plans.chain(self.backlog.spared());
                     self.conntrack.take_over(&self.planner, plans.map(|it| it.1.clone()).collect());
                 }
                 true
@@ -215,9 +217,11 @@ impl Syncer {
     /// Commits the backlog, but for the Services that the kernel refuses.
     fn write(&mut self) -> Result<Synced, sluice_netfilter::Error> {
         loop {
+            let spared = self.backlog.spared().map(|it| it.0.clone()).collect();
             let plans = || self.backlog.plans(&self.planner);
             let Failure { error, refused } =
-                match self.kernel.sync(self.planner.host(), &self.backlog.pending(), plans) {
+                match self.kernel.sync(self.planner.host(), &self.backlog.pending(), spared, plans)
+                {
                     Ok(synced) => {
                         if synced.was_full {
                             self.meter.read_back();

@@ -52,6 +52,13 @@ impl Backlog {
         kept.chain(current).collect()
     }
 
+    /// The Services that are set aside with no plan to go back to, as after a restart, each with
+    /// the plan that it should have. Whatever rules they have in the kernel stay.
+    pub(super) fn spared(&self) -> impl Iterator<Item = (&Name, &Arc<Plan>)> {
+        let unknown = self.aside.iter().filter(|(_, it)| it.old.is_none());
+        unknown.filter_map(|(name, it)| Some((name, it.new.as_ref()?)))
+    }
+
     /// Goes back to the Service's last committed plan or, if that is the one refused, to none.
     /// Returns the plan that it should have, or `None` if it cannot be set aside.
     pub(super) fn set_aside(&mut self, name: &Name, planner: &Planner) -> Option<Arc<Plan>> {

@@ -18,7 +18,7 @@ const READINGS: &str =
     r#"kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family="IPv4"}"#;
 const REFUSED: &str = r#"sluice_objects_with_problems{reason="RulesRefused"}"#;
 /// It has room for one frontend with source ranges.
-const CRAMPED: &str = "table ip sluice {
+pub(crate) const CRAMPED: &str = "table ip sluice {
     set restricted { type ipv4_addr . inet_proto . inet_service; size 1; }
 }";
 
@@ -227,4 +227,50 @@ fn a_service_refused_in_the_first_sync_gets_one_event_however_often_it_is_tried(
     assert_eq!(event["type"], "Warning");
     assert_eq!(event["regarding"]["name"], "refused");
     assert!(event["note"].as_str().unwrap().contains("set aside"), "{event}");
+}
+
+#[test]
+fn a_service_refused_after_a_restart_keeps_its_old_rules_until_it_is_accepted_or_deleted() {
+    let site = Site::new();
+    let (node, [one, two, _]) = (site.node(), &site.pods);
+    node.nft(CRAMPED);
+    let ranges = json!({"spec": {"loadBalancerSourceRanges": ["0.0.0.0/1", "::/1"]}});
+    let service = |name, number| Service::new(name, number).protocols(&[Protocol::Tcp]).exposed();
+    let first = service("first", 1).with(ranges.clone());
+    // It has chains that no other Service needs.
+    let (mended, deleted) = (service("mended", 2).affinity(600), service("to-delete", 3));
+    site.manifests.apply_service(&first, &[two.ready()]);
+    for service in [&mended, &deleted] {
+        site.manifests.apply_service(service, &[one.ready()]);
+    }
+    let old = site.sluice().start();
+    // From the endpoint itself, which needs its hairpin.
+    let traffic = one.traffic(Probe::new(Protocol::Tcp, mended.cluster_ip(Family::V4)));
+    old.kill();
+
+    for service in [&mended, &deleted] {
+        site.manifests.apply_service(&service.clone().with(ranges.clone()), &[two.ready()]);
+    }
+    let proxy = site.sluice().start();
+    wait_for_value(node, REFUSED, 2);
+    assert_reaches(node, &deleted, "one");
+    let readings = || Scrape::of(node).value(READINGS);
+    wait_for("two more tries", readings, |&count| count >= Some(3.0));
+    let other = Service::new("the-other", 4);
+    for pod in [one, two] {
+        site.apply(&other.objects(&[pod.ready()]));
+        assert_reaches(node, &other, pod.name());
+    }
+    traffic.wait_for_more(50);
+    let tally = traffic.stop();
+    assert_eq!((tally.failures(), tally.pods()), (0, vec!["one"]), "{tally:?}");
+
+    site.manifests.delete_service(&deleted);
+    site.apply(&mended.objects(&[two.ready()]));
+    wait_for_value(node, REFUSED, 0);
+    assert_reaches(node, &mended, "two");
+    let has_leftovers = || node.nft("list ruleset").contains(&one.ip(Family::V4).to_string());
+    wait_for_eq("whether the old endpoint is in the tables", has_leftovers, false);
+    assert!(!node.nft("list ruleset").contains("to-delete"));
+    assert!(!proxy.log().contains("cannot"), "{}", proxy.log());
 }

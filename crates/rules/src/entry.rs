@@ -53,6 +53,11 @@ fn plain(text: &str) -> String {
     text.chars().map(|it| if is_plain(it) { it } else { '_' }).take(LONGEST_TEXT).collect()
 }
 
+/// Whether `comment` is that of a frontend of `service`.
+pub(crate) fn names(comment: &str, service: &Name) -> bool {
+    comment.split(':').next() == Some(&plain(service.as_str()))
+}
+
 /// All that the table has for one frontend.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Entry {

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use sluice_model::{Destination, Family};
+use sluice_model::{Destination, Family, Name};
 use sluice_netfilter::nft::{Bytes, Element, FoundSet, FoundTable, Value};
 
 use crate::chain::Chain;
-use crate::entry::Listed;
+use crate::entry::{self, Listed};
 use crate::held::Held;
 use crate::set::{CLIENTS, Door, Packer, Scope, Set, Unpacker, prefix};
 
@@ -34,6 +34,8 @@ pub struct Found {
     pub(crate) listed: HashSet<Listed>,
     /// Elements of a form that we never write.
     pub(crate) foreign: Vec<(Set, Element)>,
+    /// The frontends that stay although no plan has them.
+    pub(crate) spared: HashSet<Destination>,
 }
 
 impl Found {
@@ -46,6 +48,7 @@ impl Found {
             frontends: HashMap::new(),
             listed: HashSet::new(),
             foreign: Vec::new(),
+            spared: HashSet::new(),
         }
     }
 
@@ -74,6 +77,14 @@ impl Found {
         }
         found.settle();
         Ok(Self { table, ..found })
+    }
+
+    /// Has a take-over leave the frontends of `service` as they are, unless a plan claims them. They
+    /// stay until the next take-over, and so does all garbage, since they may lead to it.
+    pub fn spare(&mut self, service: &Name) {
+        let is_ours =
+            |held: &Held| matches!(&held.verdict, Some((_, Some(it))) if entry::names(it, service));
+        self.spared.extend(self.frontends.iter().filter(|it| is_ours(it.1)).map(|it| *it.0));
     }
 
     /// Looks up each frontend's slots from 0, and returns how many there are. Unlike a listing that

@@ -94,6 +94,13 @@ impl Held {
         }
     }
 
+    /// The members of the shared sets that it may rely on.
+    pub(crate) fn listed(&self, to: Destination) -> impl Iterator<Item = Listed> {
+        let endpoints = self.slots.iter().flatten().map(|(_, backend)| backend.address);
+        (endpoints.flat_map(|address| [Listed::Hairpin(address), Listed::Local(address)]))
+            .chain([Listed::ClusterIp(to.address)])
+    }
+
     /// Ranges go before others come, because the kernel refuses an overlap.
     fn diff_guard(&self, new: &Self, key: &Packer, emit: &mut impl FnMut(Edit, &Set, Element)) {
         if self.restricted && !new.restricted {

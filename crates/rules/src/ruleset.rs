@@ -119,7 +119,8 @@ impl Ruleset {
 
     /// Whether there are chains or sets that nothing needs.
     pub fn has_garbage(&self) -> bool {
-        self.tables.iter().any(|table| !table.garbage.is_empty())
+        self.tables.iter().all(|table| table.spared.is_empty())
+            && self.tables.iter().any(|table| !table.garbage.is_empty())
     }
 
     /// The step that removes the chains and sets that were already unused at the last call.

@@ -35,6 +35,8 @@ pub(crate) struct Table {
     /// How many slots are full, by door and scope.
     slots: [[usize; 2]; 2],
     pub(crate) garbage: Garbage,
+    /// The frontends that were [spared](Found::spare), and that no Service has claimed since.
+    pub(crate) spared: HashMap<Destination, Held>,
     /// While taking over: what the kernel has, and no Service has asked for yet.
     unclaimed: Found,
     /// While taking over: new rules for chains that are in use. They wait for their elements.
@@ -76,6 +78,7 @@ impl Table {
             listed: HashMap::new(),
             slots: Default::default(),
             garbage: Garbage::default(),
+            spared: HashMap::new(),
             unclaimed: found,
             rewrites: Vec::new(),
         }
@@ -83,6 +86,13 @@ impl Table {
 
     /// Removes the elements that no Service has asked for.
     pub(crate) fn sweep(&mut self, step: &mut Step) {
+        let Found { frontends, spared, listed, .. } = &mut self.unclaimed;
+        self.spared = frontends.extract_if(|to, _| spared.contains(to)).collect();
+        for needed in self.spared.iter().flat_map(|(&to, held)| held.listed(to)) {
+            if listed.remove(&needed) || self.listed.contains_key(&needed) {
+                count_up(self.listed.entry(needed).or_default());
+            }
+        }
         for listed in mem::take(&mut self.unclaimed.listed) {
             let (set, element) = listed.element();
             step.edit(self.family, Edit::Delete, &set, element);
@@ -214,7 +224,7 @@ impl Table {
     ) {
         let old = self.entries.remove(&to);
         let held = old.as_ref().map(Entry::held).or_else(|| self.unclaimed.frontends.remove(&to));
-        let held = held.unwrap_or_default();
+        let held = held.or_else(|| self.spared.remove(&to)).unwrap_or_default();
         let new = compile(&held);
         let [had, needs] =
             [&old, &new].map(|it| it.as_ref().map(Entry::chains).unwrap_or_default());
