@@ -22,6 +22,9 @@ pub(crate) struct State {
     pub(crate) plans: HashMap<Name, Arc<Plan>>,
     /// The Services that have endpoints on this node. Kept only while the drain gate is on.
     pub(crate) local: BTreeMap<Name, Vec<LocalEndpoint>>,
+    /// The Services that are set aside, each with the plan that the kernel refuses. For these,
+    /// `plans` lags behind `versions`, or lacks rules that an earlier instance wrote.
+    pub(crate) refused: BTreeMap<Name, Arc<Plan>>,
     pub(crate) versions: SliceVersions,
 }
 
@@ -30,9 +33,15 @@ impl Committed {
         Self { state: watch::Sender::default(), inbox }
     }
 
-    pub(crate) fn commit(&self, host: &Arc<Host>, revisions: &[Revision], versions: SliceVersions) {
+    pub(crate) fn commit(
+        &self,
+        host: &Arc<Host>,
+        revisions: &[Revision],
+        refused: BTreeMap<Name, Arc<Plan>>,
+        versions: SliceVersions,
+    ) {
         self.state.send_modify(|state| {
-            (state.host, state.versions) = (Some(host.clone()), versions);
+            (state.host, state.refused, state.versions) = (Some(host.clone()), refused, versions);
             for Revision { name, new, .. } in revisions {
                 let gated = new.as_ref().filter(|_| host.drain_port.is_some());
                 match gated.map(|plan| plan.local_endpoints()).filter(|it| !it.is_empty()) {

@@ -22,6 +22,7 @@ use tracing::{debug, info, warn};
 
 use self::hook::Hook;
 pub(crate) use self::peers::Peers;
+use self::protocol::Question;
 use self::wait::Wait;
 use crate::balancers::Balancers;
 use crate::committed::Committed;
@@ -144,7 +145,7 @@ impl Drain {
             // Until that one answers on the port, a hook that is passed on would come back to us.
             if parts.authority.is_following()
                 && !parts.sockets.is_accepting()
-                && let Some(release) = self.pass_on(&hook, started).await
+                && let Some(release) = self.pass_on(&hook, wait.known(), started).await
             {
                 return release;
             }
@@ -165,16 +166,28 @@ impl Drain {
     }
 
     /// Has the instance that now has the port see the hook through. `None` if none does.
-    async fn pass_on(&self, hook: &Hook, started: Instant) -> Option<Release> {
-        let rest = hook.after(started.elapsed());
-        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, self.0.parts.port));
-        let path = format!("/drain?{}", rest.query());
+    async fn pass_on(
+        &self,
+        hook: &Hook,
+        known: Vec<Question>,
+        started: Instant,
+    ) -> Option<Release> {
         // If the port is ours after all, the request comes back to us.
         if hook.passed_on >= hook::MOST_PASSES {
             return None;
         }
-        let reply = timeout(rest.timeout + Duration::from_secs(1), http::get(address, &path)).await;
-        let release: Release = serde_json::from_slice(reply.ok()?.ok()?.body()).ok()?;
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, self.0.parts.port));
+        let ask = async |known| {
+            let rest = hook.after(started.elapsed(), known);
+            let (limit, path) = (rest.timeout + Duration::from_secs(1), rest.query());
+            timeout(limit, http::get(address, &format!("/drain?{path}"))).await.ok()?.ok()
+        };
+        let mut reply = ask(known).await?;
+        if reply.status() == StatusCode::BAD_REQUEST {
+            // An older release, as in a rollback, refuses the parameter `known`.
+            reply = ask(Vec::new()).await?;
+        }
+        let release: Release = serde_json::from_slice(reply.body()).ok()?;
         Some(Release { waited_seconds: started.elapsed().as_secs_f64(), ..release })
     }
 

@@ -273,9 +273,11 @@ impl Syncer {
             .map(|it| (it.name.clone(), it.new.as_ref().and_then(|plan| plan.health_check())));
         self.health.commit(self.planner.host(), checks);
         self.balancers.commit(committed, !self.has_synced);
-        self.committed.commit(self.planner.host(), committed, versions);
+        let refused = self.backlog.refused();
+        let set_aside = refused.len();
+        self.committed.commit(self.planner.host(), committed, refused, versions);
         self.meter.commit(committed);
-        self.meter.refused(self.backlog.refused());
+        self.meter.refused(set_aside);
         self.health.synced();
     }
 

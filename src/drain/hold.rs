@@ -14,6 +14,7 @@ pub(super) enum Hold {
     NotTerminating(Name),
     Stale,
     Behind,
+    Refused(Name),
     Chosen(Name),
     Published(Name),
     Local(Name, Delay),
@@ -45,6 +46,9 @@ impl fmt::Display for Hold {
             }
             Self::Stale => write!(f, "this node's watch of the API server is stale"),
             Self::Behind => write!(f, "this node has changes that it has not written yet"),
+            Self::Refused(service) => {
+                write!(f, "this node's kernel refuses the new rules of Service {service}")
+            }
             Self::Chosen(service) => {
                 write!(f, "Service {service} still uses it, for want of a ready endpoint")
             }

@@ -6,6 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use sluice_config::parse_duration;
 
+use super::protocol::{MOST_QUESTIONS, Question};
+
 /// Inside the default grace period of 30 s.
 const TIMEOUT: Duration = Duration::from_secs(25);
 const SETTLE: Duration = Duration::from_secs(10);
@@ -26,6 +28,8 @@ pub(super) struct Hook {
     pub(super) flows_closed: bool,
     /// How many instances have handed it on.
     pub(super) passed_on: u8,
+    /// The endpoints that those knew the pod by. It may have left their slices since.
+    pub(super) known: Vec<Question>,
 }
 
 impl Hook {
@@ -40,6 +44,7 @@ impl Hook {
             min: Duration::ZERO,
             flows_closed: false,
             passed_on: 0,
+            known: Vec::new(),
         };
         for (name, value) in form_urlencoded::parse(query.as_bytes()) {
             let duration = || {
@@ -57,6 +62,10 @@ impl Hook {
                     "port" => hook.port = Some(value.parse().context("give a port's number")?),
                     "address" => hook.address = value.parse().context("give the pod's IP")?,
                     "passed" => hook.passed_on = value.parse()?,
+                    "known" => {
+                        ensure!(hook.known.len() < MOST_QUESTIONS, "give at most {MOST_QUESTIONS}");
+                        hook.known.push(Question::parse(&value).context("only sluice gives this")?);
+                    }
                     _ => bail!("the parameters are timeout, settle, min, flows, port and address"),
                 }
                 Ok(())
@@ -66,11 +75,16 @@ impl Hook {
         Ok(Self { timeout: timeout.unwrap_or(TIMEOUT.max(hook.min)), ..hook })
     }
 
+    /// The version of the slices that those instances had come to.
+    pub(super) fn known_as_of(&self) -> u64 {
+        self.known.iter().map(|it| it.version).max().unwrap_or(0)
+    }
+
     /// What is left of it for another instance.
-    pub(super) fn after(&self, waited: Duration) -> Self {
+    pub(super) fn after(&self, waited: Duration, known: Vec<Question>) -> Self {
         let [timeout, settle, min] =
             [self.timeout, self.settle, self.min].map(|limit| limit.saturating_sub(waited));
-        Self { timeout, settle, min, passed_on: self.passed_on.saturating_add(1), ..*self }
+        Self { timeout, settle, min, passed_on: self.passed_on.saturating_add(1), known, ..*self }
     }
 
     pub(super) fn query(&self) -> String {
@@ -81,6 +95,7 @@ impl Hook {
         {
             query.append_pair(name, &format!("{}ms", time.as_millis()));
         }
+        query.extend_pairs(self.known.iter().map(|it| ("known", it.to_string())));
         query.extend_pairs(self.port.map(|port| ("port", port.to_string())));
         query.extend_pairs(self.flows_closed.then_some(("flows", "closed"))).finish()
     }
@@ -103,7 +118,9 @@ mod tests {
     #[test]
     fn what_is_left_of_a_hook_can_be_asked_again() {
         let hook = parse("address=fd00::1&port=80&flows=closed&min=2s").unwrap();
-        let rest = hook.after(Duration::from_secs(3));
+        let known = Vec::from_iter(Question::parse("7,shop/web,[fd00::1]:80"));
+        let rest = hook.after(Duration::from_secs(3), known);
+        assert_eq!(rest.known.len(), 1);
         assert_eq!([rest.timeout, rest.settle, rest.min].map(|it| it.as_secs()), [22, 7, 0]);
         assert_eq!(parse(&rest.query()), Ok(rest));
     }

@@ -4,6 +4,7 @@
 //! name and the indexes of the questions that it confirms, as soon as it confirms one, or after
 //! [`LONG_POLL`]. Other parameters and fields are ignored, so later versions can add some.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -33,6 +34,23 @@ pub(super) struct Question {
     pub(super) backend: Backend,
 }
 
+impl Question {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.splitn(3, ',');
+        let (version, (namespace, name)) =
+            (parts.next()?.parse().ok()?, parts.next()?.split_once('/')?);
+        let address: SocketAddr = parts.next()?.parse().ok()?;
+        let backend = Backend { address: address.ip(), port: address.port() };
+        Some(Self { version, service: Name::new(namespace, name), backend })
+    }
+}
+
+impl fmt::Display for Question {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{},{},{}", self.version, self.service, self.backend)
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Answer {
     pub(super) node: String,
@@ -43,7 +61,7 @@ pub(super) struct Answer {
 }
 
 pub(super) fn path<'a>(questions: impl Iterator<Item = &'a Question>) -> String {
-    let pairs = questions.map(|it| ("q", format!("{},{},{}", it.version, it.service, it.backend)));
+    let pairs = questions.map(|it| ("q", it.to_string()));
     format!(
         "{PATH}?{}",
         form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
@@ -51,16 +69,9 @@ pub(super) fn path<'a>(questions: impl Iterator<Item = &'a Question>) -> String 
 }
 
 fn parse(query: &str) -> Option<Vec<Question>> {
-    let question = |text: &str| {
-        let mut parts = text.splitn(3, ',');
-        let (version, (namespace, name)) =
-            (parts.next()?.parse().ok()?, parts.next()?.split_once('/')?);
-        let address: SocketAddr = parts.next()?.parse().ok()?;
-        let backend = Backend { address: address.ip(), port: address.port() };
-        Some(Question { version, service: Name::new(namespace, name), backend })
-    };
     let values = form_urlencoded::parse(query.as_bytes()).filter(|(name, _)| name == "q");
-    let questions: Vec<_> = values.map(|(_, text)| question(&text)).collect::<Option<_>>()?;
+    let questions: Vec<_> =
+        values.map(|(_, text)| Question::parse(&text)).collect::<Option<_>>()?;
     Some(questions).filter(|it| it.len() <= MOST_QUESTIONS)
 }
 
@@ -77,7 +88,13 @@ pub(super) async fn answer(parts: &Parts, query: &str, may_wait: bool) -> Respon
     let mut confirms = |index: usize| {
         let question = &questions[index];
         parts.authority.is_in_charge() && parts.committed.has_reached(question.version) && {
-            let plan = committed.borrow().plans.get(&question.service).cloned();
+            let plan = {
+                let state = committed.borrow();
+                if state.refused.contains_key(&question.service) {
+                    return false;
+                }
+                state.plans.get(&question.service).cloned()
+            };
             plan.is_none_or(|plan| {
                 let is_chosen = choosing[index].as_ptr() == Arc::as_ptr(&plan)
                     || plan.standing(question.backend).cluster;

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::hold::Hold;
 use super::hook::Hook;
 use super::peers::Ticket;
-use super::protocol::Question;
+use super::protocol::{MOST_QUESTIONS, Question};
 use super::{Outcome, Parts};
 use crate::balancers::LastResort;
 use crate::committed::State;
@@ -24,6 +24,8 @@ pub(super) struct Wait<'a> {
     pod: Option<Arc<Pod>>,
     /// Every endpoint that the pod has been since the hook came. One may have left its slice.
     endpoints: BTreeMap<(Name, Backend), Endpoint>,
+    /// The version of the slices as of which that holds.
+    version: u64,
     /// How far the watch had come when the time to settle ran out.
     settled_at: Option<u64>,
     /// Since when only open connections have held the hook.
@@ -32,7 +34,8 @@ pub(super) struct Wait<'a> {
 
 #[derive(Default)]
 struct Endpoint {
-    plan: Option<Arc<Plan>>,
+    /// `None` until the first commit has been followed.
+    basis: Option<Basis>,
     standing: Standing,
     last_resort: Option<LastResort>,
     /// Asked of the peers for as long as this node has given the endpoint up.
@@ -41,18 +44,45 @@ struct Endpoint {
     sweep: Awaited,
 }
 
+/// The plan that an endpoint's standing comes from.
+struct Basis {
+    /// `None` if the Service is gone.
+    plan: Option<Arc<Plan>>,
+    /// It is not in force: the kernel keeps older rules.
+    is_refused: bool,
+}
+
+impl Basis {
+    fn of(service: &Name, state: &State) -> Self {
+        let refused = state.refused.get(service);
+        Self { plan: refused.or(state.plans.get(service)).cloned(), is_refused: refused.is_some() }
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        self.plan.as_ref().map(Arc::as_ptr) == other.plan.as_ref().map(Arc::as_ptr)
+            && self.is_refused == other.is_refused
+    }
+}
+
+impl Endpoint {
+    fn is_refused(&self) -> bool {
+        self.basis.as_ref().is_some_and(|it| it.is_refused)
+    }
+}
+
 impl<'a> Wait<'a> {
     pub(super) fn new(parts: &'a Parts, hook: &'a Hook, started: Instant) -> Self {
         let mut committed = parts.committed.watch();
         committed.mark_changed();
-        let endpoints = BTreeMap::new();
+        let known = |it: &Question| ((it.service.clone(), it.backend), Endpoint::default());
         Self {
             parts,
             hook,
             started,
             committed,
             pod: None,
-            endpoints,
+            endpoints: hook.known.iter().map(known).collect(),
+            version: hook.known_as_of(),
             settled_at: None,
             closing_since: None,
         }
@@ -70,16 +100,31 @@ impl<'a> Wait<'a> {
         }
     }
 
+    /// The pod's endpoints, for an instance that takes the hook over. Those that it could find by
+    /// itself come last.
+    pub(super) fn known(&mut self) -> Vec<Question> {
+        self.follow_commit();
+        let mut endpoints = Vec::from_iter(&self.endpoints);
+        endpoints.sort_by_key(|(_, it)| it.standing.live);
+        let question = |((service, backend), _): (&(Name, Backend), _)| Question {
+            version: self.version,
+            service: service.clone(),
+            backend: *backend,
+        };
+        endpoints.into_iter().take(MOST_QUESTIONS).map(question).collect()
+    }
+
     /// The outcome, or all that stands in its way.
     pub(super) fn check(&mut self, now: Instant) -> Result<Outcome, Vec<Hold>> {
-        if self.committed.has_changed().unwrap_or(false) {
-            self.follow_commit();
-        }
+        // The instance that passed the hook on may have been ahead of this one.
+        let is_behind = !self.parts.committed.has_reached(self.hook.known_as_of());
+        self.follow_commit();
         // The hook may well come before the slices change.
         let unmarked = self.endpoints.values().all(|it| it.standing.live);
         let mut holds =
             Vec::from_iter((!self.parts.authority.is_in_charge()).then_some(Hold::NoRules));
         if !unmarked {
+            holds.extend(is_behind.then_some(Hold::Behind));
             self.endpoints.iter().for_each(|(key, it)| holds.extend(self.holds(key, it)));
             holds.extend(self.local_holds(now));
         } else if now - self.started < self.hook.settle {
@@ -110,6 +155,7 @@ impl<'a> Wait<'a> {
         let Some(ticket) = &endpoint.ticket else {
             let hold = match endpoint.standing {
                 Standing { live: true, .. } => Hold::NotTerminating,
+                _ if endpoint.is_refused() => Hold::Refused,
                 Standing { published: true, .. } => Hold::Published,
                 _ => Hold::Chosen,
             };
@@ -120,7 +166,12 @@ impl<'a> Wait<'a> {
 
     fn udp_flows(&self, service: &Name, endpoint: &Endpoint) -> Option<Hold> {
         // An instance that is not in charge has yet to order its first sweep.
-        let plan = endpoint.plan.as_ref().filter(|_| self.parts.authority.is_in_charge())?;
+        let plan = endpoint
+            .basis
+            .as_ref()?
+            .plan
+            .as_ref()
+            .filter(|_| self.parts.authority.is_in_charge())?;
         let moved = self.parts.udp_sweeps.have_reached(plan, &endpoint.sweep);
         (!moved).then(|| Hold::UdpFlows(service.clone()))
     }
@@ -154,9 +205,15 @@ impl<'a> Wait<'a> {
     }
 
     fn follow_commit(&mut self) {
+        if !self.committed.has_changed().unwrap_or(false) {
+            return;
+        }
         let (hook, state) = (self.hook, self.committed.borrow_and_update());
-        let local =
-            || state.local.iter().flat_map(|(name, all)| all.iter().map(move |it| (name, it)));
+        let refused = Vec::from_iter(state.refused.iter().map(|it| (it.0, it.1.local_endpoints())));
+        let local = || {
+            let services = state.local.iter().chain(refused.iter().map(|(name, all)| (*name, all)));
+            services.flat_map(|(name, all)| all.iter().map(move |it| (name, it)))
+        };
         let is_named = |it: &LocalEndpoint| {
             it.backend.address == hook.address
                 && hook.port.is_none_or(|port| port == it.backend.port)
@@ -169,30 +226,32 @@ impl<'a> Wait<'a> {
         for (service, endpoint) in local().filter(|(_, it)| is_ours(it)) {
             self.endpoints.entry((service.clone(), endpoint.backend)).or_default();
         }
-        let plans = self.endpoints.keys().map(|(service, _)| state.plans.get(service).cloned());
-        let (plans, version) = (Vec::from_iter(plans), state.versions.changed);
+        let bases = Vec::from_iter(self.endpoints.keys().map(|it| Basis::of(&it.0, &state)));
+        let version = state.versions.changed.max(hook.known_as_of());
         drop(state);
+        self.version = version;
 
-        for (((service, backend), endpoint), plan) in self.endpoints.iter_mut().zip(plans) {
-            if endpoint.plan.as_ref().map(Arc::as_ptr) == plan.as_ref().map(Arc::as_ptr) {
+        for (((service, backend), endpoint), basis) in self.endpoints.iter_mut().zip(bases) {
+            if endpoint.basis.as_ref().is_some_and(|it| it.is_same(&basis)) {
                 continue;
             }
-            let standing = plan.as_ref().map(|it| it.standing(*backend)).unwrap_or_default();
+            let standing = basis.plan.as_ref().map(|it| it.standing(*backend)).unwrap_or_default();
             let ask = || {
                 let question = Question { version, service: service.clone(), backend: *backend };
                 self.parts.peers.ask(question)
             };
             let ticket = endpoint.ticket.take();
-            let is_given_up = !(standing.live || standing.published || standing.cluster);
+            let is_given_up =
+                !(basis.is_refused || standing.live || standing.published || standing.cluster);
             let ticket = is_given_up.then(|| ticket.unwrap_or_else(ask));
-            let last_resort = (plan.as_ref())
+            let last_resort = (basis.plan.as_ref().filter(|_| !basis.is_refused))
                 .and_then(|plan| LastResort::of(plan, *backend, endpoint.last_resort.as_ref()));
-            let sweep = if standing == endpoint.standing {
+            let sweep = if standing == endpoint.standing && !basis.is_refused {
                 endpoint.sweep.clone()
             } else {
                 Awaited::default()
             };
-            *endpoint = Endpoint { plan, standing, last_resort, ticket, sweep };
+            *endpoint = Endpoint { basis: Some(basis), standing, last_resort, ticket, sweep };
         }
     }
 }

@@ -91,8 +91,9 @@ impl Backlog {
         mem::take(&mut self.pending).into_values().collect()
     }
 
-    pub(super) fn refused(&self) -> usize {
-        self.aside.len()
+    /// The Services that are set aside, each with the plan that it should have.
+    pub(super) fn refused(&self) -> BTreeMap<Name, Arc<Plan>> {
+        self.aside.iter().filter_map(|(name, it)| Some((name.clone(), it.new.clone()?))).collect()
     }
 
     pub(super) fn retry_at(&self) -> Option<Instant> {

@@ -15,6 +15,7 @@ use sluice_lab::{
 
 use self::rig::{Rig, assert_outcome};
 use crate::metrics::{Scrape, wait_for_value};
+use crate::repair::CRAMPED;
 use crate::support::{Site, Tables};
 
 #[test]
@@ -135,11 +136,7 @@ fn a_pod_that_is_never_marked_is_released_unconfirmed_unless_the_watch_is_stale(
         assert!(release["waitedSeconds"].as_f64() >= Some(0.2), "{release}");
     }
 
-    rig.node().nft(&format!(
-        "table inet cut {{ chain out {{ type filter hook output priority 0; \
-         tcp dport {} reject with tcp reset; }}; }}",
-        rig.api().address().port()
-    ));
+    rig.cut_off_api();
     // The acknowledgement of this news meets the reset.
     rig.api().set_endpoints(&web, &[pod.clone(), rig.pod(0, 4)]);
     let staleness = || Scrape::of(rig.node()).value("sluice_watch_stale_seconds");
@@ -147,7 +144,7 @@ fn a_pod_that_is_never_marked_is_released_unconfirmed_unless_the_watch_is_stale(
     let reply = rig.hook(&pod, "settle=0&timeout=100ms").join().unwrap();
     assert!(reply.status == 504 && reply.body.contains("stale"), "{reply:?}");
     let hook = rig.hold(&pod, "settle=0");
-    rig.node().nft("delete table inet cut");
+    rig.restore_api();
     assert_outcome(hook, "unconfirmed");
 }
 
@@ -194,4 +191,61 @@ fn held_hooks_survive_a_hand_over_and_a_signal() {
     assert!(new.wait().success());
     let refusal = rig.node().get(SocketAddr::new(second.ips[0], DRAIN_PORT), "/drain").unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
+}
+
+/// The same Service, in a version that a [`CRAMPED`] node refuses.
+fn too_large(service: &Service) -> Service {
+    service.clone().with(json!({"spec": {"loadBalancerSourceRanges": ["0.0.0.0/1", "::/1"]}}))
+}
+
+#[test]
+fn a_pod_is_held_while_a_kernel_refuses_the_version_that_marks_it() {
+    let rig = Rig::<2>::new();
+    for node in &rig.nodes {
+        node.nft(CRAMPED);
+    }
+    let [own, peer] = rig.start();
+    let (web, [old, new]) = (rig.service(0).exposed(), [rig.pod(0, 2), rig.pod(1, 2)]);
+    rig.apply(&web, &[old.clone(), new.clone()]);
+    rig.lab().settle(rig.api(), &rig.nodes);
+    rig.apply(&too_large(&web), &[old.clone(), new.clone()]);
+    assert_outcome(rig.hook(&old, "settle=0"), "unconfirmed");
+
+    let ending = [old.terminating(), new];
+    rig.apply(&too_large(&web), &ending);
+    let assert_held = || {
+        let reply = rig.hook(&old, "settle=0&timeout=200ms").join().unwrap();
+        assert!(reply.status == 504 && reply.body.contains("kernel refuses"), "{reply:?}");
+    };
+    assert_held();
+
+    // After a restart the old rules still route, and nothing is known of them.
+    drop((own, peer));
+    let _proxies = rig.start();
+    assert_held();
+    let path = format!("/peer/v1/drained?q=1,default/{},{}:8080", web.name(), old.ips[0]);
+    let answer = rig.node().get(rig.nodes[1].at(V4, DRAIN_PORT), &path).unwrap().json();
+    assert_eq!(answer["confirmed"], json!([]));
+
+    let hook = rig.hold(&old, "");
+    rig.apply(&web, &ending);
+    assert_outcome(hook, "drained");
+}
+
+#[test]
+fn a_hook_whose_pod_has_left_its_slices_is_still_held_after_a_hand_over() {
+    let rig = Rig::<2>::new();
+    let old = rig.sluice(0).start();
+    let (web, [leaving, staying]) = (rig.service(0), [rig.pod(0, 2), rig.pod(0, 3)]);
+    rig.apply(&web, &[leaving.terminating(), staying.clone()]);
+    let hook = rig.hook(&leaving, "settle=0");
+    wait_for_value(rig.node(), "sluice_drain_held", 1);
+    rig.apply(&web, &[staying]);
+
+    let new = rig.sluice(0).arg("-v=3").spawn();
+    new.wait_for_log("holding a preStop hook");
+    let _peer = rig.sluice(1).start();
+    assert_outcome(hook, "drained");
+    new.wait_for_log("is drained");
+    old.assert_running();
 }

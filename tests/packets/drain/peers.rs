@@ -92,6 +92,26 @@ fn a_service_without_peers_holds_the_hook() {
 }
 
 #[test]
+fn a_stale_watch_of_the_peers_holds_the_hook() {
+    let rig = Rig::<2>::new();
+    rig.list_peers([0]);
+    let _own = rig.sluice(0).start();
+    let pod = replaced_pod(&rig);
+    assert_outcome(rig.hook(&pod, ""), "drained");
+
+    rig.cut_off_api();
+    // The node cannot hear of this peer, which has not confirmed.
+    rig.list_peers([0, 1]);
+    let ask = || rig.hook(&pod, "timeout=100ms").join().unwrap();
+    wait_for("a hold", ask, |it| it.status == 504 && it.body.contains("is stale"));
+    let hook = rig.hold(&pod, "");
+    rig.restore_api();
+    rig.wait_until_held_by(&pod, &format!("node {} does not answer", rig.nodes[1].name()));
+    let _peer = rig.sluice(1).start();
+    assert_outcome(hook, "drained");
+}
+
+#[test]
 fn the_peer_route_is_bounded() {
     let rig = Rig::<1>::new();
     let _own = rig.start();

@@ -88,6 +88,19 @@ impl<const N: usize> Rig<N> {
         self.lab().settle(self.api(), [self.node()]);
     }
 
+    /// Resets each connection of the first node to the API server, as soon as it sends a packet.
+    pub(super) fn cut_off_api(&self) {
+        self.node().nft(&format!(
+            "table inet cut {{ chain out {{ type filter hook output priority 0; \
+             tcp dport {} reject with tcp reset; }}; }}",
+            self.api().address().port()
+        ));
+    }
+
+    pub(super) fn restore_api(&self) {
+        self.node().nft("delete table inet cut");
+    }
+
     /// Calls the hook as the kubelet does.
     pub(super) fn hook(&self, pod: &Endpoint, query: &str) -> JoinHandle<Response> {
         let (node, address) = ((**self.node()).clone(), (pod.ips[0], DRAIN_PORT).into());
