@@ -126,7 +126,7 @@ fn fallback_ports(plan: &Plan, family: Family, policy: Policy) -> usize {
         return 0;
     }
     let falls_back = |port: &PortPlan<'_>| {
-        let selection = if policy == Policy::Local { &port.local } else { &port.cluster };
+        let selection = port.selection(policy);
         selection.basis == Basis::Terminating
             && port.frontends.iter().any(|it| plan.policy(it.kind) == policy)
     };

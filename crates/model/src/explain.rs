@@ -8,7 +8,8 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-pub use self::route::{Client, EndpointUse, Route, Verdict};
+pub use self::route::{EndpointUse, Route};
+pub use crate::way::{Client, Verdict};
 use crate::{Destination, Family, FrontendKind, Name, Plan};
 
 /// One frontend of a Service, as this node routes it.

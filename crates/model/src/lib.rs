@@ -14,6 +14,7 @@ mod problem;
 mod select;
 mod standing;
 mod suspects;
+mod way;
 
 pub use cluster::{Changes, Cluster, Content, Listing, SliceVersions, Snapshot, Update};
 pub use decode::{
@@ -34,3 +35,4 @@ pub use problem::{Problem, Reason};
 pub use select::{Backend, Basis, Candidate, Selection};
 pub use standing::{LocalEndpoint, Standing};
 pub use suspects::{DeadEnds, Epoch, Flow, Suspects, Sweep};
+pub use way::{Clause, Clients, Verdict, Way};

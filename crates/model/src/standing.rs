@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Backend, Family, FrontendKind, Place, Plan, Pod, Policy, Selection};
+use crate::{Backend, Family, Place, Plan, Pod, Policy, Selection};
 
 /// An endpoint on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,14 +63,13 @@ impl Plan {
             standing.live |= !listed.conditions.terminating;
             standing.published |= listed.conditions.terminating && listed.conditions.ready;
             for frontend in &port.frontends {
-                let is_local = self.policy(frontend.kind) == Policy::Local;
-                if frontend.kind == FrontendKind::ClusterIp && is_local {
-                    standing.internal_local |= has(&port.local);
-                } else {
-                    // Pods and the node use the whole cluster under either external policy.
-                    standing.cluster |= has(&port.cluster);
-                    standing.external_local |= is_local && has(&port.local);
+                let way = self.way(frontend.kind);
+                match way.main_policy() {
+                    Policy::Cluster => standing.cluster |= has(&port.cluster),
+                    Policy::Local => standing.internal_local |= has(&port.local),
                 }
+                standing.external_local |=
+                    way.outside_policy().is_some_and(|it| has(port.selection(it)));
             }
         }
         standing

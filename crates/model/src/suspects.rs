@@ -313,14 +313,9 @@ fn terms<'a>(plans: impl Iterator<Item = &'a Plan>) -> HashMap<Destination, Term
 
 /// Whether a frontend of this kind gives `candidate` new flows, from any client.
 fn chooses(plan: &Plan, port: &PortPlan<'_>, kind: FrontendKind, candidate: &Candidate) -> bool {
-    let [cluster, local] = [&port.cluster, &port.local]
-        .map(|it| it.backends.binary_search(&candidate.backend).is_ok());
-    match (plan.policy(kind), kind) {
-        (Policy::Cluster, _) => cluster,
-        (Policy::Local, FrontendKind::ClusterIp) => local,
-        // Pods and the node use the whole cluster under either external policy.
-        (Policy::Local, _) => local || cluster,
-    }
+    let way = plan.way(kind);
+    let uses = |policy| port.selection(policy).backends.binary_search(&candidate.backend).is_ok();
+    uses(way.main_policy()) || way.outside_policy().is_some_and(uses)
 }
 
 #[cfg(test)]

@@ -6,15 +6,14 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use sluice_model::{
-    Backend, Candidate, Family, Frontend, FrontendKind, Name, Place, Plan, Policy, PortPlan,
-    Protocol, ServicePort,
+    Backend, Candidate, Family, Frontend, Name, Place, Plan, PortPlan, Protocol, ServicePort,
 };
 use sluice_netfilter::nft::Verdict;
 
 use crate::chain::Chain;
 use crate::held::Held;
 use crate::pin::pins;
-use crate::route::{Choice, Route, Style};
+use crate::route::{Choice, Route};
 use crate::set::{Door, Scope, Set};
 use crate::slots::{Class, arrange};
 
@@ -87,19 +86,17 @@ impl Entry {
         frontend: Frontend,
         held: &Held,
     ) -> Self {
-        let (cluster, local) = (&port.cluster.backends[..], &port.local.backends[..]);
-        let (style, main, local) = match (frontend.kind, plan.policy(frontend.kind)) {
-            (FrontendKind::ClusterIp, Policy::Cluster) => (Style::Internal, cluster, &[][..]),
-            (FrontendKind::ClusterIp, Policy::Local) => (Style::InternalLocal, local, &[][..]),
-            (_, Policy::Cluster) => (Style::External, cluster, &[][..]),
-            (_, Policy::Local) => (Style::ExternalLocal(Class::of(local.len())), cluster, local),
-        };
-        let fate = match Class::of(main.len()) {
-            Some(class) => {
-                Fate::Route(Route { door: Door::of(frontend.destination), style, class })
+        let way = plan.way(frontend.kind);
+        let backends = |policy| &port.selection(policy).backends[..];
+        let main = backends(way.main_policy());
+        let local = way.outside_policy().map_or(&[][..], backends);
+        let fate = match (port.verdict(way.main_policy()), Class::of(main.len())) {
+            (sluice_model::Verdict::Reject, _) => Fate::Reject,
+            (sluice_model::Verdict::Drop, _) | (_, None) => Fate::Drop,
+            (sluice_model::Verdict::Forward, Some(class)) => {
+                let (door, local) = (Door::of(frontend.destination), Class::of(local.len()));
+                Fate::Route(Route { door, way, local, class })
             }
-            None if cluster.is_empty() => Fate::Reject,
-            None => Fate::Drop,
         };
         Self {
             port: id.clone(),

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use sluice_model::{Family, Host, PodMatch};
+use sluice_model::{Clause, Clients, Family, Host, PodMatch, Way};
 use sluice_netfilter::nft::Compare::{Is, IsNot};
 
 use crate::chain::Chain;
@@ -16,21 +16,11 @@ use crate::statement::{End, Rule};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Route {
     pub(crate) door: Door,
-    pub(crate) style: Style,
+    pub(crate) way: Way,
+    /// The class of the endpoints for clients from outside, if they have some of their own.
+    pub(crate) local: Option<Class>,
     /// The class of its main endpoints.
     pub(crate) class: Class,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Style {
-    /// A ClusterIP under the policy Cluster.
-    Internal,
-    /// A ClusterIP under the policy Local. Its main endpoints are those on this node.
-    InternalLocal,
-    /// Any other frontend under the policy Cluster.
-    External,
-    /// Any other frontend under the policy Local, with the class of its endpoints on this node.
-    ExternalLocal(Option<Class>),
 }
 
 /// How an endpoint is chosen.
@@ -48,31 +38,26 @@ impl Route {
     }
 
     pub(crate) fn rules(self, choice: Choice, host: &Host, family: Family) -> Vec<Rule> {
-        let (mark, main) = (Mark(host.masquerade_bit), Goto(self.main(choice)));
         let pods = host.stacks[family].pods.as_ref();
         let mut rules = Vec::new();
-        match self.style {
-            Style::Internal => {}
-            Style::InternalLocal => {
+        match self.way {
+            Way::Internal => {}
+            Way::InternalLocal => {
                 rules.extend(host.drain_port.map(|_| vec![NoteArrival(self.door)]))
             }
             _ => rules.extend((self.door == Door::Address).then(guard)),
         }
-        match self.style {
-            Style::Internal | Style::InternalLocal if !host.masquerade_all => {
-                rules.extend(pods.map(|pods| [pod_tests(pods, false), vec![mark]].concat()));
-                rules.push(vec![main]);
-            }
-            Style::Internal | Style::InternalLocal | Style::External => {
-                rules.push(vec![mark, main])
-            }
-            Style::ExternalLocal(_) => {
-                let from_pods = pods.into_iter().flat_map(|pods| pod_tests(pods, true));
-                rules.extend(from_pods.map(|test| vec![test, main.clone()]));
-                rules.push(vec![OnNode(End::Source, Is), mark, main]);
-                // Noting can fail, which ends a rule, so each has its own.
-                rules.extend([vec![NoteSender(self.door)], vec![NoteArrival(self.door)]]);
-                rules.push(vec![self.local(choice).map_or(Drop, Goto)]);
+        for Clause { clients, masquerade, policy } in self.way.clauses(host, family) {
+            for mut rule in client_tests(clients, pods) {
+                rule.extend(masquerade.then_some(Mark(host.masquerade_bit)));
+                if policy == Some(self.way.main_policy()) {
+                    rule.push(Goto(self.main(choice)));
+                } else if policy.is_some() {
+                    // Noting can fail, which ends a rule, so each has its own.
+                    rules.extend([vec![NoteSender(self.door)], vec![NoteArrival(self.door)]]);
+                    rule.push(self.local(choice).map_or(Drop, Goto));
+                }
+                rules.push(rule);
             }
         }
         rules
@@ -83,8 +68,7 @@ impl Route {
     }
 
     fn local(self, choice: Choice) -> Option<Chain> {
-        let Style::ExternalLocal(class) = self.style else { return None };
-        Some(self.chooser(choice, Scope::Local, class?))
+        Some(self.chooser(choice, Scope::Local, self.local?))
     }
 
     fn chooser(self, choice: Choice, scope: Scope, class: Class) -> Chain {
@@ -99,6 +83,17 @@ impl Route {
 pub(crate) fn guard() -> Rule {
     let [early, late] = [Twin::Early, Twin::Late].map(|it| In(IsNot, Set::AllowedSources(it)));
     vec![In(Is, Set::Restricted), early, late, Drop]
+}
+
+/// The starts of the rules that together take `clients`.
+fn client_tests(clients: Clients, pods: Option<&PodMatch>) -> Vec<Rule> {
+    let tests = |is_pod| pods.map(|pods| pod_tests(pods, is_pod)).unwrap_or_default();
+    match clients {
+        Clients::All => vec![Vec::new()],
+        Clients::Pods => tests(true).into_iter().map(|test| vec![test]).collect(),
+        Clients::NotPods => vec![tests(false)],
+        Clients::Node => vec![vec![OnNode(End::Source, Is)]],
+    }
 }
 
 /// Tests of which any shows a pod, or else tests that together show that it is not one.
@@ -118,12 +113,12 @@ impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let class = self.class.size();
         let door = if self.door == Door::Address { "external" } else { "nodeport" };
-        match self.style {
-            Style::Internal => write!(f, "cluster-ip-{class}"),
-            Style::InternalLocal => write!(f, "cluster-ip-local-{class}"),
-            Style::External => write!(f, "{door}-{class}"),
-            Style::ExternalLocal(local) => {
-                write!(f, "{door}-{class}-local-{}", local.map_or(0, Class::size))
+        match self.way {
+            Way::Internal => write!(f, "cluster-ip-{class}"),
+            Way::InternalLocal => write!(f, "cluster-ip-local-{class}"),
+            Way::External => write!(f, "{door}-{class}"),
+            Way::ExternalLocal => {
+                write!(f, "{door}-{class}-local-{}", self.local.map_or(0, Class::size))
             }
         }
     }

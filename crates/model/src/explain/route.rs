@@ -4,35 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::Circumstances;
+use super::{Circumstances, Client, Verdict};
 use crate::{
-    Basis, Candidate, Family, Frontend, FrontendKind, Place, Plan, PodMatch, Policy, PortPlan,
-    Selection, Stack,
+    Basis, Candidate, Family, Frontend, Place, Plan, PodMatch, Policy, PortPlan, Selection, Stack,
 };
-
-/// The kinds of client that the rules tell apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Client {
-    /// What the rules take for a pod.
-    Pod,
-    /// This node itself.
-    Node,
-    /// Anyone else.
-    Outside,
-}
-
-/// What becomes of a new connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    /// It goes to one of the endpoints in use.
-    Forward,
-    /// It is refused at once.
-    Reject,
-    /// It gets no answer.
-    Drop,
-}
 
 /// What one kind of client meets.
 #[derive(Debug, Serialize, Deserialize)]
@@ -88,27 +63,15 @@ impl Route {
         client: Client,
         source: Option<IpAddr>,
     ) -> Self {
-        let host = plan.host();
-        let knows_pods = host.stacks[Family::of(frontend.destination.address)].pods.is_some();
-        let (policy, masquerade) = match (frontend.kind, plan.policy(frontend.kind), client) {
-            (FrontendKind::ClusterIp, policy, _) => {
-                (policy, host.masquerade_all || (knows_pods && client != Client::Pod))
-            }
-            (_, Policy::Cluster, _) | (_, _, Client::Node) => (Policy::Cluster, true),
-            (_, Policy::Local, Client::Pod) => (Policy::Cluster, false),
-            (_, Policy::Local, Client::Outside) => (Policy::Local, false),
-        };
-        let selection = if policy == Policy::Local { &port.local } else { &port.cluster };
+        let family = Family::of(frontend.destination.address);
+        let (policy, masquerade) = plan.way(frontend.kind).follow(client, plan.host(), family);
+        let selection = port.selection(policy);
         let barred = (source.zip(plan.allowed_sources(frontend)))
             .is_some_and(|(ip, ranges)| !ranges.iter().any(|range| range.contains(&ip)));
-        let (verdict, reason) = if barred {
-            (Verdict::Drop, "the source is not in loadBalancerSourceRanges".into())
-        } else if port.cluster.backends.is_empty() {
-            (Verdict::Reject, "no endpoint serves on any node".into())
-        } else if selection.backends.is_empty() {
-            (Verdict::Drop, grounds(selection, policy))
-        } else {
-            (Verdict::Forward, grounds(selection, policy))
+        let (verdict, reason) = match port.verdict(policy) {
+            _ if barred => (Verdict::Drop, "the source is not in loadBalancerSourceRanges".into()),
+            Verdict::Reject => (Verdict::Reject, "no endpoint serves on any node".into()),
+            verdict => (verdict, grounds(selection, policy)),
         };
         let judge = |candidate: &Candidate| {
             let backend = candidate.backend;

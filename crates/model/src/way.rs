@@ -1,0 +1,187 @@
+//! The one decision on a new connection: which endpoints serve which client, who is masqueraded,
+//! and what happens when there are none. The rules are a translation of it, and `explain` runs it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Family, FrontendKind, Host, Plan, Policy, PortPlan, Selection};
+
+/// How a frontend treats its clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Way {
+    /// A ClusterIP under the policy Cluster.
+    Internal,
+    /// A ClusterIP under the policy Local.
+    InternalLocal,
+    /// Any other frontend under the policy Cluster.
+    External,
+    /// Any other frontend under the policy Local.
+    ExternalLocal,
+}
+
+/// The kinds of client that the rules tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Client {
+    /// What the rules take for a pod.
+    Pod,
+    /// This node itself.
+    Node,
+    /// Anyone else.
+    Outside,
+}
+
+/// Whom a [`Clause`] is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clients {
+    /// Everyone.
+    All,
+    /// What the rules take for a pod.
+    Pods,
+    /// Everyone else.
+    NotPods,
+    /// This node itself.
+    Node,
+}
+
+/// One step of a [`Way`]. A connection passes them in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Clause {
+    /// Others pass it by.
+    pub clients: Clients,
+    /// Whether it asks for masquerade.
+    pub masquerade: bool,
+    /// The policy whose endpoints get the connection; `None` leaves that to a later clause.
+    pub policy: Option<Policy>,
+}
+
+/// What becomes of a new connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// It goes to one of the endpoints in use.
+    Forward,
+    /// It is refused at once.
+    Reject,
+    /// It gets no answer.
+    Drop,
+}
+
+impl Way {
+    /// Its steps. The last one takes everyone. Pods are named only where they can be detected.
+    pub fn clauses(self, host: &Host, family: Family) -> Vec<Clause> {
+        let knows_pods = host.stacks[family].pods.is_some();
+        let send =
+            |clients, policy, masquerade| Clause { clients, masquerade, policy: Some(policy) };
+        let (main, mut clauses) = (self.main_policy(), Vec::new());
+        match self {
+            Self::Internal | Self::InternalLocal => {
+                if knows_pods && !host.masquerade_all {
+                    clauses.push(Clause {
+                        clients: Clients::NotPods,
+                        masquerade: true,
+                        policy: None,
+                    });
+                }
+                clauses.push(send(Clients::All, main, host.masquerade_all));
+            }
+            Self::External => clauses.push(send(Clients::All, main, true)),
+            // The policy is for what a load balancer sends. Pods and the node have passed none.
+            Self::ExternalLocal => {
+                clauses.extend(knows_pods.then(|| send(Clients::Pods, main, false)));
+                clauses.push(send(Clients::Node, main, true));
+                clauses.push(send(Clients::All, Policy::Local, false));
+            }
+        }
+        clauses
+    }
+
+    /// The policy for the node itself, and for every client but those of [`Self::outside_policy`].
+    pub fn main_policy(self) -> Policy {
+        if self == Self::InternalLocal { Policy::Local } else { Policy::Cluster }
+    }
+
+    /// The policy for clients from outside, if they have one of their own.
+    pub fn outside_policy(self) -> Option<Policy> {
+        (self == Self::ExternalLocal).then_some(Policy::Local)
+    }
+
+    /// Takes `client` through the clauses: its policy, and whether it is masqueraded.
+    pub(crate) fn follow(self, client: Client, host: &Host, family: Family) -> (Policy, bool) {
+        let (mut policy, mut masquerade) = (None, false);
+        for clause in self.clauses(host, family) {
+            if policy.is_none() && clause.clients.include(client) {
+                (policy, masquerade) = (clause.policy, masquerade || clause.masquerade);
+            }
+        }
+        (policy.expect("the last clause takes everyone"), masquerade)
+    }
+}
+
+impl Clients {
+    fn include(self, client: Client) -> bool {
+        match self {
+            Self::All => true,
+            Self::Pods => client == Client::Pod,
+            Self::NotPods => client != Client::Pod,
+            Self::Node => client == Client::Node,
+        }
+    }
+}
+
+impl Plan {
+    /// The way through a frontend of this kind.
+    pub fn way(&self, kind: FrontendKind) -> Way {
+        match (kind, self.policy(kind)) {
+            (FrontendKind::ClusterIp, Policy::Cluster) => Way::Internal,
+            (FrontendKind::ClusterIp, Policy::Local) => Way::InternalLocal,
+            (_, Policy::Cluster) => Way::External,
+            (_, Policy::Local) => Way::ExternalLocal,
+        }
+    }
+}
+
+impl PortPlan<'_> {
+    /// The endpoints in use under `policy`.
+    pub fn selection(&self, policy: Policy) -> &Selection {
+        match policy {
+            Policy::Cluster => &self.cluster,
+            Policy::Local => &self.local,
+        }
+    }
+
+    /// What a client meets under `policy`. Where another node could serve it, silence lets it retry.
+    pub fn verdict(&self, policy: Policy) -> Verdict {
+        if self.cluster.backends.is_empty() {
+            Verdict::Reject
+        } else if self.selection(policy).backends.is_empty() {
+            Verdict::Drop
+        } else {
+            Verdict::Forward
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{InterfaceName, PodDetection, Routing};
+
+    /// The rules keep slots for these two policies only.
+    #[test]
+    fn every_client_gets_a_policy_that_the_way_declares() {
+        let bridge = PodDetection::BridgeInterface(InterfaceName::new("cni0").unwrap());
+        for pod_detection in [Routing::default().pod_detection, bridge] {
+            for masquerade_all in [false, true] {
+                let pod_detection = pod_detection.clone();
+                let routing = Routing { pod_detection, masquerade_all, ..Routing::default() };
+                let host = Host::new(&routing, None, &[]);
+                for way in [Way::Internal, Way::InternalLocal, Way::External, Way::ExternalLocal] {
+                    let policy = |client| way.follow(client, &host, Family::V4).0;
+                    let main = way.main_policy();
+                    assert_eq!(policy(Client::Node), main);
+                    assert_eq!(policy(Client::Outside), way.outside_policy().unwrap_or(main));
+                }
+            }
+        }
+    }
+}
