@@ -64,7 +64,7 @@ impl Syncer {
         kernel: Kernel,
         authority: Authority,
         inbox: Arc<Inbox>,
-        Audience { health, relay, conntrack, committed, balancers }: Followers,
+        Audience { health, relay, conntrack, committed, balancers }: Audience,
         metrics: Arc<Metrics>,
         events: Arc<Events>,
     ) -> Self {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use serde_json::json;
-use sluice_lab::{Family, Protocol, Service, Source, addresses::LAN, wait_for_eq};
+use sluice_lab::{Protocol, Service, Source, addresses::LAN, wait_for_eq};
 
 use crate::support::Site;
 

@@ -15,8 +15,7 @@ use ipnet::IpNet;
 
 pub use self::dead::DeadEnds;
 use crate::{
-    Backend, Candidate, Destination, Family, FrontendKind, Host, Plan, Policy, PortPlan, Protocol,
-    Revision,
+    Backend, Candidate, Destination, Family, FrontendKind, Host, Plan, PortPlan, Protocol, Revision,
 };
 
 /// Past this many departures from one frontend, all that does not serve there is suspected. That
