@@ -23,7 +23,7 @@ use crate::inbox::Inbox;
 use crate::inspect::Inspector;
 use crate::interfaces;
 use crate::kernel::Kernel;
-use crate::metrics::{self, Metrics};
+use crate::metrics::{self, Metrics, ServiceMeter};
 use crate::migration::Migration;
 use crate::relay::Relay;
 use crate::shutdown::Shutdown;
@@ -79,9 +79,14 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let probes = NodeProbes { health: health.clone(), metrics: metrics.clone(), readiness };
     own_ports.spawn(probes.clone().serve(server.clone(), address, hard_fail));
     let in_force = configuration::follow(configuration, settings.clone(), inbox.clone())?;
-    own_ports.spawn(
-        metrics::Port::new(metrics.clone(), inbox.clone(), in_force.clone()).serve(server.clone()),
-    );
+    let committed = Committed::new(inbox.clone());
+    let services = (settings.routing.service_metrics)
+        .then(|| ServiceMeter::open(kernel.families(), committed.clone()))
+        .transpose()
+        .context("cannot read the counters of --service-metrics")?;
+    let metrics_port =
+        metrics::Port::new(metrics.clone(), inbox.clone(), in_force.clone(), services);
+    own_ports.spawn(metrics_port.serve(server.clone()));
 
     let balancers = Balancers::new(&settings, health.probes.clone(), addresses.clone())?;
     tokio::spawn(balancers.clone().report_signs(
@@ -90,7 +95,6 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         metrics.clone(),
     ));
 
-    let committed = Committed::new(inbox.clone());
     let drain =
         settings.drain_peers.clone().zip(settings.routing.drain_port).map(|(peers, port)| {
             Drain::new(drain::Parts {

@@ -6,6 +6,7 @@ mod client;
 mod port;
 mod process;
 mod register;
+mod services;
 mod syncs;
 
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use sluice_model::{Family, Reason};
 
 pub(crate) use self::port::Port;
 use self::register::Registry;
+pub(crate) use self::services::ServiceMeter;
 pub(crate) use self::syncs::SyncMeter;
 
 const FAMILY: &[&str] = &["ip_family"];

@@ -125,6 +125,22 @@ impl Comparison {
         [gain, verdict("no slower", lead >= -noise), verdict("faster", lead > noise)]
     }
 
+    /// What `--service-metrics` adds, if sluice ran with it and without.
+    fn cost_of_counting(&self) -> Option<String> {
+        let (plain, counting) =
+            (self.turn(Contender::Sluice)?, self.turn(Contender::SluiceCounting)?);
+        let rounds = counting.connections.round_trip.iter().zip(&plain.connections.round_trip);
+        let ratios = Samples::new(rounds.map(|(counting, plain)| counting / plain));
+        let (seconds, bytes) = counting.scrape?;
+        Some(format!(
+            "Counting makes the first packet's round trip {} ± {:.0}%. A scrape has {} kB and takes {}.",
+            times(ratios.median()),
+            100.0 * ratios.noise(),
+            bytes / 1000,
+            time(seconds)
+        ))
+    }
+
     fn row(&self, title: &str, cell: impl Fn(&Turn) -> String, judged: [String; 3]) -> String {
         let cells = Vec::from_iter(self.turns.iter().map(cell).chain(judged));
         format!("| {title} | {} |", cells.join(" | "))
@@ -179,6 +195,7 @@ impl fmt::Display for Comparison {
             time(self.listing),
             self.window
         )?;
+        self.cost_of_counting().map_or(Ok(()), |cost| writeln!(f, "{cost}"))?;
         writeln!(f, "Gains are over each kube-proxy in turn; goals are against its defaults.")?;
         writeln!(f, "± is half the range between the quartiles of the rounds.")
     }

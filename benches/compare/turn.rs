@@ -14,7 +14,9 @@ use crate::{
     cluster::Cluster,
     connections::{Connections, Path},
     prober::{Client, Prober},
-    progress, usage,
+    progress,
+    samples::Samples,
+    usage,
 };
 
 /// The longest that a proxy may take over anything.
@@ -26,6 +28,8 @@ const MOST_PROBED: u32 = 120;
 pub(crate) enum Contender {
     /// On its defaults
     Sluice,
+    /// With --service-metrics, scraped after the churn
+    SluiceCounting,
     /// In nftables mode, on its defaults
     KubeProxy,
     /// The same with a min-sync-period of 0
@@ -36,6 +40,7 @@ impl Contender {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Sluice => "sluice",
+            Self::SluiceCounting => "sluice, counting",
             Self::KubeProxy => "kube-proxy",
             Self::KubeProxyEager => "kube-proxy, min-sync 0",
         }
@@ -44,6 +49,7 @@ impl Contender {
     fn command(self, node: &Node, control_plane: &ControlPlane) -> ProxyCommand {
         match self {
             Self::Sluice => node.sluice(control_plane),
+            Self::SluiceCounting => node.sluice(control_plane).arg("--service-metrics"),
             Self::KubeProxy => node.kube_proxy(control_plane),
             // In nftables mode this flag sets the nftables period.
             Self::KubeProxyEager => {
@@ -60,6 +66,8 @@ pub(crate) struct Turn {
     pub(crate) churn: Churn,
     /// In bytes, over the start and the churn.
     pub(crate) peak_memory: u64,
+    /// The seconds and bytes of a scrape, if the proxy counts.
+    pub(crate) scrape: Option<(f64, usize)>,
     pub(crate) path: Path,
     /// Measured when all have had their turn.
     pub(crate) connections: Connections,
@@ -90,7 +98,7 @@ pub(crate) fn take(cluster: &mut Cluster, contender: Contender, window: Duration
     let command = contender.command(&node, &cluster.control_plane);
     let started = Instant::now();
     let proxy = command.spawn();
-    let ((start, churn), peak_memory) = usage::with_peak_memory(&proxy, || {
+    let ((start, churn, scrape), peak_memory) = usage::with_peak_memory(&proxy, || {
         let start = prober.scout(|client| time_start(&client, &proxy, &witnesses, started));
         // The probes would otherwise fill the table that both proxies read.
         node.netns().sysctl(&[("netfilter/nf_conntrack_tcp_timeout_close", "1")]);
@@ -99,7 +107,8 @@ pub(crate) fn take(cluster: &mut Cluster, contender: Contender, window: Duration
         say(&format!("answered after {start:.2} s; churn for {window:?}"));
         let mut others = others.iter().cycle();
         let other_change = || cluster.next_slice(*others.next().expect("a cycle"));
-        (start, churn::run(cluster.api(), &prober, &proxy, probed, other_change, window))
+        let churn = churn::run(cluster.api(), &prober, &proxy, probed, other_change, window);
+        (start, churn, (contender == Contender::SluiceCounting).then(|| time_scrape(&node)))
     });
 
     say(&format!("followed in {:.1} ms", churn.lag.median() * 1e3));
@@ -109,7 +118,7 @@ pub(crate) fn take(cluster: &mut Cluster, contender: Contender, window: Duration
     let borrowed = probed_indexes.into_iter().chain([wide]);
     cluster.replace_all(&Vec::from_iter(borrowed.map(|index| cluster.next_slice(index))));
     let path = Path { prober, service: wide_address, _node: node };
-    Turn { contender, start, churn, peak_memory, path, connections: Connections::default() }
+    Turn { contender, start, churn, peak_memory, scrape, path, connections: Connections::default() }
 }
 
 /// The seconds from `started` until every one of `services` has answered, to within 1% or 2 ms.
@@ -122,6 +131,18 @@ fn time_start(client: &Client, proxy: &Process, services: &[SocketAddr], started
         }
     }
     started.elapsed().as_secs_f64()
+}
+
+fn time_scrape(node: &Node) -> (f64, usize) {
+    let mut bytes = 0;
+    let once = |_| {
+        let started = Instant::now();
+        let reply = node.get(([127, 0, 0, 1], 10249).into(), "/metrics").expect("scrape");
+        assert!(reply.body.contains("sluice_service_connections_total{"), "nothing is counted");
+        bytes = reply.body.len();
+        started.elapsed().as_secs_f64()
+    };
+    (Samples::new((0..5).map(once)).median(), bytes)
 }
 
 /// Keeps the work of one phase out of the next.

@@ -96,6 +96,7 @@ fn features(family: Family, has_gate: bool) -> impl Iterator<Item = Feature> {
             data,
             intervals,
             dynamic,
+            counters: false,
             user_data,
         })
     };

@@ -13,7 +13,7 @@ use sluice_model::{Cluster, Reason};
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
 
-use super::{Metrics, process};
+use super::{Metrics, ServiceMeter, process};
 use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
 use crate::inbox::Inbox;
 
@@ -26,8 +26,9 @@ pub(crate) struct Port {
     metrics: Arc<Metrics>,
     inbox: Arc<Inbox>,
     settings: watch::Receiver<Arc<Settings>>,
-    /// One scrape at a time, so that many cannot take the CPU from syncs and probes.
-    turn: Arc<Mutex<()>>,
+    /// One scrape at a time, so that many cannot take the CPU from syncs and probes. It holds the meter
+    /// of `--service-metrics`.
+    turn: Arc<Mutex<Option<ServiceMeter>>>,
 }
 
 impl Port {
@@ -35,8 +36,9 @@ impl Port {
         metrics: Arc<Metrics>,
         inbox: Arc<Inbox>,
         settings: watch::Receiver<Arc<Settings>>,
+        services: Option<ServiceMeter>,
     ) -> Self {
-        Self { metrics, inbox, settings, turn: Arc::default() }
+        Self { metrics, inbox, settings, turn: Arc::new(Mutex::new(services)) }
     }
 
     /// It returns only if it must not retry a port that is taken.
@@ -50,14 +52,14 @@ impl Port {
 
     async fn scrape(&self) -> anyhow::Result<String> {
         let (metrics, inbox) = (self.metrics.clone(), self.inbox.clone());
-        let turn = self.turn.clone().lock_owned().await;
+        let mut turn = self.turn.clone().lock_owned().await;
         let render = move || {
-            let _turn = turn;
             inbox.edit(|cluster| metrics.read(cluster));
             let stale = inbox.stale_since().map(|since| since.elapsed());
             metrics.watch_stale.set(stale.unwrap_or_default().as_secs_f64());
             let mut families = metrics.registry.gather();
             families.extend(process::gather(metrics.started));
+            families.extend(turn.iter_mut().flat_map(ServiceMeter::gather));
             TextEncoder::new().encode_to_string(&families)
         };
         Ok(spawn_blocking(render).await??)

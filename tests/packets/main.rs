@@ -37,6 +37,7 @@ mod repair;
 mod restart;
 mod rollout;
 mod selection;
+mod service_metrics;
 mod shutdown;
 mod soak;
 mod source_ranges;

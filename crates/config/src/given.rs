@@ -224,6 +224,11 @@ pub(crate) struct Given {
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) shutdown_timeout: Option<Duration>,
 
+    /// Count new and rejected connections for each Service port, and serve that in /metrics
+    #[arg(long, help_heading = "Monitoring")]
+    #[arg(switch())]
+    pub(crate) service_metrics: Option<bool>,
+
     /// How much to log: 3 adds each change, 5 every detail, 6 and up the libraries too [default: 0]
     #[arg(short = 'v', long = "v", help_heading = "Monitoring")]
     #[arg(value_name = "LEVEL", value_parser = values::count)]

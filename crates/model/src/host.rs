@@ -25,6 +25,8 @@ pub struct Routing {
     pub drain_port: Option<NonZeroU16>,
     /// Reset the TCP connections to endpoints that have left the slices.
     pub reset_dead_flows: bool,
+    /// Count each frontend's new and rejected connections.
+    pub service_metrics: bool,
 }
 
 impl Default for Routing {
@@ -37,6 +39,7 @@ impl Default for Routing {
             masquerade_bit: MarkBit(14),
             drain_port: None,
             reset_dead_flows: false,
+            service_metrics: false,
         }
     }
 }
@@ -149,6 +152,8 @@ pub struct Host {
     pub drain_port: Option<NonZeroU16>,
     /// Reset the TCP connections to endpoints that have left the slices.
     pub reset_dead_flows: bool,
+    /// Count each frontend's new and rejected connections.
+    pub service_metrics: bool,
     /// What differs by family.
     pub stacks: PerFamily<Stack>,
 }
@@ -194,6 +199,7 @@ impl Host {
             masquerade_bit: routing.masquerade_bit,
             drain_port: routing.drain_port,
             reset_dead_flows: routing.reset_dead_flows,
+            service_metrics: routing.service_metrics,
             stacks,
         }
     }

@@ -10,6 +10,7 @@ use sluice_netfilter::nft::Compare::{Is, IsNot};
 use sluice_netfilter::nft::{Hook, HookKind, HookPoint, Name};
 
 use crate::DEAD_FLOW_MARK;
+use crate::counters::{count_new, count_refusal};
 use crate::entry::PortId;
 use crate::route::{Choice, Route, guard};
 use crate::set::{Door, Scope, Set};
@@ -36,6 +37,8 @@ pub(crate) enum Chain {
     /// Translates to the endpoint that the packet's pin names.
     Recall(Door, Scope),
     NoEndpoints,
+    /// Drops under the internal policy Local. Only a node that counts needs a chain for that.
+    NoLocalEndpoints,
     Route(Route, Choice),
     /// Follows a client's pin while it is good, and otherwise forgets it.
     Sticky(Arc<PortId>, Route),
@@ -85,6 +88,7 @@ impl Chain {
                 format!("recall-{}", Set::Pinned(*door, *scope).name()).into()
             }
             Self::NoEndpoints => "no-endpoints".into(),
+            Self::NoLocalEndpoints => "no-local-endpoints".into(),
             Self::Route(route, Choice::Random) => route.to_string().into(),
             Self::Route(route, Choice::Pinned) => format!("{route}-pinned").into(),
             Self::Sticky(port, route) => format!("sticky/{}/{route}", port.identifier()).into(),
@@ -125,7 +129,10 @@ impl Chain {
             &Self::Recall(door, scope) => {
                 vec![vec![Dnat(door.key(&[Field::Pin]), Set::Pinned(door, scope))]]
             }
-            Self::NoEndpoints => vec![guard(), vec![Reject]],
+            Self::NoEndpoints => {
+                [guard(host), count_refusal(host, &Door::BOTH, vec![Reject])].concat()
+            }
+            Self::NoLocalEndpoints => count_refusal(host, &[Door::Address], vec![Drop]),
             Self::Route(route, choice) => route.rules(*choice, host, family),
             Self::Sticky(port, route) => vec![
                 vec![ClearPin],
@@ -138,8 +145,10 @@ impl Chain {
                 vec![vec![ComputePin, SavePin(port.clone(), *seconds)], vec![ClearPin]]
             }
             Self::Affinity => affinity(),
-            Self::NodePorts => dispatch(Door::NodePort),
-            Self::Services => [dispatch(Door::Address), to_node_ports(stack, family)].concat(),
+            Self::NodePorts => dispatch(host, Door::NodePort),
+            Self::Services => {
+                [dispatch(host, Door::Address), to_node_ports(stack, family)].concat()
+            }
             // What arrives for an address that the node holds is for some local program.
             Self::Prerouting => entrance(stack, &[OnNode(End::Destination, IsNot)]),
             Self::Output => [to_drain_gate(host, stack), entrance(stack, &[])].concat(),
@@ -155,8 +164,9 @@ impl Chain {
 
 /// Twice, because a look-up can miss an element at the moment it is replaced, and because the
 /// chain that it names may be of no use a moment later.
-fn dispatch(door: Door) -> Vec<Rule> {
-    vec![vec![Dispatch(door.key(&[]), Set::Frontends(door))]; 2]
+fn dispatch(host: &Host, door: Door) -> Vec<Rule> {
+    let look_up = vec![Dispatch(door.key(&[]), Set::Frontends(door))];
+    count_new(host, door).into_iter().chain([look_up.clone(), look_up]).collect()
 }
 
 fn to_node_ports(stack: &Stack, family: Family) -> Vec<Rule> {

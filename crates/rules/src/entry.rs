@@ -67,6 +67,7 @@ pub(crate) struct Entry {
     slots: [Box<[Backend]>; 2],
     affinity: Option<NonZeroU32>,
     allowed_sources: Option<Box<[IpNet]>>,
+    is_counted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,6 +106,7 @@ impl Entry {
             slots: [arrange(&held.slots[0], main), arrange(&held.slots[1], local)],
             affinity: plan.service.affinity,
             allowed_sources: plan.allowed_sources(frontend).map(Vec::into_boxed_slice),
+            is_counted: plan.host().service_metrics,
         }
     }
 
@@ -136,6 +138,7 @@ impl Entry {
             remember: self.remember().map(|chain| (Verdict::Goto(chain.name()), None)),
             slots: self.slots.each_ref().map(|slots| numbered(slots)),
             pins: self.slots.each_ref().map(|slots| pinned(slots)),
+            counted: [self.is_counted; 2],
             restricted: self.allowed_sources.is_some(),
             allowed_sources: [self.allowed_sources.as_deref().unwrap_or_default(); 2]
                 .map(Vec::from),
@@ -152,7 +155,7 @@ impl Entry {
 
     fn first_chain(&self) -> Option<Chain> {
         match (self.fate, self.affinity) {
-            (Fate::Drop, _) => None,
+            (Fate::Drop, _) => self.is_counted.then_some(Chain::NoLocalEndpoints),
             (Fate::Reject, _) => Some(Chain::NoEndpoints),
             (Fate::Route(route), None) => Some(Chain::Route(route, Choice::Random)),
             (Fate::Route(route), Some(_)) => Some(Chain::Sticky(self.port.clone(), route)),

@@ -63,7 +63,7 @@ impl Found {
             return Ok(Self { unusable: true, ..found });
         }
         // The frontends come first in this order.
-        for set in Set::fixed().into_iter().filter(|set| !set.is_dynamic()) {
+        for set in Set::known().into_iter().filter(|set| !set.is_dynamic()) {
             let Some(count) = table.sets.get(&*set.name()).map(FoundSet::count) else { continue };
             let complete = match (&set, count) {
                 (&Set::Backends(door, scope), Some(count @ MANY..)) => {
@@ -154,6 +154,9 @@ impl Found {
                     if matches!(set, Set::Pinned(..)) { &mut held.pins } else { &mut held.slots };
                 map[scope as usize].push(item);
             }
+            (&Set::Counters(door, tally), _) => {
+                self.at(key.frontend(door)?).counted[tally as usize] = true;
+            }
             (Set::Restricted, _) => self.at(key.frontend(Door::Address)?).restricted = true,
             (&Set::AllowedSources(twin), _) => {
                 let mut end = unpack(&element.key_end);
@@ -185,7 +188,7 @@ impl Found {
 
 fn is_usable(table: &FoundTable, family: Family) -> bool {
     let is_like = |found: &FoundSet, set: &Set| found.is_like(&set.declare(family));
-    let sets_fit = (Set::fixed().iter())
+    let sets_fit = (Set::known().iter())
         .all(|set| table.sets.get(&*set.name()).is_none_or(|found| is_like(found, set)));
     let clients_fit = (table.sets.iter().filter(|(name, _)| name.starts_with(CLIENTS)))
         .all(|(_, found)| found.is_like(&Set::any_clients(family)));

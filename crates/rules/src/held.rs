@@ -4,6 +4,7 @@ use ipnet::IpNet;
 use sluice_model::{Backend, Destination};
 use sluice_netfilter::nft::{Element, Value, Verdict};
 
+use crate::counters::Tally;
 use crate::entry::Listed;
 use crate::set::{Door, Packer, Scope, Set, Twin};
 
@@ -20,6 +21,8 @@ pub(crate) struct Held {
     pub(crate) slots: [Vec<(u32, Backend)>; 2],
     /// For each scope, sorted by pin.
     pub(crate) pins: [Vec<(u32, Backend)>; 2],
+    /// For each tally, whether it has a counter.
+    pub(crate) counted: [bool; 2],
     pub(crate) restricted: bool,
     /// For each twin, sorted.
     pub(crate) allowed_sources: [Vec<IpNet>; 2],
@@ -60,6 +63,13 @@ impl Held {
             emit(edit, &Set::Frontends(door), element);
         }
 
+        for tally in Tally::BOTH {
+            let [had, has] = [self, new].map(|it| it.counted[tally as usize]);
+            if had != has {
+                let edit = if has { Edit::Add } else { Edit::Delete };
+                emit(edit, &Set::Counters(door, tally), plain(key.clone()));
+            }
+        }
         self.diff_guard(new, &key, &mut emit);
         let maps = Scope::BOTH.into_iter().enumerate().flat_map(|(index, scope)| {
             [

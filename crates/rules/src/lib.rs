@@ -3,6 +3,7 @@
 
 mod arrivals;
 mod chain;
+mod counters;
 mod entry;
 mod found;
 mod garbage;
@@ -17,6 +18,7 @@ mod statement;
 mod table;
 
 pub use arrivals::{Arrival, Logbook};
+pub use counters::{Counters, Tally};
 pub use found::{Found, Query};
 pub use ruleset::{Ruleset, Step};
 use sluice_model::Family;

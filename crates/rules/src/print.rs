@@ -45,7 +45,7 @@ impl Listing {
     fn of(table: &Table) -> Self {
         let clients = table.clients.keys().cloned().map(Set::Clients);
         let mut sets: BTreeMap<_, Vec<_>> =
-            Set::fixed().into_iter().chain(clients).map(|set| (set, Vec::new())).collect();
+            Set::fixed(&table.host).chain(clients).map(|set| (set, Vec::new())).collect();
         let mut add = |set: &Set, element| sets.entry(set.clone()).or_default().push(element);
         for (&to, entry) in BTreeMap::from_iter(&table.entries) {
             Held::default().diff(&entry.held(), to, |_, set, element| add(set, element));

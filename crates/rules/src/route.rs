@@ -7,6 +7,7 @@ use sluice_model::{Clause, Clients, Family, Host, PodMatch, Way};
 use sluice_netfilter::nft::Compare::{Is, IsNot};
 
 use crate::chain::Chain;
+use crate::counters::count_refusal;
 use crate::set::{Door, Scope, Set, Twin};
 use crate::slots::Class;
 use crate::statement::Statement::{self, *};
@@ -45,7 +46,7 @@ impl Route {
             Way::InternalLocal => {
                 rules.extend(host.drain_port.map(|_| vec![NoteArrival(self.door)]))
             }
-            _ => rules.extend((self.door == Door::Address).then(guard)),
+            _ => rules.extend(if self.door == Door::Address { guard(host) } else { Vec::new() }),
         }
         for Clause { clients, masquerade, policy } in self.way.clauses(host, family) {
             for mut rule in client_tests(clients, pods) {
@@ -55,7 +56,12 @@ impl Route {
                 } else if policy.is_some() {
                     // Noting can fail, which ends a rule, so each has its own.
                     rules.extend([vec![NoteSender(self.door)], vec![NoteArrival(self.door)]]);
-                    rule.push(self.local(choice).map_or(Drop, Goto));
+                    let Some(chooser) = self.local(choice) else {
+                        rule.push(Drop);
+                        rules.extend(count_refusal(host, &[self.door], rule));
+                        continue;
+                    };
+                    rule.push(Goto(chooser));
                 }
                 rules.push(rule);
             }
@@ -80,9 +86,9 @@ impl Route {
 }
 
 /// Drops what a frontend's source ranges do not allow.
-pub(crate) fn guard() -> Rule {
+pub(crate) fn guard(host: &Host) -> Vec<Rule> {
     let [early, late] = [Twin::Early, Twin::Late].map(|it| In(IsNot, Set::AllowedSources(it)));
-    vec![In(Is, Set::Restricted), early, late, Drop]
+    count_refusal(host, &[Door::Address], vec![In(Is, Set::Restricted), early, late, Drop])
 }
 
 /// The starts of the rules that together take `clients`.

@@ -6,9 +6,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use sluice_model::{Backend, Destination, Family, Protocol};
+use sluice_model::{Backend, Destination, Family, Host, Protocol};
 use sluice_netfilter::nft::{self, Bytes, Name, SetData};
 
+use crate::counters::Tally;
 use crate::entry::PortId;
 use crate::statement::Field;
 
@@ -65,6 +66,8 @@ pub(crate) enum Set {
     Arrivals(Door),
     /// Such a frontend's address, or NodePort, to the source of one of those connections.
     Senders(Door),
+    /// Every frontend, with a counter, if the node counts.
+    Counters(Door, Tally),
     /// Client to pin, for one Service port. The packet path fills it.
     Clients(Arc<PortId>),
 }
@@ -99,8 +102,14 @@ impl Scope {
 }
 
 impl Set {
-    /// The sets that every table has.
-    pub(crate) fn fixed() -> Vec<Self> {
+    /// The sets that a table has whatever its Services.
+    pub(crate) fn fixed(host: &Host) -> impl Iterator<Item = Self> {
+        let is_wanted = |set: &Self| host.service_metrics || !set.has_counters();
+        Self::known().into_iter().filter(is_wanted)
+    }
+
+    /// The same under any settings.
+    pub(crate) fn known() -> Vec<Self> {
         let mut sets = vec![
             Self::Restricted,
             Self::AllowedSources(Twin::Early),
@@ -115,6 +124,7 @@ impl Set {
             sets.extend([Self::Arrivals(door), Self::Senders(door)]);
             sets.extend(Scope::BOTH.map(|scope| Self::Backends(door, scope)));
             sets.extend(Scope::BOTH.map(|scope| Self::Pinned(door, scope)));
+            sets.extend(Tally::BOTH.map(|tally| Self::Counters(door, tally)));
         }
         sets.sort();
         sets
@@ -141,6 +151,10 @@ impl Set {
             Self::Arrivals(NodePort) => "nodeport-arrivals",
             Self::Senders(Address) => "address-senders",
             Self::Senders(NodePort) => "nodeport-senders",
+            Self::Counters(Address, Tally::New) => "address-connections",
+            Self::Counters(NodePort, Tally::New) => "nodeport-connections",
+            Self::Counters(Address, Tally::Rejected) => "address-rejections",
+            Self::Counters(NodePort, Tally::Rejected) => "nodeport-rejections",
             Self::Restricted => "restricted",
             Self::AllowedSources(Twin::Early) => "allowed-sources",
             Self::AllowedSources(Twin::Late) => "allowed-sources-copy",
@@ -154,7 +168,10 @@ impl Set {
 
     pub(crate) fn key(&self) -> Vec<Field> {
         match self {
-            Self::Frontends(door) | Self::Affinity(door) | Self::Arrivals(door) => door.key(&[]),
+            Self::Frontends(door)
+            | Self::Affinity(door)
+            | Self::Arrivals(door)
+            | Self::Counters(door, _) => door.key(&[]),
             // nft 1.0.6 aborts on a rule that changes a map with a key of more than 16 bytes.
             Self::Senders(Door::Address) => vec![Field::Destination],
             Self::Senders(door) => door.key(&[]),
@@ -195,6 +212,10 @@ impl Set {
         matches!(self, Self::AllowedSources(_))
     }
 
+    pub(crate) fn has_counters(&self) -> bool {
+        matches!(self, Self::Counters(..))
+    }
+
     /// No size is declared for these. The kernel then allows 65,535 elements, and does not
     /// allocate for them in advance.
     pub(crate) fn is_dynamic(&self) -> bool {
@@ -222,6 +243,7 @@ impl Set {
             },
             intervals: self.has_intervals(),
             dynamic: self.is_dynamic(),
+            counters: self.has_counters(),
             user_data: user_data::of(self, family),
         }
     }

@@ -61,7 +61,7 @@ impl Table {
         if found.table.chains.is_empty() || found.table.dormant {
             prepare.push((table(family), Operation::AddTable));
         }
-        for set in Set::fixed() {
+        for set in Set::fixed(&host) {
             if found.table.sets.remove(&*set.name()).is_none() {
                 prepare.push((table(family), Operation::AddSet(set.declare(family))));
             }

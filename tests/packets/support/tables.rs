@@ -57,16 +57,20 @@ impl Tables {
         names.into_iter().filter_map(describe).collect()
     }
 
-    /// Leaves out which endpoint has which slot, and what the packet path notes.
+    /// Leaves out which endpoint has which slot, and what the packet path notes and counts.
     pub(crate) fn without_history(host: &Host) -> Self {
         let unseat = |element: &String| {
             let (key, endpoint) = element.split_once(" : ").expect("an element of a map");
             let (frontend, _slot) = key.rsplit_once(" . ").expect("a frontend and a slot");
             [key.to_owned(), format!("{frontend} : {endpoint}")]
         };
+        let uncounted = |it: &String| it.split_once(" packets ").expect("a counter").0.to_owned();
         Self::parse(&host.nft("list ruleset"), |name, elements| match name {
             _ if name.starts_with("map clients/") => Vec::new(),
             _ if name.ends_with("-arrivals") || name.ends_with("-senders") => Vec::new(),
+            _ if name.ends_with("-connections") || name.ends_with("-rejections") => {
+                elements.iter().map(uncounted).collect()
+            }
             _ if name.starts_with("map ") && name.ends_with("-backends") => {
                 elements.iter().flat_map(unseat).collect()
             }

@@ -95,6 +95,8 @@ pub struct Set {
     pub intervals: bool,
     /// Rules add the elements, and they expire.
     pub dynamic: bool,
+    /// Each element counts the packets for which a rule finds it.
+    pub counters: bool,
     /// More that only `nft` reads; at most 256 bytes.
     pub user_data: Vec<u8>,
 }
@@ -156,6 +158,7 @@ impl Set {
         const FIELDS: u16 = 2;
         const ID: u16 = 10;
         const USER_DATA: u16 = 13;
+        const EXPRESSION: u16 = 17;
         self.encode_type(out);
         // Required, though only anonymous sets are referred to by it.
         out.number(ID, 1);
@@ -167,6 +170,9 @@ impl Set {
                     }
                 });
             });
+        }
+        if self.counters {
+            out.nest(EXPRESSION, |out| out.text(EXPRESSION_NAME, COUNTER));
         }
         out.raw(USER_DATA, &self.user_data);
     }
@@ -192,6 +198,10 @@ pub enum Verdict {
 pub(super) const LIST_ITEM: u16 = 1;
 pub(super) const DATA_VALUE: u16 = 1;
 const DATA_VERDICT: u16 = 2;
+const EXPRESSION_NAME: u16 = 1;
+const EXPRESSION_DATA: u16 = 2;
+const COUNTER: &str = "counter";
+const COUNTER_PACKETS: u16 = 2;
 const VERDICT_CODE: u16 = 1;
 const VERDICT_CHAIN: u16 = 2;
 const DROP: i32 = 0;
@@ -239,6 +249,8 @@ pub struct Element {
     pub comment: Option<String>,
     /// The time that it has left, in a set with timeouts. Only read, never written.
     pub expires_in: Option<Duration>,
+    /// What it has counted, in a set with counters. Only read, never written.
+    pub packets: Option<u64>,
 }
 
 /// What an element maps to.
@@ -259,6 +271,7 @@ impl Element {
     const FLAGS: u16 = 3;
     const EXPIRATION: u16 = 5;
     const USER_DATA: u16 = 6;
+    const EXPRESSION: u16 = 7;
     const KEY_END: u16 = 10;
     const CATCH_ALL: u32 = 2;
     /// In the user data, which is a list of one-byte type, one-byte length and value.
@@ -309,6 +322,7 @@ impl Element {
                     let milliseconds = u64::from_be_bytes(content.try_into().ok()?);
                     element.expires_in = Some(Duration::from_millis(milliseconds));
                 }
+                (Self::EXPRESSION, _) => element.packets = packets(Attributes(content)),
                 (Self::USER_DATA, [Self::COMMENT, _, text @ .., 0]) => {
                     element.comment = Some(String::from_utf8_lossy(text).into_owned());
                 }
@@ -317,4 +331,11 @@ impl Element {
         }
         Some(element)
     }
+}
+
+/// The count of an expression that is a counter.
+fn packets(expression: Attributes<'_>) -> Option<u64> {
+    expression.text(EXPRESSION_NAME).filter(|&name| name == COUNTER)?;
+    let packets = expression.nested(EXPRESSION_DATA)?.raw(COUNTER_PACKETS)?;
+    packets.try_into().ok().map(u64::from_be_bytes)
 }

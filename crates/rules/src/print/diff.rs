@@ -40,7 +40,7 @@ fn write<'a>(
 ) -> io::Result<()> {
     let family = ours.family;
     let at = format!("{} {}", table(family).family, table(family).name);
-    let sets: HashMap<_, _> = Set::fixed().into_iter().map(|it| (it.name(), it)).collect();
+    let sets: HashMap<_, _> = Set::known().into_iter().map(|it| (it.name(), it)).collect();
     let chains = ours.chains.keys().cloned().chain(Chain::fixed(&ours.host).cloned());
     let chains: HashMap<_, _> = chains.map(|it| (it.name(), it)).collect();
     let element = |set: &str, element: &Element| {

@@ -11,7 +11,7 @@ use crate::set::{Data, Set};
 use crate::statement::Field;
 use crate::table;
 
-/// The schema has no `typeof`, and no type for verdicts or pins.
+/// The schema has no `typeof`, no counters, and no type for verdicts or pins.
 pub(super) fn add_set(set: &Set, family: Family) -> Value {
     let describe = |fields: &[Field]| match fields {
         _ if set.needs_typeof() => json!({ "typeof": key(fields, family) }),
@@ -29,6 +29,9 @@ pub(super) fn add_set(set: &Set, family: Family) -> Value {
     }
     if set.is_dynamic() {
         object["flags"] = json!(["timeout", "dynamic"]);
+    }
+    if set.has_counters() {
+        object["stmt"] = json!([{ "counter": null }]);
     }
     object["map"] = match set.data() {
         Data::Nothing => return json!({ "add": { "set": object } }),

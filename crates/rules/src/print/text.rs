@@ -39,6 +39,9 @@ pub(super) fn write(listing: &Listing, out: &mut dyn Write) -> io::Result<()> {
         if set.is_dynamic() {
             writeln!(out, "\t\tflags dynamic,timeout")?;
         }
+        if set.has_counters() {
+            writeln!(out, "\t\tcounter")?;
+        }
         if !elements.is_empty() {
             writeln!(out, "\t\telements = {{")?;
             for item in elements {

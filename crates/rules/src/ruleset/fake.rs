@@ -29,7 +29,7 @@ impl Fake {
     /// The elements, as a new daemon would read them. It finds no chains, and writes them again.
     pub(super) fn read(&self, family: Family) -> Found {
         let mut found = Found::nothing(family);
-        for set in Set::fixed() {
+        for set in Set::known() {
             self.elements(family, &set).rev().for_each(|it| found.add(&set, it.clone()));
         }
         found.settle();
@@ -131,7 +131,7 @@ impl Fake {
                 .map(|it| frontend(&it.key))
                 .collect();
             for element in self.elements(family, &Set::Frontends(door)) {
-                let routed = matches!(&element.value, Value::Verdict(Verdict::Jump(to)) if to != "no-endpoints");
+                let routed = matches!(&element.value, Value::Verdict(Verdict::Jump(to)) if !to.starts_with("no-"));
                 assert!(!routed || firsts.contains(&element.key[..]), "no slot for {element:?}");
             }
         }

@@ -71,26 +71,24 @@ fn snapshot(service: Service, endpoints: &[(u16, bool, bool)]) -> Snapshot {
 
 /// A planner, and a ruleset that follows it.
 struct Daemon {
+    routing: Routing,
     node: Node,
     planner: Planner,
     ruleset: Ruleset,
 }
 
-fn routing() -> Routing {
-    Routing { pod_detection: PodDetection::NodeCidr, ..Routing::default() }
-}
-
 impl Daemon {
     fn start(kernel: &mut Fake) -> Self {
-        let planner = Planner::new(&routing());
+        let routing = Routing { pod_detection: PodDetection::NodeCidr, ..Routing::default() };
+        let planner = Planner::new(&routing);
         let ruleset = take_over(&planner, kernel);
-        Self { node: Node::default(), planner, ruleset }
+        Self { routing, node: Node::default(), planner, ruleset }
     }
 
     fn plan(&mut self, changed: Vec<(&str, Snapshot)>) -> Vec<Revision> {
         let changed = changed.into_iter().map(|(name, it)| (Name::new("shop", name), it)).collect();
         let cidrs = [range("10.96.0.0/16"), range("fd00:60::/108")];
-        self.planner.update(&routing(), Some(&self.node), &cidrs, changed, &mut Vec::new())
+        self.planner.update(&self.routing, Some(&self.node), &cidrs, changed, &mut Vec::new())
     }
 
     fn sync(&mut self, changed: Vec<(&str, Snapshot)>, mut each: impl FnMut(&Step)) {
@@ -254,15 +252,19 @@ proptest! {
     #[test]
     fn a_sync_that_is_cut_off_anywhere_is_taken_over(
         before in any_change(), lost in any_change(), after in any_change(), mut cut in 0..60_usize,
+        counts in any::<[bool; 2]>(),
     ) {
         let mut kernel = Fake::default();
         let mut daemon = Daemon::start(&mut kernel);
-        daemon.sync(before, |step| kernel.apply(step));
+        daemon.routing.service_metrics = counts[0];
+        daemon.plan(before);
+        daemon.ruleset = take_over(&daemon.planner, &mut kernel);
         daemon.sync(lost, |step| {
             let change = step.change[..step.change.len().min(cut)].to_vec();
             cut -= change.len();
             kernel.apply(&Step { prepare: step.prepare.clone(), change, ..Step::default() });
         });
+        daemon.routing.service_metrics = counts[1];
         daemon.plan(after);
         take_over(&daemon.planner, &mut kernel);
         let wanted = fresh(&daemon.planner);
