@@ -265,12 +265,18 @@ fn a_service_refused_after_a_restart_keeps_its_old_rules_until_it_is_accepted_or
     let tally = traffic.stop();
     assert_eq!((tally.failures(), tally.pods()), (0, vec!["one"]), "{tally:?}");
 
+    // Its hairpin and its slots. As a client it stays pinned.
+    let address = one.ip(Family::V4);
+    let leftovers = [format!("{address} . {address}"), format!(": {address} . ")];
+    assert!(leftovers.iter().all(|it| node.nft("list ruleset").contains(it)));
     site.manifests.delete_service(&deleted);
     site.apply(&mended.objects(&[two.ready()]));
     wait_for_value(node, REFUSED, 0);
     assert_reaches(node, &mended, "two");
-    let has_leftovers = || node.nft("list ruleset").contains(&one.ip(Family::V4).to_string());
-    wait_for_eq("whether the old endpoint is in the tables", has_leftovers, false);
+    for leftover in leftovers {
+        let is_there = || node.nft("list ruleset").contains(&leftover);
+        wait_for_eq(&format!("whether the tables have `{leftover}`"), is_there, false);
+    }
     assert!(!node.nft("list ruleset").contains("to-delete"));
     assert!(!proxy.log().contains("cannot"), "{}", proxy.log());
 }
