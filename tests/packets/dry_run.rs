@@ -129,21 +129,23 @@ fn its_text_loads_and_routes() {
 fn the_daemon_writes_the_same_tables_and_their_listing_reloads() {
     let scene = Scene::new();
     let node = scene.node();
-    node.nft(&scene.dry_run(&[]));
-    let from_text = Tables::of(node);
-    node.nft("flush ruleset");
+    for flags in [&[][..], &["--service-metrics"]] {
+        node.nft(&scene.dry_run(flags));
+        let from_text = Tables::of(node);
+        node.nft("flush ruleset");
 
-    drop(node.sluice(&scene.manifests).start());
-    let mut tables = Vec::from_iter(node.nft("list tables").lines().map(str::to_owned));
-    tables.sort();
-    assert_eq!(tables, ["table ip sluice", "table ip6 sluice"]);
-    Tables::of(node).assert_same(&from_text);
+        drop(node.sluice(&scene.manifests).args(flags.iter().copied()).start());
+        let mut tables = Vec::from_iter(node.nft("list tables").lines().map(str::to_owned));
+        tables.sort();
+        assert_eq!(tables, ["table ip sluice", "table ip6 sluice"]);
+        Tables::of(node).assert_same(&from_text);
 
-    let saved = node.nft("list ruleset");
-    node.nft("flush ruleset");
-    node.nft(&saved);
-    Tables::of(node).assert_same(&from_text);
-    scene.assert_routes();
+        let saved = node.nft("list ruleset");
+        node.nft("flush ruleset");
+        node.nft(&saved);
+        Tables::of(node).assert_same(&from_text);
+        scene.assert_routes();
+    }
 }
 
 #[test]
