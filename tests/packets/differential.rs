@@ -1,12 +1,14 @@
-//! sluice against the real kube-proxy: one cluster, one node, the same probes.
+//! sluice against the real kube-proxy: one cluster, one node, the same probes. What they meet
+//! is also what `sluice explain` must say.
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    ControlPlane, Family, HEALTHZ_PORT, Lab, Outcome, ProxyCommand, Response, Source, wait_for,
+    ControlPlane, Family, HEALTHZ_PORT, Lab, Outcome, Proxy, ProxyCommand, Response, Source, wait_for,
 };
 
+use crate::inspect::foretell;
 use crate::support::matrix::{self, Case, Matrix};
 
 /// All that one proxy did.
@@ -16,15 +18,19 @@ struct Record {
 }
 
 #[test]
-fn packets_and_health_replies_are_those_of_kube_proxy() {
+fn packets_and_health_replies_are_those_of_kube_proxy_and_of_explain() {
     let lab = Lab::new();
     let control_plane = ControlPlane::start(&lab);
     let matrix = Matrix::new(&lab);
     control_plane.apply(&matrix.objects());
     let (node, cases) = (matrix.node(), matrix.cases());
 
-    let [theirs, ours] = [node.kube_proxy(&control_plane), node.sluice(&control_plane)]
-        .map(|proxy| record(proxy, &lab, &control_plane, &matrix, &cases));
+    let start = |proxy| start(proxy, &lab, &control_plane, &matrix);
+    let record = |proxy| record(proxy, &lab, &control_plane, &matrix, &cases);
+    let theirs = record(start(node.kube_proxy(&control_plane)));
+    let sluice = start(node.sluice(&control_plane));
+    let foretold = foretell(&matrix, &cases);
+    let ours = record(sluice);
 
     let mut faults = Vec::new();
     for ((case, theirs), ours) in cases.iter().zip(&theirs.outcomes).zip(&ours.outcomes) {
@@ -32,6 +38,11 @@ fn packets_and_health_replies_are_those_of_kube_proxy() {
             faults.push(format!("{case}:\n  kube-proxy {theirs:?}\n  sluice     {ours:?}"));
         } else if *theirs != case.expected {
             faults.push(format!("{case}:\n  both   {theirs:?}\n  matrix {:?}", case.expected));
+        }
+    }
+    for ((case, met), told) in cases.iter().zip(&ours.outcomes).zip(&foretold) {
+        if met != told {
+            faults.push(format!("{case}:\n  packets {met:?}\n  explain {told:?}"));
         }
     }
     for ((question, theirs), (_, ours)) in theirs.replies.iter().zip(&ours.replies) {
@@ -46,20 +57,29 @@ fn packets_and_health_replies_are_those_of_kube_proxy() {
     assert_eq!(statuses, [200, 404, 503].into());
 }
 
-/// Runs a proxy, and then removes its rules.
-fn record(
+fn start(
     proxy: ProxyCommand,
+    lab: &Lab,
+    control_plane: &ControlPlane,
+    matrix: &Matrix<'_>,
+) -> Proxy {
+    let proxy = proxy.arg("--iptables-min-sync-period=0").start();
+    // Health ports follow the rules, so only a second sync shows that the first is over.
+    for _ in 0..2 {
+        lab.settle(control_plane, [matrix.node()]);
+    }
+    proxy
+}
+
+/// Probes a proxy, and then stops it and removes its rules.
+fn record(
+    proxy: Proxy,
     lab: &Lab,
     control_plane: &ControlPlane,
     matrix: &Matrix<'_>,
     cases: &[Case<'_>],
 ) -> Record {
     let node = matrix.node();
-    let proxy = proxy.arg("--iptables-min-sync-period=0").start();
-    // Health ports follow the rules, so only a second sync shows that the first is over.
-    for _ in 0..2 {
-        lab.settle(control_plane, [node]);
-    }
     let outcomes = matrix::probe(cases);
 
     let mut replies = Vec::new();

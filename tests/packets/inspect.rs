@@ -1,13 +1,16 @@
 //! `sluice explain` and `sluice status`.
 
-use std::{collections::HashMap, net::SocketAddr, process::Command};
+use std::collections::{BTreeSet, HashMap};
+use std::{net::SocketAddr, process::Command};
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    Family, Finished, Frontend, Host, Lab, Manifests, Pod, Service, Source, sluice_binary, wait_for,
+    Family, Finished, Frontend, Host, Node, Outcome, POD_PORT, Pod, Service, Source, sluice_binary,
+    wait_for,
 };
 
-use crate::support::{Expect, Site, matrix::Matrix};
+use crate::support::matrix::{Case, Matrix};
+use crate::support::{Expect, Site};
 
 fn sluice(node: &Host, arguments: &[&str]) -> Finished {
     let mut command = Command::new(sluice_binary());
@@ -31,22 +34,17 @@ fn address(of: &Value) -> SocketAddr {
     of["address"].as_str().unwrap().parse().unwrap()
 }
 
-#[test]
-fn explanations_are_what_packets_meet_across_the_matrix() {
-    let (lab, manifests) = (Lab::new(), Manifests::new());
-    let matrix = Matrix::new(&lab);
-    let node = matrix.node();
-    manifests.apply(&[vec![node.object()], matrix.objects()].concat());
-    let _proxy = node.sluice(&manifests).start();
-    status_in_sync(node);
-
-    let mut answers = HashMap::new();
-    for case in matrix.cases() {
-        let family = if case.address.is_ipv4() { Family::V4 } else { Family::V6 };
-        let from = case.client.ip(family);
-        let answer = answers.entry((case.service.name(), from)).or_insert_with(|| {
-            ask(node, &["explain", &full_name(case.service), "--from", &from.to_string()])
-        });
+/// What the running daemon says that each case will meet. The differential test sends the packets.
+pub(crate) fn foretell(matrix: &Matrix<'_>, cases: &[Case<'_>]) -> Vec<BTreeSet<Outcome>> {
+    /// Asking by address takes a process for each case. A prime visits every kind of case.
+    const BY_ADDRESS_EVERY: usize = 43;
+    let (node, mut answers) = (matrix.node(), HashMap::new());
+    let foretell = |(index, case): (usize, &Case<'_>)| {
+        let family = Family::of(case.address.ip());
+        let from = case.client.ip(family).to_string();
+        let answer = answers
+            .entry((full_name(case.service), from.clone()))
+            .or_insert_with(|| ask(node, &["explain", &full_name(case.service), "--from", &from]));
         let to = match case.frontend {
             Frontend::NodePort => SocketAddr::new(family.unspecified(), case.address.port()),
             _ => case.address,
@@ -55,20 +53,34 @@ fn explanations_are_what_packets_meet_across_the_matrix() {
         let mut frontends = answer["frontends"].as_array().unwrap().iter();
         let frontend =
             frontends.find(|it| it["protocol"] == protocol && address(it) == to).unwrap();
-        let [route] = &frontend["routes"].as_array().unwrap()[..] else { panic!("{frontend}") };
-        let is_used = |pod: &&Pod| {
-            let mut endpoints = route["endpoints"].as_array().unwrap().iter();
-            endpoints.any(|it| it["used"] == true && address(it).ip() == pod.ip(family))
-        };
-        let pods = Vec::from_iter(matrix.endpoints.iter().filter(is_used));
-        let told = match route["verdict"].as_str().unwrap() {
-            "reject" => Expect::Refused,
-            "drop" => Expect::Silent,
-            _ if route["masquerade"] == true => Expect::Masqueraded(&pods),
-            _ => Expect::Direct(&pods),
-        };
-        assert_eq!(told.outcomes(case.client, node, family), case.expected, "{case}: {route}");
-    }
+        if index % BY_ADDRESS_EVERY == 0 {
+            let to = case.address.to_string();
+            let answer = ask(node, &["explain", &to, "--from", &from, "--protocol", &protocol]);
+            assert_eq!(answer["frontends"], json!([frontend]), "{case}");
+        }
+        outcomes(frontend, &matrix.endpoints, case.client, node)
+    };
+    cases.iter().enumerate().map(foretell).collect()
+}
+
+/// All that `client` can meet, if the only route of `frontend` is true.
+fn outcomes(frontend: &Value, pods: &[Pod], client: &Host, node: &Node) -> BTreeSet<Outcome> {
+    let family = Family::of(address(frontend).ip());
+    let [route] = &frontend["routes"].as_array().unwrap()[..] else { panic!("{frontend}") };
+    let pod = |endpoint: &Value| {
+        let pod = pods.iter().find(|pod| pod.at(family, POD_PORT) == address(endpoint));
+        pod.unwrap_or_else(|| panic!("no pod is at {endpoint}"))
+    };
+    let endpoints = route["endpoints"].as_array().unwrap().iter();
+    let used = Vec::from_iter(endpoints.filter(|it| it["used"] == true).map(pod));
+    let told = match (route["verdict"].as_str(), route["masquerade"].as_bool(), used.len()) {
+        (Some("reject"), Some(false), 0) => Expect::Refused,
+        (Some("drop"), Some(false), 0) => Expect::Silent,
+        (Some("forward"), Some(true), 1..) => Expect::Masqueraded(&used),
+        (Some("forward"), Some(false), 1..) => Expect::Direct(&used),
+        _ => panic!("a route that contradicts itself: {route}"),
+    };
+    told.outcomes(client, node, family)
 }
 
 #[test]
