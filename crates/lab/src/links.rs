@@ -32,7 +32,10 @@ impl Links {
     }
 
     pub(crate) fn add_bridge(&self, name: &str) {
-        let bridge = LinkBridge::new(name).mcast_snooping(false).up().build();
+        // Without one of its own a bridge takes its ports' lowest address, so a new port could make
+        // the neighbours' caches wrong.
+        let address = vec![2, 0, 0, 0, 0, 1];
+        let bridge = LinkBridge::new(name).address(address).mcast_snooping(false).up().build();
         finish("add a bridge", self.0.link().add(bridge).execute());
     }
 
