@@ -23,11 +23,14 @@ pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<(
 }
 
 /// `--diff`: only what differs from the live tables.
-pub(crate) async fn diff(settings: &Settings) -> anyhow::Result<()> {
+pub(crate) async fn diff(settings: &Settings, format: Format) -> anyhow::Result<()> {
     let mut kernel = Kernel::open().context("--diff reads the live tables")?;
     let planner = plan(settings).await?;
     let found = kernel.read().context("cannot read the live tables")?;
-    print(|out| Ruleset::write_diff(found, planner.host(), planner.plans(), out))
+    print(|out| match format {
+        Format::Text => Ruleset::write_diff(found, planner.host(), planner.plans(), out),
+        Format::Json => Ruleset::write_diff_json(found, planner.host(), planner.plans(), out),
+    })
 }
 
 async fn plan(settings: &Settings) -> anyhow::Result<Planner> {

@@ -35,7 +35,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
-use sluice_config::{Action, Arguments};
+use sluice_config::{Action, Arguments, Format};
 
 use crate::configuration::Configuration;
 
@@ -65,7 +65,8 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
             block_on(daemon::run(settings, configuration))
         }
         Action::DryRun(format) => block_on(dry_run::run(&start()?.0, format)),
-        Action::Diff => block_on(dry_run::diff(&start()?.0)),
+        Action::Diff => block_on(dry_run::diff(&start()?.0, Format::Text)),
+        Action::DiffJson => block_on(dry_run::diff(&start()?.0, Format::Json)),
         Action::Doctor(format) => block_on(doctor::run(&start()?.0, format)),
         Action::Cleanup => start().and_then(|_| chores::cleanup()),
         Action::InitOnly => chores::init_only(&start()?.0),

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use sluice_lab::{
     Family, Frontend, Frontend::ClusterIp, Lab, Manifests, Node, Pod, Service, Source,
 };
@@ -201,15 +201,47 @@ fn the_diff_is_what_a_start_would_write() {
     let scene = Scene::new();
     let (node, manifests) = (scene.node(), &scene.manifests);
     let diff = || node.sluice(manifests).args(["--dry-run", "--diff"]).run("").success();
+    let changes = || {
+        let json = node.sluice(manifests).args(["--dry-run", "--diff", "--output=json"]).run("");
+        let document: Value = serde_json::from_str(&json.success()).unwrap();
+        let changes = document["changes"].as_array().unwrap().clone();
+        // It tells the same as the text, line for line.
+        let text = diff();
+        let mut lines = text.lines();
+        for it in &changes {
+            let field = |name: &str| it[name].as_str().unwrap_or_default();
+            let sign = match field("action") {
+                "add" => '+',
+                "remove" => '-',
+                action => (action == "replace").then_some('~').expect(action),
+            };
+            let words = ["kind", "family", "table", "name"].map(field).join(" ");
+            let line = lines.next().expect("a line for each change");
+            assert!(line.starts_with(format!("{sign} {words}").trim_end()), "{line}: {it}");
+            assert_eq!(it["element"].is_null(), it["kind"] != "element", "{it}");
+            for _ in it["rules"].as_array().into_iter().flatten() {
+                assert!(lines.next().is_some_and(|line| line.starts_with("    ")), "{it}");
+            }
+        }
+        assert_eq!(lines.next(), None);
+        changes
+    };
     assert!(diff().starts_with("+ table ip sluice\n"));
+    assert_eq!(changes()[0]["kind"], "table");
     assert_eq!(node.nft("list tables"), "");
 
     drop(node.sluice(manifests).start());
-    assert_eq!(diff(), "");
+    assert_eq!((diff(), changes()), (String::new(), Vec::new()));
 
     let pod = &scene.pods[0];
     manifests.apply_service(&scene.services[4], &[pod.ready()]);
     node.nft("flush chain ip sluice output");
+    node.nft("add element ip sluice cluster-ips { 192.0.2.1 }");
+    let changes = changes();
+    let is_removed = |it: &Value| it["action"] == "remove" && it["element"] == "192.0.2.1";
+    assert!(changes.iter().any(is_removed), "{changes:?}");
+    let output = changes.iter().find(|it| it["name"] == "output").unwrap();
+    assert_eq!(output["rules"][0], json!([{"jump": {"target": "services"}}]));
     let text = diff();
     let backend = format!(" : {} . ", pod.ip(Family::V4));
     let is_added = |line: &str| line.starts_with("+ element ip sluice") && line.contains(&backend);

@@ -35,7 +35,7 @@ pub struct Arguments {
     output: Option<Format>,
 
     /// With --dry-run: print only what would change in the live tables; needs NET_ADMIN
-    #[arg(long, requires = "dry_run", conflicts_with = "output")]
+    #[arg(long, requires = "dry_run")]
     diff: bool,
 
     /// Remove sluice's tables and exit
@@ -127,6 +127,8 @@ pub enum Action {
     DryRun(Format),
     /// Print what would change in the live tables and exit.
     Diff,
+    /// The same, as JSON.
+    DiffJson,
     /// Check the node and exit.
     Doctor(Format),
     /// Remove our tables and exit.
@@ -194,8 +196,11 @@ impl Arguments {
             return Ok(Action::Version);
         }
         let on = |flag: Option<bool>| flag == Some(true);
-        let dry_run =
-            if self.diff { Action::Diff } else { Action::DryRun(self.output.unwrap_or_default()) };
+        let dry_run = match (self.diff, self.output.unwrap_or_default()) {
+            (false, format) => Action::DryRun(format),
+            (true, Format::Text) => Action::Diff,
+            (true, Format::Json) => Action::DiffJson,
+        };
         let asked = [
             on(self.dry_run).then_some(("--dry-run", dry_run)),
             on(self.cleanup).then_some(("--cleanup", Action::Cleanup)),

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use sluice_model::{Host, Name, Plan};
+use serde_json::{Value, json};
+use sluice_model::{Family, Host, Name, Plan};
 use sluice_netfilter::nft::{Element, Operation};
 
-use super::text;
+use super::{json, text};
 use crate::chain::Chain;
 use crate::set::Set;
-use crate::table::Table;
+use crate::statement::Rule;
 use crate::{Found, Ruleset, table};
 
 impl Ruleset {
@@ -21,55 +22,151 @@ impl Ruleset {
         plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
         out: &mut dyn Write,
     ) -> io::Result<()> {
-        let mut operations = Vec::new();
-        let ruleset = Self::take_over(found, host, plans, |step| {
-            operations.extend(step.prepare.iter().chain(&step.change).cloned());
-            io::Result::Ok(())
+        each_change(found, host, plans, |change| change.write_text(out))
+    }
+
+    /// Writes the same as `{"changes": [...]}`, with elements and rules in libnftables JSON.
+    pub fn write_diff_json<'a>(
+        found: Vec<Found>,
+        host: &Arc<Host>,
+        plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        write!(out, r#"{{"changes":["#)?;
+        let mut comma = "";
+        each_change(found, host, plans, |change| {
+            write!(out, "{}\n{}", std::mem::replace(&mut comma, ","), change.to_json())
         })?;
-        ruleset.tables.iter().try_for_each(|ours| {
-            let here = operations.iter().filter(|it| it.0.family == table(ours.family).family);
-            write(ours, here.map(|(_, operation)| operation), out)
-        })
+        writeln!(out, "\n]}}")
     }
 }
 
-fn write<'a>(
-    ours: &Table,
-    operations: impl Iterator<Item = &'a Operation>,
-    out: &mut dyn Write,
+struct Change<'a> {
+    family: Family,
+    action: Action,
+    object: Object<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum Action {
+    Add,
+    Remove,
+    Replace,
+}
+
+enum Object<'a> {
+    Table,
+    Set(&'a str),
+    Chain(&'a str),
+    Rules(&'a str, Vec<Rule>),
+    /// With the name of its set, and the set if it is one whose elements we can read.
+    Element(&'a str, Option<&'a Set>, &'a Element),
+}
+
+fn each_change<'a>(
+    found: Vec<Found>,
+    host: &Arc<Host>,
+    plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
+    mut each: impl FnMut(Change<'_>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let family = ours.family;
-    let at = format!("{} {}", table(family).family, table(family).name);
+    let mut operations = Vec::new();
+    let ruleset = Ruleset::take_over(found, host, plans, |step| {
+        operations.extend(step.prepare.iter().chain(&step.change).cloned());
+        io::Result::Ok(())
+    })?;
     let sets: HashMap<_, _> = Set::known().into_iter().map(|it| (it.name(), it)).collect();
-    let chains = ours.chains.keys().cloned().chain(Chain::fixed(&ours.host).cloned());
-    let chains: HashMap<_, _> = chains.map(|it| (it.name(), it)).collect();
-    let element = |set: &str, element: &Element| {
-        let text = sets.get(set).map(|set| text::element(set, element, family));
-        format!("element {at} {set} {{ {} }}", text.unwrap_or_default())
-    };
-    // Names and comments that were read from the kernel may be anyone's.
-    let mut print = |line: String| writeln!(out, "{}", line.replace(char::is_control, " "));
-    for operation in operations {
-        print(match operation {
-            Operation::AddTable => format!("+ table {at}"),
-            Operation::DeleteTable => format!("- table {at}"),
-            Operation::AddSet(set) => format!("+ set {at} {}", set.name),
-            Operation::DeleteSet(name) => format!("- set {at} {name}"),
-            Operation::AddChain(name, _) => format!("+ chain {at} {name}"),
-            Operation::DeleteChain(name) => format!("- chain {at} {name}"),
-            Operation::SetRules(name, _) => format!("~ rules {at} {name}"),
-            Operation::AddElement(set, it) => format!("+ {}", element(set, it)),
-            Operation::ReplaceElement(set, it) => format!("~ {}", element(set, it)),
-            Operation::DeleteElement(set, it) => format!("- {}", element(set, it)),
-        })?;
-        if let Operation::SetRules(name, _) = operation
-            && let Some(chain) = chains.get(name)
-        {
-            for rule in chain.rules(&ours.host, family) {
+    for ours in &ruleset.tables {
+        let family = ours.family;
+        let chains = ours.chains.keys().cloned().chain(Chain::fixed(host).cloned());
+        let chains: HashMap<_, _> = chains.map(|it| (it.name(), it)).collect();
+        for (_, operation) in operations.iter().filter(|it| it.0.family == table(family).family) {
+            use {Action::*, Operation::*};
+            let (action, object) = match operation {
+                AddTable => (Add, Object::Table),
+                DeleteTable => (Remove, Object::Table),
+                AddSet(set) => (Add, Object::Set(&set.name)),
+                DeleteSet(name) => (Remove, Object::Set(name)),
+                AddChain(name, _) => (Add, Object::Chain(name)),
+                DeleteChain(name) => (Remove, Object::Chain(name)),
+                SetRules(name, _) => {
+                    let rules = chains.get(name).map(|chain| chain.rules(host, family));
+                    (Replace, Object::Rules(name, rules.unwrap_or_default()))
+                }
+                AddElement(set, it) => (Add, Object::Element(set, sets.get(set), it)),
+                ReplaceElement(set, it) => (Replace, Object::Element(set, sets.get(set), it)),
+                DeleteElement(set, it) => (Remove, Object::Element(set, sets.get(set), it)),
+            };
+            each(Change { family, action, object })?;
+        }
+    }
+    Ok(())
+}
+
+impl Object<'_> {
+    /// What it is, and the name of its set or chain.
+    fn title(&self) -> (&'static str, Option<&str>) {
+        match *self {
+            Self::Table => ("table", None),
+            Self::Set(name) => ("set", Some(name)),
+            Self::Chain(name) => ("chain", Some(name)),
+            Self::Rules(name, _) => ("rules", Some(name)),
+            Self::Element(name, ..) => ("element", Some(name)),
+        }
+    }
+}
+
+impl Change<'_> {
+    fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
+        // Names and comments that were read from the kernel may be anyone's.
+        let mut print = |line: String| writeln!(out, "{}", line.replace(char::is_control, " "));
+        let (family, (kind, name)) = (self.family, self.object.title());
+        let sign = match self.action {
+            Action::Add => '+',
+            Action::Remove => '-',
+            Action::Replace => '~',
+        };
+        let mut line = format!("{sign} {kind} {} {}", table(family).family, table(family).name);
+        line.extend(name.into_iter().flat_map(|name| [" ", name]));
+        if let Object::Element(_, set, element) = self.object {
+            let text = set.map(|set| text::element(set, element, family));
+            line += &format!(" {{ {} }}", text.unwrap_or_default());
+        }
+        print(line)?;
+        if let Object::Rules(_, rules) = &self.object {
+            for rule in rules {
                 let statements = rule.iter().map(|it| text::statement(it, family));
                 print(format!("    {}", Vec::from_iter(statements).join(" ")))?;
             }
         }
+        Ok(())
     }
-    Ok(())
+
+    fn to_json(&self) -> Value {
+        let (family, (kind, name)) = (self.family, self.object.title());
+        let action = match self.action {
+            Action::Add => "add",
+            Action::Remove => "remove",
+            Action::Replace => "replace",
+        };
+        let mut change = json!({
+            "action": action,
+            "kind": kind,
+            "family": table(family).family.to_string(),
+            "table": table(family).name,
+            "name": name,
+        });
+        match &self.object {
+            Object::Element(_, set, element) => {
+                change["element"] = json!(set.map(|set| json::element(set, element, family)));
+            }
+            Object::Rules(_, rules) => {
+                let rule = |rule: &Rule| {
+                    Value::from_iter(rule.iter().map(|it| json::statement(it, family)))
+                };
+                change["rules"] = rules.iter().map(rule).collect();
+            }
+            Object::Table | Object::Set(_) | Object::Chain(_) => {}
+        }
+        change
+    }
 }

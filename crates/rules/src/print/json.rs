@@ -90,7 +90,7 @@ fn add_chain(chain: &Chain, family: NfFamily, table: &str) -> Value {
     })))
 }
 
-fn element(set: &Set, element: &Element, family: Family) -> Expression {
+pub(super) fn element(set: &Set, element: &Element, family: Family) -> Expression {
     let fields = |fields: &[Field], bytes: &[u8], end: &[u8]| {
         concatenate(Literal::read(fields, family, bytes, end).into_iter().map(|it| match it {
             Literal::Address(address) => text(address),
@@ -116,7 +116,7 @@ fn element(set: &Set, element: &Element, family: Family) -> Expression {
     Expression::List(vec![key, value])
 }
 
-fn statement(statement: &Statement, family: Family) -> Value {
+pub(super) fn statement(statement: &Statement, family: Family) -> Value {
     let compare = |left, op, right| stmt::Statement::Match(Match { left, right, op });
     let test = |left, sense: &Compare, right| {
         compare(left, if *sense == Compare::Is { Operator::EQ } else { Operator::NEQ }, right)
