@@ -20,16 +20,23 @@ const NAMED: usize = 5;
 /// Also returns the families in use: those of the ServiceCIDRs and the pod CIDRs, or else IPv4.
 pub(super) async fn check(settings: &Settings) -> (Vec<Finding>, Vec<Family>) {
     let read = timeout(PATIENCE, read(settings)).await.context("the objects did not arrive");
-    let (Changes { services, node, service_cidrs: mut cidrs, .. }, client) = match read.flatten() {
+    let (changes, client) = match read.flatten() {
         Ok(read) => read,
         Err(error) => {
             let remedy = "pass the daemon's own --kubeconfig, --master, --config or -f";
             return (vec![Check::Source.failure_from(&error, remedy)], vec![Family::V4]);
         }
     };
+    let Changes { services, node, service_cidrs: mut cidrs, problems, .. } = changes;
     let origin = if client.is_some() { "the API server" } else { "the manifests" };
     let mut findings =
         vec![Check::Source.ok(format!("Services read from {origin}: {}", services.len()))];
+    findings.extend(problems.first().map(|first| {
+        Check::Source.warning(
+            format!("faults in objects: {}, such as {first}", problems.len()),
+            "mend the objects; `sluice status` lists them",
+        )
+    }));
     if node.is_none() && client.is_some() {
         findings.push(Check::Source.failure(
             format!("the cluster has no Node {:?}", settings.node_name),

@@ -95,3 +95,17 @@ fn fill(count: u64, max: u64) -> Finding {
         _ => Check::Conntrack.failure(message, remedy),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::report::Status::{Failure, Ok, Warning};
+    use super::*;
+
+    /// The limit is the machine's, so no test can lower it.
+    #[test]
+    fn a_filling_table_warns_and_then_fails() {
+        let status = |(count, max)| fill(count, max).status;
+        let fills = [(749, 1000), (750, 1000), (949, 1000), (950, 1000), (1100, 1000), (5, 0)];
+        assert!(fills.map(status) == [Ok, Warning, Warning, Failure, Failure, Ok]);
+    }
+}

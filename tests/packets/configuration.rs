@@ -189,7 +189,9 @@ fn a_firewall_that_drops_by_default_is_named_in_a_json_log() {
     );
     let lock = TempDir::new().unwrap();
     for (program, chain) in [("iptables-legacy", "FORWARD"), ("ip6tables-legacy", "INPUT")] {
-        for arguments in [["-A", "INPUT", "-j", "ACCEPT"].as_slice(), &["-P", chain, "DROP"]] {
+        for arguments in
+            [["-A", "INPUT", "-p", "tcp", "-j", "ACCEPT"].as_slice(), &["-P", chain, "DROP"]]
+        {
             let mut command = tool(program);
             command.env("XTABLES_LOCKFILE", lock.path().join("lock")).args(arguments);
             node.run(command, "").success();

@@ -7,6 +7,7 @@ use sluice_lab::{
     wait_for_eq,
 };
 
+use crate::doctor::assert_finds;
 use crate::support::patient;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,6 +69,8 @@ fn there_and_back(lab: &Lab, cluster: &ControlPlane, node: &Node, mode: Mode) {
     let sluice = node.sluice(cluster).spawn();
     sluice.wait_for_log("kube-proxy is still running");
     check("both");
+    assert_finds(node, cluster, &[], "leftovers", &["kube-proxy is still running"]);
+    assert_finds(node, cluster, &[], "firewall", &["ok: "]);
     assert!(has_their_rules(node, mode, &web));
 
     drop(before);
@@ -105,6 +108,7 @@ fn there_and_back(lab: &Lab, cluster: &ControlPlane, node: &Node, mode: Mode) {
         }
         check("kube-proxy's clean-up");
     }
+    assert_finds(node, cluster, &[], "leftovers", &["ok: "]);
 
     // The way back, with a restart of sluice in the middle. This kube-proxy gets no port.
     cluster.apply_service(&late, &[new.ready()]);

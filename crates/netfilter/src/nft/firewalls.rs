@@ -1,9 +1,9 @@
 //! Finding other programs' chains that drop by default.
 
-use super::batch::{CHAIN_NAME, TABLE};
+use super::batch::{CHAIN_NAME, RULE_CHAIN, RULE_EXPRESSIONS, TABLE};
 use super::{Connection, Request, SUBSYSTEM};
 use crate::Error;
-use crate::wire::Header;
+use crate::wire::{Attributes, Header, Writer};
 
 const HOOK: u16 = 4;
 const HOOK_NUMBER: u16 = 1;
@@ -11,30 +11,173 @@ const POLICY: u16 = 5;
 const DROP: u32 = 0;
 const INPUT: u32 = 1;
 const FORWARD: u32 = 2;
+/// The kernel allows no deeper calls.
+const DEEPEST: usize = 16;
+
+/// A rule that decides for every packet, or at least for all that we care about.
+enum Step {
+    End(End),
+    Jump(String),
+    Goto(String),
+    /// `ct status dnat accept`.
+    AcceptTranslated,
+    /// It returns under some condition.
+    MayReturn,
+}
+
+/// Where a chain leaves the packets that it does not single out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum End {
+    Accept,
+    Drop,
+    Return,
+}
+
+#[derive(Clone, Copy)]
+struct Walk<'a> {
+    family: u8,
+    table: &'a str,
+    hook: u32,
+}
 
 impl Connection {
-    /// The input and forward chains whose policy is to drop, each as `nft` names it.
+    /// The input and forward chains that drop by default, each as `nft` names it: by their policy,
+    /// or by a drop or reject that has no condition, there or in a chain that they always call.
+    /// A forward chain does not count if it first accepts all that is translated.
     pub fn dropping_chains(&mut self) -> Result<Vec<String>, Error> {
         let mut found = Vec::new();
         for (family, family_name) in [(1, "inet"), (2, "ip"), (10, "ip6")] {
-            let kind = SUBSYSTEM << 8 | Request::GetChain as u16;
-            let header = Header { kind, family, ..Header::default() };
-            self.socket.dump(
-                "list nftables",
-                header,
+            let mut hooked = Vec::new();
+            self.each(
+                Request::GetChain,
+                family,
                 |_| {},
-                |message| {
-                    let chain = message.attributes();
+                |chain| {
                     let hook = chain.nested(HOOK).and_then(|hook| hook.number(HOOK_NUMBER));
-                    if matches!(hook, Some(INPUT | FORWARD)) && chain.number(POLICY) == Some(DROP) {
-                        let [table, name] =
-                            [TABLE, CHAIN_NAME].map(|it| chain.text(it).unwrap_or("?"));
-                        found.push(format!("{family_name} {table} {name}"));
+                    if let Some(hook @ (INPUT | FORWARD)) = hook {
+                        let names = [TABLE, CHAIN_NAME].map(|it| chain.text(it).unwrap_or("?"));
+                        hooked.push((names.map(str::to_owned), hook, chain.number(POLICY)));
                     }
-                    Ok(())
                 },
             )?;
+            for ([table, name], hook, policy) in hooked {
+                let end = self.walk(Walk { family, table: &table, hook }, &name, 0)?;
+                if end == End::Drop || end == End::Return && policy == Some(DROP) {
+                    found.push(format!("{family_name} {table} {name}"));
+                }
+            }
         }
         Ok(found)
     }
+
+    /// One chain at a time, since kube-proxy's table may hold a hundred thousand rules.
+    fn walk(&mut self, walk: Walk<'_>, chain: &str, depth: usize) -> Result<End, Error> {
+        if depth > DEEPEST {
+            return Ok(End::Return);
+        }
+        let filter = |out: &mut Writer| {
+            out.text(TABLE, walk.table);
+            out.text(RULE_CHAIN, chain);
+        };
+        let mut steps = Vec::new();
+        self.each(Request::GetRule, walk.family, filter, |rule| {
+            steps.extend(rule.nested(RULE_EXPRESSIONS).and_then(step));
+        })?;
+        for step in steps {
+            match step {
+                Step::End(end) => return Ok(end),
+                Step::Goto(next) => return self.walk(walk, &next, depth + 1),
+                Step::Jump(next) => match self.walk(walk, &next, depth + 1)? {
+                    End::Return => {}
+                    end => return Ok(end),
+                },
+                Step::AcceptTranslated if walk.hook == FORWARD => return Ok(End::Accept),
+                // Such a chain sorts out what is bad, as ufw's do.
+                Step::MayReturn if depth > 0 => break,
+                Step::AcceptTranslated | Step::MayReturn => {}
+            }
+        }
+        Ok(End::Return)
+    }
+
+    fn each(
+        &mut self,
+        request: Request,
+        family: u8,
+        filter: impl FnOnce(&mut Writer),
+        mut each: impl FnMut(Attributes<'_>),
+    ) -> Result<(), Error> {
+        let header = Header { kind: SUBSYSTEM << 8 | request as u16, family, ..Header::default() };
+        self.socket.dump("list nftables", header, filter, |message| {
+            each(message.attributes());
+            Ok(())
+        })?;
+        Ok(())
+    }
+}
+
+/// An expression's name and its attributes.
+type Expression<'a> = (&'a str, Attributes<'a>);
+
+/// The name of an iptables match or target.
+const EXTENSION: u16 = 1;
+
+fn step(rule: Attributes<'_>) -> Option<Step> {
+    const NAME: u16 = 1;
+    const DATA: u16 = 2;
+    let expressions = (rule.iter().map(|it| Attributes(it.value())))
+        .map(|it| (it.text(NAME).unwrap_or_default(), it.nested(DATA).unwrap_or_default()));
+    let matters = |&(name, data): &Expression<'_>| match name {
+        "counter" | "log" => false,
+        "match" => data.text(EXTENSION) != Some("comment"),
+        _ => true,
+    };
+    let expressions = Vec::from_iter(expressions.filter(matters));
+    let (&last, conditions) = expressions.split_last()?;
+    match (conditions, verdict(last)?) {
+        ([], step) => Some(step),
+        (_, Step::End(End::Return)) => Some(Step::MayReturn),
+        (_, Step::End(End::Accept)) if is_translated(conditions) => Some(Step::AcceptTranslated),
+        _ => None,
+    }
+}
+
+fn verdict((name, data): Expression<'_>) -> Option<Step> {
+    const IMMEDIATE_DATA: u16 = 2;
+    const DATA_VERDICT: u16 = 2;
+    const CODE: u16 = 1;
+    const CHAIN: u16 = 2;
+    if name == "reject" || name == "target" && data.text(EXTENSION) == Some("REJECT") {
+        return Some(Step::End(End::Drop));
+    }
+    let verdict = data.nested(IMMEDIATE_DATA).filter(|_| name == "immediate")?;
+    let verdict = verdict.nested(DATA_VERDICT)?;
+    match verdict.number(CODE)?.cast_signed() {
+        0 => Some(Step::End(End::Drop)),
+        1 => Some(Step::End(End::Accept)),
+        -3 => Some(Step::Jump(verdict.text(CHAIN)?.into())),
+        -4 => Some(Step::Goto(verdict.text(CHAIN)?.into())),
+        -5 => Some(Step::End(End::Return)),
+        _ => None,
+    }
+}
+
+/// Whether these are `ct status dnat`: the status, masked, is not zero.
+fn is_translated(conditions: &[Expression<'_>]) -> bool {
+    const CT_KEY: u16 = 2;
+    const STATUS: u32 = 2;
+    const MASK: u16 = 4;
+    const DESTINATION_NAT: u32 = 1 << 5;
+    const OPERATOR: u16 = 2;
+    const NOT_EQUAL: u32 = 1;
+    const OPERAND: u16 = 3;
+    const VALUE: u16 = 1;
+    let [("ct", ct), ("bitwise", bitwise), ("cmp", compare)] = *conditions else { return false };
+    let word = |of: Attributes<'_>, kind| {
+        Some(u32::from_ne_bytes(of.nested(kind)?.raw(VALUE)?.try_into().ok()?))
+    };
+    ct.number(CT_KEY) == Some(STATUS)
+        && word(bitwise, MASK).is_some_and(|mask| mask & DESTINATION_NAT != 0)
+        && compare.number(OPERATOR) == Some(NOT_EQUAL)
+        && word(compare, OPERAND) == Some(0)
 }
