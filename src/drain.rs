@@ -1,5 +1,6 @@
 //! The drain gate: holds a pod's preStop hook until no new connection can reach the pod.
 
+mod gates;
 mod hold;
 mod hook;
 mod peers;
@@ -17,9 +18,11 @@ use serde::{Deserialize, Serialize};
 use sluice_model::Family;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
-use tokio_util::task::TaskTracker;
 use tracing::{debug, info, warn};
 
+pub(crate) use self::gates::Gate;
+use self::gates::Gates;
+use self::hold::Hold;
 use self::hook::Hook;
 pub(crate) use self::peers::Peers;
 use self::protocol::Question;
@@ -46,7 +49,7 @@ pub(crate) struct Drain(Arc<Shared>);
 struct Shared {
     parts: Parts,
     long_polls: Semaphore,
-    held: TaskTracker,
+    gates: Gates,
 }
 
 /// What the gate works with.
@@ -86,9 +89,8 @@ struct Release {
 
 impl Drain {
     pub(crate) fn new(parts: Parts) -> Self {
-        let held = TaskTracker::new();
-        held.close();
-        Self(Arc::new(Shared { parts, long_polls: Semaphore::new(LONG_POLLS), held }))
+        let gates = Gates::new(parts.metrics.clone());
+        Self(Arc::new(Shared { parts, long_polls: Semaphore::new(LONG_POLLS), gates }))
     }
 
     /// Serves the port on all addresses, until it is dropped.
@@ -103,14 +105,14 @@ impl Drain {
         port.serve(&server, &families, self).await
     }
 
-    /// How many hooks are held.
-    pub(crate) fn held(&self) -> usize {
-        self.0.held.len()
+    /// The hooks that are held, the oldest first.
+    pub(crate) fn held(&self) -> Vec<Gate> {
+        self.0.gates.list()
     }
 
     /// Returns when no hook is held.
     pub(crate) async fn idle(&self) {
-        self.0.held.wait().await;
+        self.0.gates.idle().await;
     }
 
     async fn drain(&self, request: &Request, ends: Ends) -> Response {
@@ -129,7 +131,7 @@ impl Drain {
                 return http::text(StatusCode::BAD_REQUEST, format!("{error}\n"));
             }
         };
-        let release = self.0.held.track_future(self.hold(hook)).await;
+        let release = self.hold(hook).await;
         let timed_out = release.outcome == Outcome::Timeout;
         let status = if timed_out { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::OK };
         http::json(status, serde_json::to_vec(&release).expect("every key is a string"))
@@ -138,22 +140,24 @@ impl Drain {
     async fn hold(&self, hook: Hook) -> Release {
         let (parts, started) = (&self.0.parts, Instant::now());
         debug!(address = %hook.address, "holding a preStop hook");
-        let _held = parts.metrics.drain_held();
+        let entry = self.0.gates.enter(hook.address);
         let mut wait = Wait::new(parts, &hook, started);
         loop {
             // After a hand-over the probes, the commits and the conntrack sweeps are another's.
             // Until that one answers on the port, a hook that is passed on would come back to us.
-            if parts.authority.is_following()
-                && !parts.sockets.is_accepting()
-                && let Some(release) = self.pass_on(&hook, wait.known(), started).await
-            {
-                return release;
+            if parts.authority.is_following() && !parts.sockets.is_accepting() {
+                let known = wait.known();
+                entry.note(wait.pod(), vec![Hold::PassedOn]);
+                if let Some(release) = self.pass_on(&hook, known, started).await {
+                    return release;
+                }
             }
             let waited = started.elapsed();
             let (outcome, holds) = match wait.check(Instant::now()) {
                 Ok(outcome) => (outcome, Vec::new()),
                 Err(holds) if waited >= hook.timeout => (Outcome::Timeout, holds),
-                Err(_) => {
+                Err(holds) => {
+                    entry.note(wait.pod(), holds);
                     sleep(TICK).await;
                     continue;
                 }

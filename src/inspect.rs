@@ -5,10 +5,11 @@ mod status;
 mod text;
 mod view;
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sluice_config::{Format, Inspection, Settings};
@@ -28,15 +29,24 @@ pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::
         || settings.kubeconfig.is_some()
         || settings.master.is_some();
     let view = if has_source { Some(read(settings).await?) } else { None };
-    match (query, view) {
-        (Some(query), Some(view)) => {
-            view.problems.iter().for_each(|problem| warn!("{problem}"));
-            print(&view.explain(&query)?, output, Page::explain)
-        }
-        (Some(query), None) => print(&ask(pid, &serve::path(&query))?, output, Page::explain),
-        (None, Some(view)) => print(&view.status(None), output, Page::status),
-        (None, None) => print(&ask(pid, serve::STATUS)?, output, Page::status),
-    }
+    let Some(query) = query else {
+        let status = view.map_or_else(|| ask(pid, serve::STATUS), |it| Ok(it.status(None)))?;
+        return print(&status, output, Page::status);
+    };
+    view.iter().flat_map(|it| &it.problems).for_each(|problem| warn!("{problem}"));
+    let answer = view.map_or_else(|| ask(pid, &serve::path(&query)), |it| it.explain(&query))?;
+    print(&answer, output, Page::explain)?;
+    ensure!(
+        answer.no_frontend.is_none(),
+        "{} is no frontend of any Service; check the port and --protocol, or give NAMESPACE/SERVICE",
+        query.target
+    );
+    ensure!(
+        !answer.frontends.is_empty(),
+        "Service {} has lost each such frontend to another; change the address or the port",
+        query.target
+    );
+    Ok(())
 }
 
 fn ask<T: DeserializeOwned>(pid: Option<i32>, path: &str) -> anyhow::Result<T> {
@@ -54,6 +64,7 @@ async fn read(settings: &Settings) -> anyhow::Result<View> {
     Ok(View {
         plans: planner.plans().into_iter().map(|(name, it)| (name.clone(), it.clone())).collect(),
         node_addresses: Family::BOTH.iter().filter_map(|&it| host.stacks[it].primary_ip).collect(),
+        refused: BTreeMap::new(),
         host: Some(host),
         problems: inbox.edit(|cluster| cluster.problems().cloned().collect()),
         keeps_up: true,

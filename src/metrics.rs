@@ -225,16 +225,8 @@ impl Metrics {
         self.conntrack_deleted.with_label_values(&[label(family)]).inc_by(deleted);
     }
 
-    /// Counts a hook as held, until the result is dropped.
-    pub(crate) fn drain_held(&self) -> impl Drop + use<> {
-        struct Held(IntGauge);
-        impl Drop for Held {
-            fn drop(&mut self) {
-                self.0.dec();
-            }
-        }
-        self.drains_held.inc();
-        Held(self.drains_held.clone())
+    pub(crate) fn drains_held(&self, hooks: usize) {
+        self.drains_held.set(hooks as i64);
     }
 
     pub(crate) fn drain_released(&self, outcome: &'static str, held: Duration) {
@@ -247,11 +239,6 @@ impl Metrics {
 
     pub(crate) fn livez_answered(&self, status: StatusCode) {
         self.livez_answers.with_label_values(&[status.as_str()]).inc();
-    }
-
-    /// How many Services are set aside because the kernel refuses their rules.
-    pub(crate) fn refused_services(&self) -> usize {
-        self.objects_with(Reason::RulesRefused).get().try_into().unwrap_or_default()
     }
 
     fn objects_with(&self, reason: Reason) -> IntGauge {

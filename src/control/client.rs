@@ -19,21 +19,22 @@ pub(crate) fn probe(Probe { question, pid }: Probe) -> anyhow::Result<()> {
         Question::Ready => ("/readyz", "ready"),
         Question::Live => ("/livez", "live"),
     };
-    let (passes, body) = get(find(pid)?, path).context("the daemon does not answer")?;
+    let (code, body) = get(find(pid)?, path).context("the daemon does not answer")?;
     writeln!(io::stdout(), "{}", body.trim_end())?;
-    ensure!(passes, "the daemon is not {quality}");
+    ensure!(code == Some(200), "the daemon is not {quality}");
     Ok(())
 }
 
-/// The daemon's answer at `path`. What it says in refusing becomes the error.
+/// The daemon's answer at `path`, which may be that it has found nothing. What it says in refusing
+/// becomes the error.
 pub(crate) fn ask(pid: Option<i32>, path: &str) -> anyhow::Result<String> {
-    let (passes, body) = get(find(pid)?, path).context("the daemon does not answer")?;
-    ensure!(passes, "{}", body.trim_end());
+    let (code, body) = get(find(pid)?, path).context("the daemon does not answer")?;
+    ensure!(matches!(code, Some(200 | 404)), "{}", body.trim_end());
     Ok(body)
 }
 
-/// Whether the status is 200, and the body.
-fn get(mut daemon: Socket, path: &str) -> anyhow::Result<(bool, String)> {
+/// The status, and the body.
+fn get(mut daemon: Socket, path: &str) -> anyhow::Result<(Option<u16>, String)> {
     daemon.set_nonblocking(false)?;
     daemon.set_read_timeout(Some(PATIENCE))?;
     // Version 1.0 rules out chunks and keep-alive, so the body is all that follows the head.
@@ -41,7 +42,7 @@ fn get(mut daemon: Socket, path: &str) -> anyhow::Result<(bool, String)> {
     let mut answer = String::new();
     daemon.read_to_string(&mut answer)?;
     let (head, body) = answer.split_once("\r\n\r\n").context("it closed the connection")?;
-    Ok((head.split(' ').nth(1) == Some("200"), body.into()))
+    Ok((head.split(' ').nth(1).and_then(|code| code.parse().ok()), body.into()))
 }
 
 fn find(wanted: Option<i32>) -> anyhow::Result<Socket> {

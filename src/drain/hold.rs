@@ -26,6 +26,7 @@ pub(super) enum Hold {
     /// How many, once they have been counted.
     Connections(Option<usize>),
     Minimum,
+    PassedOn,
 }
 
 /// Why a node has not confirmed.
@@ -83,6 +84,7 @@ impl fmt::Display for Hold {
             Self::Connections(Some(count)) => write!(f, "connections to it are open: {count}"),
             Self::Connections(None) => write!(f, "its open connections have not been counted yet"),
             Self::Minimum => write!(f, "the time in ?min= has not passed"),
+            Self::PassedOn => write!(f, "the instance that took over holds it; ask that one"),
         }
     }
 }

@@ -43,43 +43,55 @@ impl Handler for Inspector {
             this.body(&request.uri)
         };
         match spawn_blocking(work).await.unwrap_or_else(|crash| Err(crash.into())) {
-            Ok(body) => http::json(StatusCode::OK, body),
+            Ok((code, body)) => http::json(code, body),
             Err(error) => http::text(StatusCode::BAD_REQUEST, format!("{error:#}\n")),
         }
     }
 }
 
 impl Inspector {
-    fn body(&self, uri: &Uri) -> anyhow::Result<String> {
+    fn body(&self, uri: &Uri) -> anyhow::Result<(StatusCode, String)> {
         let view = self.view();
-        Ok(match uri.path() {
-            STATUS => serde_json::to_string(&view.status(Some(self.daemon(&view))))?,
-            _ => serde_json::to_string(&view.explain(&query(uri)?)?)?,
-        })
+        if uri.path() == STATUS {
+            let status = view.status(Some(self.daemon(&view)));
+            return Ok((StatusCode::OK, serde_json::to_string(&status)?));
+        }
+        let answer = view.explain(&query(uri)?)?;
+        let code = if answer.frontends.is_empty() { StatusCode::NOT_FOUND } else { StatusCode::OK };
+        Ok((code, serde_json::to_string(&answer)?))
     }
 
     fn view(&self) -> View {
-        let (host, plans) = {
+        let (host, plans, refused) = {
             let state = self.committed.watch();
             let state = state.borrow();
-            (state.host.clone(), state.plans.clone())
+            (state.host.clone(), state.plans.clone(), state.refused.clone())
         };
         let problems = self.probes.readiness.inbox.edit(|it| it.problems().cloned().collect());
         let node_addresses = self.addresses.borrow().clone();
         let keeps_up = self.probes.health.keeps_up();
-        View { host, plans: plans.into_iter().collect(), problems, node_addresses, keeps_up }
+        View {
+            host,
+            plans: plans.into_iter().collect(),
+            refused,
+            problems,
+            node_addresses,
+            keeps_up,
+        }
     }
 
     fn daemon(&self, view: &View) -> Daemon {
         let (last_sync, waiting) = self.probes.health.progress();
         let behind = waiting.into_iter().chain(self.probes.readiness.inbox.stale_since()).min();
-        let refused_services = self.probes.metrics.refused_services();
+        let gates = self.drain.as_ref().map(Drain::held).unwrap_or_default();
         Daemon {
-            in_sync: view.host.is_some() && behind.is_none() && refused_services == 0,
+            in_sync: view.host.is_some() && behind.is_none() && view.refused.is_empty(),
             last_sync,
             behind_since: behind.and_then(|it| Timestamp::now().checked_sub(it.elapsed()).ok()),
-            refused_services,
-            held_gates: self.drain.as_ref().map_or(0, Drain::held),
+            refused_services: view.refused.len(),
+            refused: view.refused.keys().map(|name| name.as_str().into()).collect(),
+            held_gates: gates.len(),
+            gates,
         }
     }
 }

@@ -1,10 +1,14 @@
 //! The answer to `sluice status`.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use sluice_model::explain::Conflict;
 use sluice_model::{Basis, Family, Policy, Reason};
 
 use super::view::View;
+use crate::drain::Gate;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -29,7 +33,11 @@ pub(super) struct Daemon {
     /// Since when a change has waited, or a watch has been down.
     pub(super) behind_since: Option<Timestamp>,
     pub(super) refused_services: usize,
+    #[serde(default)]
+    pub(super) refused: Vec<String>,
     pub(super) held_gates: usize,
+    #[serde(default)]
+    pub(super) gates: Vec<Gate>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,11 +66,22 @@ impl View {
             reason: it.reason.to_string(),
             message: it.message.clone(),
         }));
+        let mut winners = BTreeMap::<_, BTreeSet<_>>::new();
+        for Conflict { loser, winner, .. } in Conflict::all(&self.plans) {
+            winners.entry(loser).or_default().insert(format!("Service {}", winner.escape_debug()));
+        }
         for (name, plan) in &self.plans {
-            status.problems.extend(plan.has_lost().then(|| Problem {
-                object: format!("Service {name}"),
-                reason: Reason::AddressConflict.to_string(),
-                message: "another Service has one of its addresses; see its Events".into(),
+            status.problems.extend(plan.has_lost().then(|| {
+                let winners =
+                    winners.remove(name.as_str()).map(|it| Vec::from_iter(it).join(" and "));
+                Problem {
+                    object: format!("Service {name}"),
+                    reason: Reason::AddressConflict.to_string(),
+                    message: format!(
+                        "it has lost a frontend to {}; see `sluice explain {name}`",
+                        winners.as_deref().unwrap_or("another Service")
+                    ),
+                }
             }));
             for family in Family::BOTH {
                 for port in plan.ports(family) {

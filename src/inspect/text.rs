@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use std::io::{self, IsTerminal};
 
 use sluice_model::Policy;
-use sluice_model::explain::{Client, Explanation, Route, Verdict};
+use sluice_model::explain::{Client, Conflict, Explanation, Fate, Route, Stray, Verdict};
 
 use super::status::{Daemon, Status};
 use super::view::Explained;
@@ -46,12 +46,44 @@ impl Page {
             self.text.extend((index > 0).then_some('\n'));
             self.frontend(frontend);
         }
+        answer.no_frontend.iter().for_each(|stray| self.stray(stray));
+        if !self.text.is_empty() && (answer.outdated || !answer.conflicts.is_empty()) {
+            self.text.push('\n');
+        }
+        for Conflict { address, protocol, winner, loser, reason } in &answer.conflicts {
+            let text = format!("{address}/{protocol} goes to {winner}, not {loser}: {reason}");
+            self.row("Conflict", Tone::Wary, text);
+        }
+        if answer.outdated {
+            let text = "the kernel refuses the Service's latest rules; see the log";
+            self.row("Outdated", Tone::Bad, text);
+        }
+    }
+
+    fn stray(&mut self, it: &Stray) {
+        self.row(
+            "No frontend",
+            Tone::Bold,
+            format!("{}/{}: {}", it.address, it.protocol, it.reason),
+        );
+        for route in &it.routes {
+            let (tone, verdict) = match route.verdict {
+                Fate::Pass => (Tone::Plain, "left alone"),
+                Fate::Redirect => (Tone::Plain, "redirected to the drain gate"),
+                Fate::Reject => (Tone::Bad, "rejected"),
+                Fate::Drop => (Tone::Bad, "dropped"),
+            };
+            self.row(label(route.client), tone, format!("{verdict}; {}", route.reason));
+        }
     }
 
     fn frontend(&mut self, it: &Explanation) {
         let colon = if it.port_name.is_empty() { "" } else { ":" };
         self.row("Service", Tone::Bold, format!("{}{colon}{}", it.service, it.port_name));
         self.row("Frontend", Tone::Bold, format!("{} {}/{}", it.kind, it.address, it.protocol));
+        if it.relayed {
+            self.row("Relayed", Tone::Plain, "by sluice itself, not by the kernel");
+        }
         if let Some(ranges) = &it.source_ranges {
             let list = Vec::from_iter(ranges.iter().map(ToString::to_string)).join(", ");
             self.row("Open only to", Tone::Wary, if list.is_empty() { "nobody" } else { &list });
@@ -72,18 +104,14 @@ impl Page {
     }
 
     fn route(&mut self, route: &Route) {
-        let label = match route.client {
-            Client::Pod => "From a pod",
-            Client::Node => "From the node",
-            Client::Outside => "From outside",
-        };
         let (tone, verdict) = match route.verdict {
             Verdict::Forward if route.masquerade => (Tone::Good, "forwarded, masqueraded"),
             Verdict::Forward => (Tone::Good, "forwarded, source kept"),
             Verdict::Reject => (Tone::Bad, "rejected"),
             Verdict::Drop => (Tone::Bad, "dropped"),
         };
-        self.row(label, tone, format!("{verdict}; policy {:?}; {}", route.policy, route.reason));
+        let summary = format!("{verdict}; policy {:?}; {}", route.policy, route.reason);
+        self.row(label(route.client), tone, summary);
         let width = route.endpoints.iter().map(|it| it.address.to_string().len()).max();
         for it in &route.endpoints {
             let (label, tone) =
@@ -130,6 +158,20 @@ impl Page {
                 format!("{count} that the kernel refuses; see the log"),
             );
         }
+        daemon.refused.iter().for_each(|service| self.row("", Tone::Bad, service));
         self.row("Gates held", Tone::Plain, daemon.held_gates);
+        for gate in &daemon.gates {
+            let pod = gate.pod.as_deref().unwrap_or("the pod");
+            self.row("", Tone::Wary, format!("{pod} at {}, since {:.0}", gate.address, gate.since));
+            gate.held_by.iter().for_each(|hold| self.row("", Tone::Plain, format!("  {hold}")));
+        }
+    }
+}
+
+fn label(client: Client) -> &'static str {
+    match client {
+        Client::Pod => "From a pod",
+        Client::Node => "From the node",
+        Client::Outside => "From outside",
     }
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sluice_model::{Backend, Family, Name, Plan, Protocol};
+use sluice_model::{Backend, Family, Name, Plan};
 
 pub(super) struct Target {
     pub(super) service: Name,
@@ -22,16 +22,13 @@ impl Target {
         let has_node_port = plan.service.ports.iter().any(|port| port.node_port.is_some());
         let affinity = plan.service.affinity.map(|it| Duration::from_secs(it.get().into()));
         for family in Family::BOTH {
-            let addresses = &plan.host().stacks[family].loopback_nodeports;
-            if addresses.is_empty() || !has_node_port {
+            if plan.host().stacks[family].loopback_nodeports.is_empty() || !has_node_port {
                 continue;
             }
             for port in plan.ports(family) {
                 let mut destinations = port.frontends.iter().map(|it| it.destination);
-                let node_port = destinations.find(|to| to.is_node_port());
-                let Some(to) = node_port.filter(|to| to.protocol == Protocol::Tcp) else {
-                    continue;
-                };
+                let Some(to) = destinations.find(|to| to.is_node_port()) else { continue };
+                let addresses = plan.relayed_at(to);
                 let backends = Arc::<[_]>::from(port.cluster.backends);
                 all.extend(addresses.iter().filter(|_| !backends.is_empty()).map(|&address| {
                     let (service, backends) = (service.clone(), backends.clone());

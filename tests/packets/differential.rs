@@ -5,7 +5,8 @@ use std::{collections::BTreeSet, net::SocketAddr};
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    ControlPlane, Family, HEALTHZ_PORT, Lab, Outcome, Proxy, ProxyCommand, Response, Source, wait_for,
+    ControlPlane, Family, HEALTHZ_PORT, Lab, Outcome, Proxy, ProxyCommand, Response, Source,
+    wait_for,
 };
 
 use crate::inspect::foretell;

@@ -3,9 +3,10 @@
 mod peers;
 mod rig;
 
-use std::io::ErrorKind;
-use std::net::SocketAddr;
+use std::io::{ErrorKind, Write};
+use std::net::{SocketAddr, TcpStream};
 
+use jiff::Timestamp;
 use serde_json::json;
 use sluice_lab::Family::{V4, V6};
 use sluice_lab::addresses::{LAN, PODS};
@@ -14,6 +15,7 @@ use sluice_lab::{
 };
 
 use self::rig::{Rig, assert_outcome};
+use crate::inspect::{ask, sluice};
 use crate::metrics::{Scrape, wait_for_value};
 use crate::repair::CRAMPED;
 use crate::support::{Site, Tables};
@@ -112,6 +114,39 @@ fn the_last_resort_is_held_until_it_is_replaced_and_a_timeout_says_so() {
 
     let release = assert_outcome(rig.hook(&old, "min=300ms"), "drained");
     assert!(release["waitedSeconds"].as_f64() >= Some(0.3), "{release}");
+}
+
+#[test]
+fn the_status_names_each_held_hook_until_it_is_released_or_given_up() {
+    let rig = Rig::<1>::new();
+    let _proxies = rig.start();
+    let (node, web, old, unlisted) = (rig.node(), rig.service(0), rig.pod(0, 2), rig.pod(0, 9));
+    rig.apply(&web, &[old.terminating()]);
+    let before = Timestamp::now();
+    let hook = rig.hold(&old, "");
+    let mut other = node.netns().run(|| TcpStream::connect((unlisted.ips[0], DRAIN_PORT))).unwrap();
+    other.write_all(b"GET /drain?settle=1m HTTP/1.1\r\nHost: pod\r\n\r\n").unwrap();
+
+    let daemon = || ask(node, &["status"])["daemon"].clone();
+    let both = wait_for("two gates", daemon, |it| it["gates"][1]["heldBy"][0].is_string());
+    assert_eq!(both["heldGates"], 2);
+    wait_for_value(node, "sluice_drain_held", 2);
+    let [first, second] = [&both["gates"][0], &both["gates"][1]];
+    let pod = format!("default/{}", old.extra["targetRef"]["name"].as_str().unwrap());
+    assert_eq!([&first["pod"], &first["address"]], [&json!(pod), &json!(old.ips[0])]);
+    assert_eq!([&second["pod"], &second["address"]], [&json!(null), &json!(unlisted.ips[0])]);
+    assert_eq!(first["heldBy"], rig.holds(&old));
+    let since: Timestamp = first["since"].as_str().unwrap().parse().unwrap();
+    assert!((before..Timestamp::now()).contains(&since), "{first}");
+    let text = sluice(node, &["status"]).success();
+    assert!(text.contains(&pod) && text.contains("still uses it"), "{text}");
+
+    rig.apply(&web, &[old.terminating(), rig.pod(0, 3)]);
+    assert_outcome(hook, "drained");
+    assert_eq!(daemon()["gates"], json!([second]));
+    drop(other);
+    wait_for_eq("the gates", || daemon()["gates"].clone(), json!([]));
+    wait_for_value(node, "sluice_drain_held", 0);
 }
 
 #[test]

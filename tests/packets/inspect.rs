@@ -1,5 +1,7 @@
 //! `sluice explain` and `sluice status`.
 
+mod addresses;
+
 use std::collections::{BTreeSet, HashMap};
 use std::{net::SocketAddr, process::Command};
 
@@ -12,13 +14,13 @@ use sluice_lab::{
 use crate::support::matrix::{Case, Matrix};
 use crate::support::{Expect, Site};
 
-fn sluice(node: &Host, arguments: &[&str]) -> Finished {
+pub(crate) fn sluice(node: &Host, arguments: &[&str]) -> Finished {
     let mut command = Command::new(sluice_binary());
     command.args(arguments);
     node.run(command, "")
 }
 
-fn ask(node: &Host, arguments: &[&str]) -> Value {
+pub(crate) fn ask(node: &Host, arguments: &[&str]) -> Value {
     serde_json::from_str(&sluice(node, &[arguments, &["-o", "json"]].concat()).success()).unwrap()
 }
 
@@ -109,7 +111,6 @@ fn the_daemon_and_manifests_tell_of_a_fallback_alike() {
     ] {
         assert!(text.contains(words), "{text}");
     }
-    assert!(!sluice(node, &["explain", "192.0.2.1:9"]).status.success());
 
     let flags = [site.manifests.flags(), vec![format!("--hostname-override={}", node.name())]];
     let flags = Vec::from_iter(flags.iter().flatten().map(String::as_str));

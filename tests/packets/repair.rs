@@ -9,6 +9,7 @@ use sluice_lab::{
 };
 
 use crate::{
+    inspect::{ask, sluice},
     metrics::{Scrape, wait_for_value},
     support::{Site, Tables, patient},
 };
@@ -188,6 +189,12 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_holds_up_no_other() {
     site.apply(&[refused, other.objects(&[two.ready()])].concat());
     wait_for_value(node, REFUSED, 1);
     assert!(proxy.wait_for_log("set aside").contains("default/second"));
+    let daemon = &ask(node, &["status"])["daemon"];
+    assert_eq!(daemon["refused"], json!(["default/second"]));
+    assert!(daemon["refusedServices"] == 1 && daemon["inSync"] == false, "{daemon}");
+    assert!(sluice(node, &["status"]).success().contains(" default/second\n"));
+    let outdated = |service| ask(node, &["explain", service])["outdated"].clone();
+    assert_eq!(["default/first", "default/second"].map(outdated), [false, true]);
     assert_reaches(node, &other, "two");
     site.apply(&other.objects(&[one.ready()]));
     assert_reaches(node, &other, "one");
@@ -254,6 +261,10 @@ fn a_service_refused_after_a_restart_keeps_its_old_rules_until_it_is_accepted_or
     let proxy = site.sluice().start();
     wait_for_value(node, REFUSED, 2);
     assert_reaches(node, &deleted, "one");
+    for target in ["default/to-delete", &deleted.cluster_ip(Family::V4).to_string()] {
+        let finished = sluice(node, &["explain", target]);
+        assert!(finished.stderr.contains("the kernel refuses"), "{finished:?}");
+    }
     let readings = || Scrape::of(node).value(READINGS);
     wait_for("two more tries", readings, |&count| count >= Some(3.0));
     let other = Service::new("the-other", 4);

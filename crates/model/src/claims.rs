@@ -14,7 +14,7 @@ pub(crate) struct Claims {
 
 /// The order of the fields is the order of precedence.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Claim {
+pub(crate) struct Claim {
     /// A ClusterIP was allocated to its Service; anyone can write down any other address.
     not_cluster_ip: bool,
     created: i64,
@@ -57,12 +57,27 @@ impl Claims {
 }
 
 fn claims(name: &Name, service: &Service) -> impl Iterator<Item = (Destination, Claim)> {
-    let created = service.created.map_or(i64::MAX, |time| time.as_second());
-    Family::BOTH.into_iter().flat_map(|family| service.frontends(family)).map(
-        move |(frontend, _)| {
-            let address = frontend.destination.address;
-            let not_cluster_ip = service.cluster_ips[Family::of(address)] != Some(address);
-            (frontend.destination, Claim { not_cluster_ip, created, service: name.clone() })
-        },
-    )
+    let frontends = Family::BOTH.into_iter().flat_map(|family| service.frontends(family));
+    frontends.map(move |(it, _)| (it.destination, Claim::new(name, service, it.destination)))
+}
+
+impl Claim {
+    pub(crate) fn new(name: &Name, service: &Service, to: Destination) -> Self {
+        Self {
+            not_cluster_ip: service.cluster_ips[Family::of(to.address)] != Some(to.address),
+            created: service.created.map_or(i64::MAX, |time| time.as_second()),
+            service: name.clone(),
+        }
+    }
+
+    /// Why it comes before `loser`.
+    pub(crate) fn advantage(&self, loser: &Self) -> &'static str {
+        if self.not_cluster_ip != loser.not_cluster_ip {
+            "the address is its ClusterIP"
+        } else if self.created != loser.created {
+            "it is older"
+        } else {
+            "it is as old, and its name sorts first"
+        }
+    }
 }

@@ -1,16 +1,21 @@
 //! Where a new connection would go, and why. The serialized form is that of `sluice explain`.
 
+mod conflict;
 mod route;
+mod stray;
 
 use std::collections::BTreeSet;
+use std::iter;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+pub use self::conflict::Conflict;
 pub use self::route::{EndpointUse, Route};
+pub use self::stray::{Cause, Fate, Stray, StrayRoute};
 pub use crate::way::{Client, Verdict};
-use crate::{Destination, Family, FrontendKind, Name, Plan};
+use crate::{Destination, Family, Frontend, FrontendKind, Name, Plan};
 
 /// One frontend of a Service, as this node routes it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -22,10 +27,13 @@ pub struct Explanation {
     pub port_name: String,
     /// `ClusterIP`, `LoadBalancer`, `ExternalIP` or `NodePort`.
     pub kind: String,
-    /// The address is unspecified for a NodePort.
+    /// The address is unspecified for a NodePort, unless that is relayed.
     pub address: SocketAddr,
     /// `tcp`, `udp` or `sctp`.
     pub protocol: String,
+    /// It is a NodePort on loopback, which a relay serves.
+    #[serde(default)]
+    pub relayed: bool,
     /// Who may connect; `None` if anyone may.
     pub source_ranges: Option<Vec<IpNet>>,
     /// The timeout of ClientIP affinity.
@@ -67,18 +75,34 @@ impl Plan {
         wanted: impl Fn(Destination) -> bool,
         given: Circumstances<'_>,
     ) -> Vec<Explanation> {
+        // A frontend's own destination, and those at which it is relayed.
+        let doors = |to: Destination| {
+            let relayed =
+                self.relayed_at(to).iter().map(move |&address| Destination { address, ..to });
+            iter::once(to).chain(relayed).filter(|&it| wanted(it))
+        };
         let mut explanations = Vec::new();
         for family in Family::BOTH {
             // Selecting endpoints is the costly part, and a search asks every plan.
+            let is_wanted = |(it, _): &(Frontend, _)| doors(it.destination).next().is_some();
             if given.source.is_some_and(|source| Family::of(source) != family)
-                || !self.service.frontends(family).iter().any(|(it, _)| wanted(it.destination))
+                || !self.service.frontends(family).iter().any(is_wanted)
             {
                 continue;
             }
             let clients = Client::possible(&self.host.stacks[family], given);
             for port in self.ports(family) {
-                for &frontend in port.frontends.iter().filter(|it| wanted(it.destination)) {
-                    let to = frontend.destination;
+                let each = port.frontends.iter();
+                for (frontend, to) in
+                    each.flat_map(|&it| doors(it.destination).map(move |to| (it, to)))
+                {
+                    // The relay connects from the node, to the endpoints that the node would get.
+                    let relayed = to != frontend.destination;
+                    let clients = match relayed {
+                        true if clients.contains(&Client::Node) => &[Client::Node],
+                        true => continue,
+                        false => clients,
+                    };
                     let route = |&client| Route::new(self, &port, frontend, client, given.source);
                     explanations.push(Explanation {
                         service: name.as_str().into(),
@@ -86,6 +110,7 @@ impl Plan {
                         kind: api_name(frontend.kind).into(),
                         address: SocketAddr::new(to.address, to.port),
                         protocol: to.protocol.to_string(),
+                        relayed,
                         source_ranges: self.allowed_sources(frontend),
                         affinity_seconds: self.service.affinity.map(Into::into),
                         health_check: self.health_answer(family, given.keeps_up),

@@ -139,6 +139,14 @@ impl Plan {
         !self.lost.is_empty()
     }
 
+    /// The loopback addresses at which a relay serves `to`. It does so only for a TCP NodePort.
+    pub fn relayed_at(&self, to: Destination) -> &[IpAddr] {
+        match to.is_node_port() && to.protocol == Protocol::Tcp {
+            true => &self.host.stacks[Family::of(to.address)].loopback_nodeports,
+            false => &[],
+        }
+    }
+
     /// The state of the node that it was made for.
     pub fn host(&self) -> &Host {
         &self.host

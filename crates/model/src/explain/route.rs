@@ -43,12 +43,11 @@ impl Client {
         match (given.source, &stack.pods) {
             (None, None) => &[Self::Node, Self::Outside],
             (None, Some(_)) => &[Self::Pod, Self::Node, Self::Outside],
+            (Some(ip), _) if ip.is_loopback() => &[Self::Node],
             (Some(ip), Some(PodMatch::Source(pods))) if pods.iter().any(|it| it.contains(&ip)) => {
                 &[Self::Pod]
             }
-            (Some(ip), _) if ip.is_loopback() || given.node_addresses.contains(&ip) => {
-                &[Self::Node]
-            }
+            (Some(ip), _) if given.node_addresses.contains(&ip) => &[Self::Node],
             (Some(_), None | Some(PodMatch::Source(_))) => &[Self::Outside],
             (Some(_), Some(_)) => &[Self::Pod, Self::Outside],
         }
