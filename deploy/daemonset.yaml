@@ -18,6 +18,9 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: sluice
+      # Otherwise every `kubectl exec` and `kubectl logs` begins with a notice of its choice.
+      annotations:
+        kubectl.kubernetes.io/default-container: sluice
     spec:
       serviceAccountName: sluice
       hostNetwork: true

@@ -22,6 +22,8 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: sluice
+      annotations:
+        kubectl.kubernetes.io/default-container: sluice
     spec:
       serviceAccountName: sluice
       hostNetwork: true
