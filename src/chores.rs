@@ -1,6 +1,5 @@
 //! The actions that do one thing and exit.
 
-use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
@@ -13,6 +12,7 @@ use sluice_rules::table;
 use tracing::info;
 
 use crate::kernel::{Kernel, commit, scratch_table};
+use crate::output;
 use crate::{firewall, sysctl};
 
 const PACKETS_UNDER_WAY: Duration = Duration::from_millis(100);
@@ -56,9 +56,9 @@ pub(crate) fn init_only(settings: &Settings) -> anyhow::Result<()> {
 /// `--write-config-to`.
 pub(crate) fn write_config(settings: &Settings, path: &Path) -> anyhow::Result<()> {
     let text = settings.to_yaml()?;
-    let written = match path.to_str() {
-        Some("-") => io::stdout().write_all(text.as_bytes()),
-        _ => fs::write(path, text),
-    };
-    written.with_context(|| format!("--write-config-to: cannot write {}", path.display()))
+    if path == Path::new("-") {
+        return output::print(text);
+    }
+    fs::write(path, text)
+        .with_context(|| format!("--write-config-to: cannot write {}", path.display()))
 }

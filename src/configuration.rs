@@ -1,5 +1,6 @@
 //! Where the settings come from: the command line, and a file that may change.
 
+mod borrow;
 mod reload;
 
 use std::fs;
@@ -9,6 +10,7 @@ use anyhow::{Context, anyhow};
 use sluice_config::{Arguments, Remarks, Settings};
 use tracing::{info, warn};
 
+pub(crate) use self::borrow::from_daemon;
 pub(crate) use self::reload::follow;
 
 pub(crate) struct Configuration {

@@ -13,7 +13,7 @@ use tokio::net::UnixListener;
 use tokio::time::sleep;
 use tracing::debug;
 
-pub(crate) use self::client::{ask, probe};
+pub(crate) use self::client::{ask, own_daemon, probe};
 use crate::http::{Handler, Server};
 
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);

@@ -5,28 +5,19 @@ mod leftovers;
 mod network;
 mod report;
 
-use std::io::{self, IsTerminal, Write};
-
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use sluice_config::{Format, Settings};
 
 use self::report::{Check, Finding, Report, Status};
-use crate::firewall;
 use crate::kernel::Kernel;
+use crate::{firewall, output};
 
 pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<()> {
     let report = Report { findings: examine(settings).await };
-    let mut out = io::stdout().lock();
-    let is_coloured =
-        out.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
-    let text = match format {
-        Format::Text => report.text(is_coloured),
+    output::print(match format {
+        Format::Text => report.text(output::is_coloured()),
         Format::Json => serde_json::to_string_pretty(&report)? + "\n",
-    };
-    match out.write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
-        other => other.context("cannot write the findings")?,
-    }
+    })?;
     let failures = report.findings.iter().filter(|it| it.status == Status::Failure).count();
     ensure!(failures == 0, "{failures} of the checks failed");
     Ok(())

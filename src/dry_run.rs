@@ -1,6 +1,5 @@
 //! `--dry-run`: prints the ruleset that the daemon would write.
 
-use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -11,12 +10,13 @@ use tracing::warn;
 
 use crate::inbox::Inbox;
 use crate::kernel::Kernel;
+use crate::output::print_with;
 use crate::source::Source;
 
 pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<()> {
     let planner = plan(settings).await?;
     let ruleset = Ruleset::new(&Family::BOTH, planner.host(), planner.plans());
-    print(|out| match format {
+    print_with(|out| match format {
         Format::Text => ruleset.write_text(out),
         Format::Json => ruleset.write_json(out),
     })
@@ -27,7 +27,7 @@ pub(crate) async fn diff(settings: &Settings, format: Format) -> anyhow::Result<
     let mut kernel = Kernel::open().context("--diff reads the live tables")?;
     let planner = plan(settings).await?;
     let found = kernel.read().context("cannot read the live tables")?;
-    print(|out| match format {
+    print_with(|out| match format {
         Format::Text => Ruleset::write_diff(found, planner.host(), planner.plans(), out),
         Format::Json => Ruleset::write_diff_json(found, planner.host(), planner.plans(), out),
     })
@@ -41,12 +41,4 @@ async fn plan(settings: &Settings) -> anyhow::Result<Planner> {
     planner.update(&settings.routing, node.as_ref(), &service_cidrs, services, &mut problems);
     problems.iter().for_each(|problem| warn!("{problem}"));
     Ok(planner)
-}
-
-fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
-    let mut out = BufWriter::new(io::stdout().lock());
-    match write(&mut out).and_then(|()| out.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        other => other.context("cannot write the ruleset"),
-    }
 }

@@ -6,7 +6,6 @@ mod text;
 mod view;
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -19,9 +18,9 @@ use tracing::warn;
 pub(crate) use self::serve::Inspector;
 use self::text::Page;
 use self::view::View;
-use crate::control;
 use crate::inbox::Inbox;
 use crate::source::Source;
+use crate::{control, output};
 
 pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::Result<()> {
     let Inspection { query, output, pid } = inspection;
@@ -80,8 +79,5 @@ fn print<T: Serialize>(answer: &T, format: Format, write: fn(&mut Page, &T)) -> 
             page.text
         }
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        other => other.context("cannot write the answer"),
-    }
+    output::print(text)
 }

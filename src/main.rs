@@ -25,17 +25,18 @@ mod logging;
 mod memory;
 mod metrics;
 mod migration;
+mod output;
 mod relay;
 mod shutdown;
 mod source;
 mod sync;
 mod sysctl;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
 use sluice_config::{Action, Arguments, Format};
+use tracing::info;
 
 use crate::configuration::Configuration;
 
@@ -52,10 +53,17 @@ fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> anyhow::Result<()> {
     let action = arguments.action()?;
+    let is_check = matches!(action, Action::Doctor(_) | Action::Diff | Action::DiffJson);
+    let borrowed =
+        (is_check && !arguments.has_settings()).then(configuration::from_daemon).flatten();
+    let (lender, arguments) = borrowed.map_or((None, arguments), |(pid, its)| (Some(pid), its));
     let start = || {
         let mut configuration = Configuration::read(arguments)?;
         let (settings, remarks) = configuration.settings()?;
         logging::init(&settings);
+        if let Some(pid) = lender {
+            info!("checking with the flags of the daemon, process {pid}");
+        }
         configuration.report(remarks);
         anyhow::Ok((settings, configuration))
     };
@@ -73,8 +81,8 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Action::WriteConfig(path) => chores::write_config(&start()?.0, &path),
         Action::Inspect(inspection) => block_on(inspect::run(&start()?.0, inspection)),
         Action::Probe(probe) => control::probe(probe),
-        Action::Version => Ok(writeln!(io::stdout(), "sluice {}", env!("CARGO_PKG_VERSION"))?),
-        Action::Completions(script) => Ok(io::stdout().write_all(&script)?),
+        Action::Version => output::print(concat!("sluice ", env!("CARGO_PKG_VERSION"), "\n")),
+        Action::Completions(script) => output::print(script),
     }
 }
 

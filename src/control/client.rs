@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::geteuid;
 use sluice_config::{Probe, Question};
 use socket2::{Domain, Socket, Type};
 
 use crate::handover::roster::{self, Door, Group, Id};
+use crate::output;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -20,7 +22,7 @@ pub(crate) fn probe(Probe { question, pid }: Probe) -> anyhow::Result<()> {
         Question::Live => ("/livez", "live"),
     };
     let (code, body) = get(find(pid)?, path).context("the daemon does not answer")?;
-    writeln!(io::stdout(), "{}", body.trim_end())?;
+    output::print(format!("{}\n", body.trim_end()))?;
     ensure!(code == Some(200), "the daemon is not {quality}");
     Ok(())
 }
@@ -31,6 +33,13 @@ pub(crate) fn ask(pid: Option<i32>, path: &str) -> anyhow::Result<String> {
     let (code, body) = get(find(pid)?, path).context("the daemon does not answer")?;
     ensure!(matches!(code, Some(200 | 404)), "{}", body.trim_end());
     Ok(body)
+}
+
+/// The daemon's process, if it has our user and our files. Another's flags are not to be trusted: a
+/// kubeconfig can run a program.
+pub(crate) fn own_daemon() -> Option<i32> {
+    let daemon = getsockopt(&find(None).ok()?, sockopt::PeerCredentials).ok()?;
+    (daemon.uid() == geteuid().as_raw() && has_our_mounts(daemon.pid())).then_some(daemon.pid())
 }
 
 /// The status, and the body.
@@ -52,8 +61,7 @@ fn find(wanted: Option<i32>) -> anyhow::Result<Socket> {
         daemons.filter(|&(pid, _)| pid != 0 && wanted.is_none_or(|wanted| wanted == pid)),
     );
     // Under `hostPID` all are visible, but each container still has its own mounts.
-    let mounts = |process: &str| fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
-    let is_ours = |(pid, _): &(i32, Socket)| mounts(&pid.to_string()) == mounts("self");
+    let is_ours = |&(pid, _): &(i32, Socket)| has_our_mounts(pid);
     if found.iter().any(is_ours) {
         found.retain(is_ours);
     }
@@ -65,6 +73,11 @@ fn find(wanted: Option<i32>) -> anyhow::Result<Socket> {
         "no daemon is running here; run this in sluice's own container, or on its node with its --pid",
     )?;
     Ok(daemon)
+}
+
+fn has_our_mounts(pid: i32) -> bool {
+    let mounts = |process: &str| fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
+    mounts(&pid.to_string()) == mounts("self")
 }
 
 fn connect(id: Id) -> io::Result<(i32, Socket)> {

@@ -1,14 +1,13 @@
 //! The answers as aligned text.
 
-use std::env;
 use std::fmt::{Display, Write};
-use std::io::{self, IsTerminal};
 
 use sluice_model::Policy;
 use sluice_model::explain::{Client, Conflict, Explanation, Fate, Route, Stray, Verdict};
 
 use super::status::{Daemon, Status};
 use super::view::Explained;
+use crate::output;
 
 /// The values are ANSI's.
 #[derive(Clone, Copy)]
@@ -28,8 +27,7 @@ pub(super) struct Page {
 
 impl Page {
     pub(super) fn for_stdout() -> Self {
-        let allowed = env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
-        Self { text: String::new(), coloured: allowed && io::stdout().is_terminal() }
+        Self { text: String::new(), coloured: output::is_coloured() }
     }
 
     fn row(&mut self, label: &str, tone: Tone, value: impl Display) {

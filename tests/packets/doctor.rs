@@ -221,3 +221,21 @@ fn each_fault_of_the_source_has_its_own_remedy() {
     api.set_fault(Some(ApiFault::Status(403)));
     assert_finds(node, &api, &[], "source", &["failure", "403", "=> grant"]);
 }
+
+#[test]
+fn without_flags_it_and_the_diff_take_those_of_the_daemon() {
+    let site = Site::new();
+    let source = |flags: &[&str]| {
+        let mut command = Command::new(sluice_binary());
+        command.args(["doctor", "-o", "json"]).args(flags);
+        findings(&site.node().run(command, ""), "source")
+    };
+    assert!(source(&[]).starts_with("failure"));
+    let _daemon = site.start(&["--masquerade-all"]);
+    assert!(source(&[]).starts_with("ok"), "{}", source(&[]));
+    assert!(source(&["-f=missing.yaml"]).contains("missing.yaml"));
+
+    let mut diff = Command::new(sluice_binary());
+    diff.args(["--dry-run", "--diff"]);
+    assert_eq!(site.node().run(diff, "").success(), "");
+}

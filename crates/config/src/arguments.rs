@@ -77,7 +77,7 @@ enum Command {
     Completions { shell: Shell },
     /// Ask the daemon of this container whether it is ready or live; exits with 0 if so
     Probe(Probe),
-    /// Check this node, given the daemon's flags; changes nothing, and exits with 1 on a failure
+    /// Check this node, with the daemon's flags or those given; changes nothing, and exits with 1 on a failure
     Doctor(Box<Doctor>),
 }
 
@@ -170,6 +170,16 @@ impl Arguments {
     /// Reads the process's command line. Exits after `--help` or a bad flag.
     pub fn parse() -> Self {
         Self::parse_from(std::env::args_os().map(hyphenate))
+    }
+
+    /// Reads another process's command line. `None` if this version cannot.
+    pub fn of(words: impl Iterator<Item = OsString>) -> Option<Self> {
+        Self::try_parse_from(words.map(hyphenate)).ok()
+    }
+
+    /// Whether `--config` or any of the daemon's flags is given.
+    pub fn has_settings(&self) -> bool {
+        self.config().is_some() || *self.sources().1 != Given::default()
     }
 
     /// What the process is asked to do.

@@ -27,7 +27,7 @@ impl Switch for clap::Arg {
     }
 }
 
-#[derive(Clone, Debug, Default, Args)]
+#[derive(Clone, Debug, Default, PartialEq, Args)]
 pub(crate) struct Given {
     /// Read objects from a manifest, a folder of them or - (standard input) instead of a cluster,
     /// and follow edits; repeatable

@@ -64,7 +64,7 @@ pub(crate) fn log_format(text: &str) -> Result<LogFormat, Invalid> {
 }
 
 /// [`sluice_model::PodDetection`] without its argument.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum DetectLocal {
     ClusterCidr,
     NodeCidr,
@@ -149,10 +149,10 @@ pub(crate) fn cluster_cidrs(text: &str) -> Result<ClusterCidrs, Invalid> {
 }
 
 /// One use of `--nodeport-addresses`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct NodePortEntries(Vec<NodePortEntry>);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum NodePortEntry {
     Primary,
     All,
@@ -190,7 +190,7 @@ impl NodePortEntries {
 }
 
 /// Where a server listens. What is left out comes from that server's default.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, PartialEq, Default)]
 pub(crate) enum ListenAddress {
     #[default]
     Default,
