@@ -59,10 +59,11 @@ impl Port {
             metrics.watch_stale.set(stale.unwrap_or_default().as_secs_f64());
             let mut families = metrics.registry.gather();
             families.extend(process::gather(metrics.started));
-            families.extend(turn.iter_mut().flat_map(ServiceMeter::gather));
-            TextEncoder::new().encode_to_string(&families)
+            let mut text = TextEncoder::new().encode_to_string(&families)?;
+            turn.iter_mut().try_for_each(|services| services.write(&mut text))?;
+            Ok(text)
         };
-        Ok(spawn_blocking(render).await??)
+        spawn_blocking(render).await?
     }
 }
 

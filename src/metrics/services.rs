@@ -1,22 +1,33 @@
 //! `--service-metrics`: the kernel counts by frontend, and each scrape adds that up by Service port.
 
 use std::collections::HashMap;
+use std::fmt::{self, Write};
 use std::mem;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use nix::errno::Errno;
-use prometheus::proto::MetricFamily;
 use sluice_model::{Destination, Family, Name, Plan, Protocol};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
 use sluice_rules::{Counters, Tally};
 use tracing::warn;
 
-use super::register::Registry;
 use crate::committed::Committed;
+use crate::memory;
 
-const LABELS: &[&str] = &["service_namespace", "service_name", "port", "protocol"];
+const FAMILIES: [(Tally, &str, &str); 2] = [
+    (
+        Tally::New,
+        "sluice_service_connections_total",
+        "New connections to a Service port, the rejected ones included",
+    ),
+    (
+        Tally::Rejected,
+        "sluice_service_rejected_connections_total",
+        "Those that were rejected or dropped for want of an endpoint, or by source ranges",
+    ),
+];
 
 type Readings = HashMap<(Destination, Tally), u64>;
 
@@ -51,7 +62,8 @@ impl ServiceMeter {
         Ok(Self { connection, families: families.to_vec(), committed, ledger })
     }
 
-    pub(super) fn gather(&mut self) -> Vec<MetricFamily> {
+    /// Appends the families as text. A registry would need a kilobyte for each series.
+    pub(super) fn write(&mut self, out: &mut String) -> fmt::Result {
         match read(&mut self.connection, &self.families) {
             Ok(readings) => {
                 let plans = self.committed.watch().borrow().plans.clone();
@@ -59,24 +71,21 @@ impl ServiceMeter {
             }
             Err(error) => warn!("cannot read the counters, so the Services' stand still: {error}"),
         }
-        let registry = Registry::default();
-        let new = registry.counters(
-            "sluice_service_connections_total",
-            "New connections to a Service port, the rejected ones included",
-            LABELS,
-        );
-        let rejected = registry.counters(
-            "sluice_service_rejected_connections_total",
-            "Those that were rejected or dropped for want of an endpoint, or by source ranges",
-            LABELS,
-        );
-        for ((PortId { service, number, protocol }, tally), &total) in &self.ledger.totals {
-            let (number, protocol) = (number.to_string(), protocol.to_string().to_uppercase());
-            let counters = if *tally == Tally::New { &new } else { &rejected };
-            let labels = [service.namespace(), service.name(), &number, &protocol];
-            counters.with_label_values(&labels).inc_by(total);
+        for (tally, metric, help) in FAMILIES {
+            writeln!(out, "# HELP {metric} {help}\n# TYPE {metric} counter")?;
+            for ((port, _), total) in self.ledger.totals.iter().filter(|it| it.0.1 == tally) {
+                let (number, protocol) = (port.number, port.protocol.to_string().to_uppercase());
+                // The decoder admits only DNS labels, so nothing needs an escape.
+                let (name, namespace) = (port.service.name(), port.service.namespace());
+                write!(out, r#"{metric}{{port="{number}",protocol="{protocol}","#)?;
+                writeln!(
+                    out,
+                    r#"service_name="{name}",service_namespace="{namespace}"}} {total}"#
+                )?;
+            }
         }
-        registry.gather()
+        memory::release_after(self.ledger.totals.len());
+        Ok(())
     }
 }
 
