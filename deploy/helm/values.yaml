@@ -13,8 +13,11 @@ config:
   clusterCIDR: ""
   mode: nftables
 
-# More flags for the daemon.
+# More flags for the daemon, and for the init container that writes the kernel settings.
 extraArgs: []
+
+# How long a pod that is told to stop goes on holding drain hooks. Keep it above their timeout.
+shutdownTimeoutSeconds: 90
 
 nodeSelector:
   kubernetes.io/os: linux

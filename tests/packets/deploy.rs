@@ -62,6 +62,14 @@ fn the_chart_gives_the_plain_manifests() {
     let image = text(&pod(&plain)["containers"][0]["image"]);
     assert!(image.ends_with(concat!(":", env!("CARGO_PKG_VERSION"))), "{image}");
 
+    let values =
+        "--set=apiServer=https://a,shutdownTimeoutSeconds=300,extraArgs={--conntrack-min=1}";
+    let tuned = objects(&chart(&lab, &[values]).success());
+    let args = |containers: &str| pod(&tuned)[containers][0]["args"].to_string();
+    assert_eq!(pod(&tuned)["terminationGracePeriodSeconds"], 310);
+    assert!(args("containers").ends_with(r#""--shutdown-timeout=300s","--conntrack-min=1"]"#));
+    assert!(args("initContainers").ends_with(r#""--conntrack-min=1"]"#));
+
     for flags in [&[][..], &["--set=apiServer=api.example"]] {
         let refusal = chart(&lab, flags);
         assert!(refusal.stderr.contains("--set apiServer=https://HOST:PORT"), "{refusal:?}");

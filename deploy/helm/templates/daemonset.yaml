@@ -34,11 +34,11 @@ spec:
       {{- end }}
       tolerations:
         - operator: Exists
-      terminationGracePeriodSeconds: 100
+      terminationGracePeriodSeconds: {{ add .Values.shutdownTimeoutSeconds 10 }}
       initContainers:
         - name: kernel
           image: {{ $image | quote }}
-          args: [--init-only, --config=/etc/sluice/config.yaml]
+          args: {{ concat (list "--init-only" "--config=/etc/sluice/config.yaml") .Values.extraArgs | toJson }}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           volumeMounts:
             - {name: config, mountPath: /etc/sluice, readOnly: true}
@@ -50,7 +50,7 @@ spec:
             - --config=/etc/sluice/config.yaml
             - --hostname-override=$(NODE_NAME)
             - --drain-peers={{ .Release.Namespace }}/sluice
-            - --shutdown-timeout=90s
+            - --shutdown-timeout={{ int .Values.shutdownTimeoutSeconds }}s
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
