@@ -9,11 +9,11 @@ use sluice_config::Settings;
 use sluice_model::Family;
 use sluice_netfilter::nft::{Connection, Hook, HookKind, HookPoint, Operation};
 use sluice_rules::table;
-use tracing::info;
+use tracing::{info, warn};
 
+use crate::handover::roster::{self, Group};
 use crate::kernel::{Kernel, commit, scratch_table};
-use crate::output;
-use crate::{firewall, sysctl};
+use crate::{firewall, output, sysctl};
 
 const PACKETS_UNDER_WAY: Duration = Duration::from_millis(100);
 
@@ -32,7 +32,11 @@ pub(crate) fn cleanup() -> anyhow::Result<()> {
     thread::sleep(PACKETS_UNDER_WAY);
     let deletions = kernel.families().iter().map(|&family| (table(family), Operation::DeleteTable));
     commit(&mut connection, &Vec::from_iter(deletions)).context("cannot remove the tables")?;
-    info!("sluice's tables are gone");
+    if roster::members(Group::Daemons).is_ok_and(|daemons| !daemons.is_empty()) {
+        warn!("a sluice is running on this node, and writes its tables again; stop it, and repeat");
+    } else {
+        info!("sluice's tables are gone");
+    }
     Ok(())
 }
 

@@ -120,6 +120,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let inspector = Inspector {
         probes,
         committed: committed.clone(),
+        authority: authority.clone(),
         addresses,
         drain: drain.clone(),
         turn: Arc::default(),

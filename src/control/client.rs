@@ -49,7 +49,12 @@ fn get(mut daemon: Socket, path: &str) -> anyhow::Result<(Option<u16>, String)> 
     // Version 1.0 rules out chunks and keep-alive, so the body is all that follows the head.
     daemon.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
     let mut answer = String::new();
-    daemon.read_to_string(&mut answer)?;
+    match daemon.read_to_string(&mut answer) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            bail!("it has been silent for {PATIENCE:?}; see whether it is frozen or starved of CPU")
+        }
+        other => other?,
+    };
     let (head, body) = answer.split_once("\r\n\r\n").context("it closed the connection")?;
     Ok((head.split(' ').nth(1).and_then(|code| code.parse().ok()), body.into()))
 }

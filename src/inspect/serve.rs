@@ -15,6 +15,7 @@ use super::status::Daemon;
 use super::view::View;
 use crate::committed::Committed;
 use crate::drain::Drain;
+use crate::handover::Authority;
 use crate::health::NodeProbes;
 use crate::http::{self, Ends, Handler, Request, Response};
 
@@ -26,6 +27,7 @@ const EXPLAIN: &str = "/explain";
 pub(crate) struct Inspector {
     pub(crate) probes: NodeProbes,
     pub(crate) committed: Committed,
+    pub(crate) authority: Authority,
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
     pub(crate) drain: Option<Drain>,
     /// An answer may read every plan, so only one is worked out at a time.
@@ -86,6 +88,7 @@ impl Inspector {
         let gates = self.drain.as_ref().map(Drain::held).unwrap_or_default();
         Daemon {
             in_sync: view.host.is_some() && behind.is_none() && view.refused.is_empty(),
+            standing_by: self.authority.is_following(),
             last_sync,
             behind_since: behind.and_then(|it| Timestamp::now().checked_sub(it.elapsed()).ok()),
             refused_services: view.refused.len(),

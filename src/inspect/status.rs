@@ -29,6 +29,9 @@ pub(super) struct Status {
 #[serde(rename_all = "camelCase")]
 pub(super) struct Daemon {
     pub(super) in_sync: bool,
+    /// Another instance on the node writes the rules.
+    #[serde(default)]
+    pub(super) standing_by: bool,
     pub(super) last_sync: Option<Timestamp>,
     /// Since when a change has waited, or a watch has been down.
     pub(super) behind_since: Option<Timestamp>,

@@ -146,6 +146,9 @@ impl Page {
             Some(since) => self.row("In sync", Tone::Bad, format!("no, since {since:.0}")),
             None => self.row("In sync", Tone::Bad, "no"),
         }
+        if daemon.standing_by {
+            self.row("Standing by", Tone::Wary, "another instance on this node writes the rules");
+        }
         let last = daemon.last_sync.map_or("never".into(), |at| format!("{at:.0}"));
         self.row("Last sync", Tone::Plain, last);
         if daemon.refused_services > 0 {

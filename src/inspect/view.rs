@@ -35,11 +35,14 @@ impl View {
     pub(super) fn explain(&self, query: &Query) -> anyhow::Result<Explained> {
         let host = self.host.as_ref().context("the daemon has not written its rules yet")?;
         let (node_addresses, keeps_up) = (&self.node_addresses, self.keeps_up);
-        let given = Circumstances { source: query.from, node_addresses, keeps_up };
+        // A socket sends to an IPv4-mapped address as IPv4.
+        let source = query.from.map(|it| it.to_canonical());
+        let given = Circumstances { source, node_addresses, keeps_up };
         match &query.target {
             Target::Address(to) => {
                 let protocol = query.protocol.unwrap_or(Protocol::Tcp);
-                self.at(host, Destination { address: to.ip(), protocol, port: to.port() }, given)
+                let address = to.ip().to_canonical();
+                self.at(host, Destination { address, protocol, port: to.port() }, given)
             }
             Target::Service(name) => self.service(name, query.protocol, given),
         }
@@ -58,6 +61,10 @@ impl View {
             None => bail!("no Service {name} is routed here; it is missing, or has no ClusterIP"),
         };
         ensure!(!plan.service.delegated, "Service {name} is labelled for another proxy");
+        ensure!(
+            !plan.service.ports.is_empty(),
+            "Service {name} has no usable port; `sluice status` lists its faults"
+        );
         let frontends = plan.explain(name, |to| protocol.is_none_or(|it| it == to.protocol), given);
         let mut conflicts = Conflict::all(&self.plans);
         conflicts.retain(|it| {

@@ -146,9 +146,12 @@ fn a_new_listen_address_restarts_the_process_in_place() {
 fn cleanup_removes_our_tables_and_no_other() {
     let (lab, manifests, _pod) = scene();
     let node = &lab.nodes[0];
-    drop(node.sluice(&manifests).start());
-    node.nft("add table ip kube-proxy");
+    let daemon = node.sluice(&manifests).start();
+    let futile = node.sluice_without_source().arg("--cleanup").run("").stderr;
+    assert!(futile.contains("a sluice is running") && !futile.contains("gone"), "{futile}");
     wait_for_open(&lab, [true, false, false]);
+    drop(daemon);
+    node.nft("add table ip kube-proxy");
     for _ in 0..2 {
         node.sluice_without_source().arg("--cleanup").run("").success();
         assert_eq!(node.nft("list tables").trim(), "table ip kube-proxy");

@@ -7,8 +7,8 @@ use std::{net::SocketAddr, process::Command};
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    Family, Finished, Frontend, Host, Node, Outcome, POD_PORT, Pod, Service, Source, sluice_binary,
-    wait_for,
+    Family, Finished, Frontend, Host, Node, Outcome, POD_PORT, Pod, Proxy, Service, Source,
+    sluice_binary, tool, wait_for,
 };
 
 use crate::support::matrix::{Case, Matrix};
@@ -119,4 +119,30 @@ fn the_daemon_and_manifests_tell_of_a_fallback_alike() {
     status["daemon"] = json!(null);
     assert_eq!(ask(elsewhere, &[&["status"][..], &flags].concat()), status);
     assert!(sluice(node, &["status"]).success().contains("On fallback    "));
+}
+
+#[test]
+fn text_is_coloured_only_on_a_terminal_that_wants_it() {
+    let site = Site::new();
+    let _proxy = site.start(&[]);
+    for words in ["status", "doctor"] {
+        let is_coloured = |no_color| {
+            let mut script = tool("script");
+            script.args(["-qc", &format!(r#""$SLUICE" {words}"#), "/dev/null"]);
+            script.env("SLUICE", sluice_binary()).env("NO_COLOR", no_color);
+            site.node().run(script, "").stdout.contains("\x1b[32m")
+        };
+        assert_eq!([is_coloured(""), is_coloured("1")], [true, false], "{words}");
+        assert!(!sluice(site.node(), &[words]).stdout.contains('\x1b'), "{words}");
+    }
+}
+
+#[test]
+fn status_tells_which_instance_stands_by() {
+    let site = Site::new();
+    let daemons = [site.start(&[]), site.start(&[])];
+    let stands_by = |it: &Proxy| {
+        ask(site.node(), &["status", &format!("--pid={}", it.id())])["daemon"]["standingBy"] == true
+    };
+    wait_for("a hand-over", || daemons.each_ref().map(stands_by), |it| *it == [true, false]);
 }

@@ -57,6 +57,9 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.split_once('/') {
+            Some((_, name)) if name.contains(':') => {
+                Err("leave the port out: NAMESPACE/SERVICE shows all, and ADDRESS:PORT one")
+            }
             Some((namespace, name)) if !namespace.is_empty() && !name.is_empty() => {
                 Ok(Self::Service(Name::new(namespace, name)))
             }

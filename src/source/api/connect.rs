@@ -59,7 +59,8 @@ async fn from_file(path: &Path, master: Option<&Uri>) -> anyhow::Result<Config> 
         // A parse error goes on to quote the file, which holds secrets.
         let cause = error.to_string();
         anyhow!(
-            "cannot use the kubeconfig {}: {}; pass --kubeconfig a file that works with kubectl",
+            "cannot use the kubeconfig {}: {}; pass --kubeconfig a file that works with kubectl, or \
+             in a pod unset it and clientConnection.kubeconfig to use the service account",
             path.display(),
             cause.lines().next().unwrap_or_default()
         )

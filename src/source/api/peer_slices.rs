@@ -67,6 +67,8 @@ impl<F: Fn(SliceNews)> PeerSlices<F> {
 impl<F: Fn(SliceNews)> Store for PeerSlices<F> {
     type Listing = Vec<EndpointSlice>;
 
+    const MEANWHILE: &str = "preStop hooks are held";
+
     fn kind(&self) -> Kind {
         Kind::EndpointSlice
     }

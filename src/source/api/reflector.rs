@@ -44,6 +44,9 @@ pub(super) trait Store {
     /// A list that is still arriving.
     type Listing;
 
+    /// What an outage means, for messages.
+    const MEANWHILE: &str = "The rules stay as they are";
+
     fn kind(&self) -> Kind;
 
     /// What it holds, for messages.
@@ -241,7 +244,7 @@ impl<S: Store> Reflector<S> {
             debug!(retry_in = ?delay, "{message}");
         } else {
             outage.logged.push(sort);
-            warn!("{message}. The rules stay as they are while sluice retries");
+            warn!("{message}. {} while sluice retries", S::MEANWHILE);
         }
         sleep(delay).await;
     }

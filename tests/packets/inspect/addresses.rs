@@ -175,3 +175,27 @@ fn the_winner_of_a_contested_frontend_is_named_with_its_reason() {
         assert!(problems.contains(&format!("to Service {winner};")), "{problems}");
     }
 }
+
+#[test]
+fn a_target_that_is_nearly_right_is_understood_or_corrected() {
+    let site = Site::new();
+    let (node, web) = (site.node(), Service::new("web", 1).external_local());
+    let mut portless = Service::new("portless", 2).object();
+    portless["spec"]["ports"] = json!([{"port": 0}]);
+    site.manifests.apply_service(&web, &[site.pods[0].ready()]);
+    site.manifests.apply(&[portless]);
+    let _proxy = site.start(&[]);
+    status_in_sync(node);
+
+    let health = node.at(Family::V4, web.health_port()).to_string();
+    let stray = &refusal(node, &[&health])["noFrontend"];
+    assert_eq!([&stray["cause"], &stray["service"]], ["healthPort", "default/web"]);
+    let mapped = format!("[::ffff:{}]:{SERVICE_PORT}", web.cluster_ip(Family::V4).ip());
+    assert_eq!(ask(node, &["explain", &mapped])["frontends"][0]["service"], "default/web");
+    for (target, remedy) in
+        [("default/web:http", "leave the port out"), ("default/portless", "`sluice status`")]
+    {
+        let finished = sluice(node, &["explain", target]);
+        assert!(!finished.status.success() && finished.stderr.contains(remedy), "{finished:?}");
+    }
+}

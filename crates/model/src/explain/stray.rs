@@ -43,6 +43,8 @@ pub enum Cause {
     WrongExternalPort,
     /// A NodePort's number, at an address where this node does not serve it.
     NodePortElsewhere,
+    /// A Service's health check port, at one of the node's addresses.
+    HealthPort,
     /// Nothing to do with any Service's frontends.
     Foreign,
 }
@@ -182,6 +184,17 @@ impl<'a> Facts<'a> {
         if let Some(range) = self.range {
             let reason = format!("in the ServiceCIDR {range}, but no Service's ClusterIP");
             return (Cause::Unallocated, None, reason);
+        }
+        let has_health_port =
+            |plan: &Plan| plan.service.health_check_port.is_some_and(|it| it.get() == port);
+        if let Some((name, _)) = self.plans.iter().find(|(_, plan)| has_health_port(plan))
+            && self.is_held
+            && protocol == Protocol::Tcp
+        {
+            let reason = format!(
+                "the health check port of Service {name}; `sluice explain {name}` has its answer"
+            );
+            return (Cause::HealthPort, Some(name), reason);
         }
         let node_port = Destination::node_port(Family::of(address), protocol, port);
         if let Some((name, _)) = self.find(|it| it == node_port) {
