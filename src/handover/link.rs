@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
+use nix::libc::cmsghdr;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use serde::{Deserialize, Serialize};
 use socket2::SockRef;
@@ -15,8 +16,11 @@ use crate::source::Versions;
 /// The newest protocol that we speak. Each side names its own, and both use the lower. Unknown
 /// fields and messages are skipped, so most additions need no new one.
 pub(super) const PROTOCOL: u32 = 1;
-/// `SCM_MAX_FD`.
-const SOCKETS_PER_MESSAGE: usize = 253;
+/// `SCM_MAX_FD`. Another release may send that many.
+const MOST_SOCKETS: usize = 253;
+const SOCKETS_PER_MESSAGE: usize = 128;
+// musl's `sendmsg` refuses more control data than this, so it cannot send `MOST_SOCKETS`.
+const _: () = assert!(size_of::<cmsghdr>() + size_of::<[RawFd; SOCKETS_PER_MESSAGE]>() <= 1024);
 const LONGEST_MESSAGE: usize = 16 * 1024;
 
 /// Of the instances that are in sync, the greatest writes.
@@ -130,7 +134,7 @@ impl Link {
 #[allow(unsafe_code)]
 fn receive(socket: &UnixStream) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
     let mut bytes = vec![0; LONGEST_MESSAGE];
-    let mut control = nix::cmsg_space!([RawFd; SOCKETS_PER_MESSAGE]);
+    let mut control = nix::cmsg_space!([RawFd; MOST_SOCKETS]);
     let (mut data, flags) = ([IoSliceMut::new(&mut bytes)], MsgFlags::MSG_CMSG_CLOEXEC);
     let packet = recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut control), flags)?;
     let mut sockets = Vec::new();
