@@ -117,10 +117,10 @@ fn frontends<'a>(
     families: &'a [Family],
 ) -> impl Iterator<Item = (PortId, Destination)> + 'a {
     plans.iter().flat_map(move |(name, plan)| {
-        families.iter().flat_map(|&family| plan.ports(family)).flat_map(move |it| {
-            let (number, protocol) = (it.port.port, it.port.protocol);
-            let port = PortId { service: name.clone(), number, protocol };
-            it.frontends.into_iter().map(move |frontend| (port.clone(), frontend.destination))
+        families.iter().flat_map(|&family| plan.frontends(family)).map(|(frontend, index)| {
+            let port = &plan.service.ports[index];
+            let id = PortId { service: name.clone(), number: port.port, protocol: port.protocol };
+            (id, frontend.destination)
         })
     })
 }

@@ -126,12 +126,17 @@ impl Plan {
                 PortPlan { port, frontends: Vec::new(), candidates, cluster, local }
             })
             .collect();
-        for (frontend, index) in self.service.frontends(family) {
-            if self.lost.binary_search(&frontend.destination).is_err() {
-                ports[index].frontends.push(frontend);
-            }
+        for (frontend, index) in self.frontends(family) {
+            ports[index].frontends.push(frontend);
         }
         ports
+    }
+
+    /// The frontends that it has not lost, each with the index of its port in the Service. Unlike
+    /// [`Self::ports`] it selects no endpoints.
+    pub fn frontends(&self, family: Family) -> impl Iterator<Item = (Frontend, usize)> {
+        let asked = self.service.frontends(family).into_iter();
+        asked.filter(|(it, _)| self.lost.binary_search(&it.destination).is_err())
     }
 
     /// Whether another Service has won any of its destinations.

@@ -33,9 +33,8 @@ impl Conflict {
         }
         let mut conflicts = Vec::new();
         for (winner, plan) in plans.iter().filter(|_| !losers.is_empty()) {
-            let asked = Family::BOTH.into_iter().flat_map(|it| plan.service.frontends(it));
-            let asked = asked.map(|(frontend, _)| frontend.destination);
-            for to in asked.filter(|to| plan.lost.binary_search(to).is_err()) {
+            let won = Family::BOTH.into_iter().flat_map(|it| plan.frontends(it));
+            for to in won.map(|(frontend, _)| frontend.destination) {
                 let claim = Claim::new(winner, &plan.service, to);
                 conflicts.extend(losers.get(&to).into_iter().flatten().map(|(loser, lost)| Self {
                     address: SocketAddr::new(to.address, to.port),

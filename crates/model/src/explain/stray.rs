@@ -218,13 +218,9 @@ impl<'a> Facts<'a> {
 
     /// The first Service that has such a frontend.
     fn find(&self, wanted: impl Fn(Destination) -> bool) -> Option<(&'a Name, &'a Arc<Plan>)> {
-        self.plans.iter().find(|(_, plan)| {
-            let frontends = plan.service.frontends(Family::of(self.to.address));
-            frontends
-                .iter()
-                .map(|it| it.0.destination)
-                .any(|it| wanted(it) && !plan.lost.contains(&it))
-        })
+        let family = Family::of(self.to.address);
+        let has = |plan: &Plan| plan.frontends(family).any(|(it, _)| wanted(it.destination));
+        self.plans.iter().find(|(_, plan)| has(plan))
     }
 }
 

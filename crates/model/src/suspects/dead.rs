@@ -103,7 +103,6 @@ fn addresses(plan: &Plan) -> impl Iterator<Item = IpAddr> {
 }
 
 fn tcp_frontends(plan: &Plan) -> impl Iterator<Item = Destination> {
-    let all = Family::BOTH.into_iter().flat_map(|family| plan.service.frontends(family));
-    all.map(|(frontend, _)| frontend.destination)
-        .filter(|it| it.protocol == Protocol::Tcp && plan.lost.binary_search(it).is_err())
+    let all = Family::BOTH.into_iter().flat_map(|family| plan.frontends(family));
+    all.map(|(frontend, _)| frontend.destination).filter(|it| it.protocol == Protocol::Tcp)
 }
