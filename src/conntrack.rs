@@ -30,10 +30,10 @@ pub(crate) use self::census::Census;
 use self::progress::CommitCounts;
 pub(crate) use self::progress::{Awaited, UdpSweeps};
 use self::walk::Walk;
-use crate::handover::Authority;
-use crate::inbox::Inbox;
-use crate::memory;
-use crate::metrics::Metrics;
+use crate::node::memory;
+use crate::state::lease::Authority;
+use crate::state::store::Inbox;
+use crate::telemetry::metrics::Metrics;
 
 /// A packet that met the old rules enters the table only as it leaves the network stack, which can
 /// be after the commit. A sweep waits this long for such packets.

@@ -1,5 +1,7 @@
 //! Starts the parts of the daemon, and waits for its end.
 
+mod shutdown;
+
 use std::sync::Arc;
 use std::thread;
 
@@ -10,26 +12,30 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tracing::info;
 
-use crate::balancers::Balancers;
-use crate::committed::Committed;
-use crate::configuration::{self, Configuration};
+use self::shutdown::Shutdown;
 use crate::conntrack::{Census, Conntrack};
 use crate::drain::{self, Drain, Peers};
-use crate::events::Events;
-use crate::handover::{Authority, Handover, Instance};
-use crate::health::{Health, NodeProbes, Readiness};
+use crate::handover::{Handover, Instance};
 use crate::http::{Server, Sockets};
-use crate::inbox::Inbox;
-use crate::inspect::Inspector;
-use crate::interfaces;
-use crate::kernel::Kernel;
-use crate::metrics::{self, Metrics, ServiceMeter};
-use crate::migration::Migration;
-use crate::relay::Relay;
-use crate::shutdown::Shutdown;
+use crate::node::firewall;
+use crate::node::interfaces;
+use crate::node::migration::Migration;
+use crate::node::sysctl;
+use crate::reconcile::kernel::Kernel;
+use crate::reconcile::{Audience, Syncer};
+use crate::serve::balancers::Balancers;
+use crate::serve::control;
+use crate::serve::health::{Health, NodeProbes, Readiness};
+use crate::serve::inspect::Inspector;
+use crate::serve::metrics::{self, ServiceMeter};
+use crate::serve::relay::Relay;
+use crate::settings::{self, Configuration};
 use crate::source::Source;
-use crate::sync::{Audience, Syncer};
-use crate::{control, firewall, sysctl};
+use crate::state::lease::Authority;
+use crate::state::published::Committed;
+use crate::state::store::Inbox;
+use crate::telemetry::events::Events;
+use crate::telemetry::metrics::Metrics;
 
 /// Runs until a signal or a fatal error. The rules stay in the kernel either way.
 pub(crate) async fn run(settings: Settings, configuration: Configuration) -> anyhow::Result<()> {
@@ -78,7 +84,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let readiness = Readiness { inbox: inbox.clone(), leaving: shutdown.begun.clone() };
     let probes = NodeProbes { health: health.clone(), metrics: metrics.clone(), readiness };
     own_ports.spawn(probes.clone().serve(server.clone(), address, hard_fail));
-    let in_force = configuration::follow(configuration, settings.clone(), inbox.clone())?;
+    let in_force = settings::follow(configuration, settings.clone(), inbox.clone())?;
     let committed = Committed::new(inbox.clone());
     let services = (settings.routing.service_metrics)
         .then(|| ServiceMeter::open(kernel.families(), committed.clone()))

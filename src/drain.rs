@@ -27,15 +27,15 @@ use self::hook::Hook;
 pub(crate) use self::peers::Peers;
 use self::protocol::Question;
 use self::wait::Wait;
-use crate::balancers::Balancers;
-use crate::committed::Committed;
 use crate::conntrack::{Census, UdpSweeps};
-use crate::events::Events;
-use crate::handover::Authority;
 use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
-use crate::inbox::Inbox;
-use crate::interfaces;
-use crate::metrics::Metrics;
+use crate::node::interfaces;
+use crate::serve::balancers::Balancers;
+use crate::state::lease::Authority;
+use crate::state::published::Committed;
+use crate::state::store::Inbox;
+use crate::telemetry::events::Events;
+use crate::telemetry::metrics::Metrics;
 
 /// How often a held hook looks at its conditions.
 const TICK: Duration = Duration::from_millis(25);

@@ -3,7 +3,6 @@
 //! An instance writes only after every other on the [roster] has granted its claim, and it stops
 //! before it grants one itself. That alone keeps two from writing. [`Rank`] decides who gives way.
 
-mod authority;
 mod claim;
 mod link;
 pub(crate) mod roster;
@@ -24,14 +23,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
-use self::authority::Role;
-pub(crate) use self::authority::{Authority, Permit};
 use self::claim::{Outcome, claim, others};
 use self::link::{Link, Message, PROTOCOL, Rank};
 use self::roster::{Door, Group, Id};
 use crate::http::Sockets;
-use crate::inbox::Inbox;
-use crate::source::Progress;
+use crate::state::lease::{Authority, Role};
+use crate::state::progress::Progress;
+use crate::state::store::Inbox;
 
 const BACKLOG: i32 = 128;
 const PAUSE: Duration = Duration::from_millis(50);

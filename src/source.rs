@@ -1,8 +1,8 @@
 //! Where the objects come from: an API server, or manifests.
 
 mod api;
+pub(crate) mod file_watch;
 mod manifests;
-mod progress;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -11,9 +11,9 @@ use sluice_config::Settings;
 
 pub(crate) use self::api::{ApiSource, SliceNews};
 use self::manifests::ManifestSource;
-pub(crate) use self::progress::{Progress, Versions};
-use crate::inbox::Inbox;
-use crate::metrics::Metrics;
+use crate::state::progress::Progress;
+use crate::state::store::Inbox;
+use crate::telemetry::metrics::Metrics;
 
 /// Fills the [`Inbox`] and keeps it current.
 pub(crate) enum Source {

@@ -10,7 +10,7 @@ use sluice_model::{Name, Pod};
 use tokio::sync::watch;
 
 use super::hold::Hold;
-use crate::metrics::Metrics;
+use crate::telemetry::metrics::Metrics;
 
 pub(super) struct Gates {
     /// In the order in which they came.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sluice_model::Name;
 
-use crate::balancers::Delay;
+use crate::serve::balancers::Delay;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Hold {

@@ -12,9 +12,9 @@ use super::hook::Hook;
 use super::peers::Ticket;
 use super::protocol::{MOST_QUESTIONS, Question};
 use super::{Outcome, Parts};
-use crate::balancers::LastResort;
-use crate::committed::State;
 use crate::conntrack::Awaited;
+use crate::serve::balancers::LastResort;
+use crate::state::published::State;
 
 pub(super) struct Wait<'a> {
     parts: &'a Parts,

@@ -10,7 +10,7 @@ use tracing::warn;
 
 use super::link::{Link, Message, PROTOCOL, Rank};
 use super::roster::{self, Group, Id};
-use crate::source::{Progress, Versions};
+use crate::state::progress::{Progress, Versions};
 
 /// How long we may take to come as far in the cluster's history as another instance.
 const CATCH_UP: Duration = Duration::from_secs(30);

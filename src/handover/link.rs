@@ -11,7 +11,7 @@ use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 
 use super::roster::{self, Badge, Door, Group, Id};
-use crate::source::Versions;
+use crate::state::progress::Versions;
 
 /// The newest protocol that we speak. Each side names its own, and both use the lower. Unknown
 /// fields and messages are skipped, so most additions need no new one.

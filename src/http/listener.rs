@@ -19,7 +19,7 @@ use super::connection::{TIMEOUTS, serve};
 use super::pool::Pool;
 use super::sockets::{Mode, Sockets};
 use super::{Ends, Handler};
-use crate::logging::Throttle;
+use crate::telemetry::logging::Throttle;
 
 /// Over all ports together.
 const CONNECTIONS: u64 = 1024;

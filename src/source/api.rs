@@ -27,9 +27,9 @@ use self::objects::Objects;
 use self::peer_slices::PeerSlices;
 pub(crate) use self::peer_slices::SliceNews;
 use self::reflector::{Reflector, Timing};
-use super::Progress;
-use crate::inbox::Inbox;
-use crate::metrics::Metrics;
+use crate::state::progress::Progress;
+use crate::state::store::Inbox;
+use crate::telemetry::metrics::Metrics;
 
 const STALE_WARNING_INTERVAL: Duration = Duration::from_secs(30);
 

@@ -20,7 +20,7 @@ use tokio::sync::oneshot;
 use self::catalog::Catalog;
 use self::follower::Follower;
 use self::inputs::Inputs;
-use crate::inbox::Inbox;
+use crate::state::store::Inbox;
 
 pub(crate) struct ManifestSource {
     inputs: Inputs,

@@ -1,5 +1,6 @@
 //! Services, EndpointSlices and the choice of endpoints. No socket, no clock and no nftables.
 
+mod backoff;
 mod claims;
 mod cluster;
 mod decode;
@@ -16,6 +17,7 @@ mod standing;
 mod suspects;
 mod way;
 
+pub use backoff::Backoff;
 pub use cluster::{Changes, Cluster, Content, Listing, SliceVersions, Snapshot, Update};
 pub use decode::{
     ApiStatus, Decoded, ListDecoder, ListEnd, StreamError, WatchDecoder, WatchEvent, decode_object,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::backoff::Backoff;
+use sluice_model::Backoff;
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 /// Up to here an outage is probably a restart, and the server's return should be noticed quickly.

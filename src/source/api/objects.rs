@@ -11,9 +11,9 @@ use super::ApiSource;
 use super::failure::Failure;
 use super::reflector::Store;
 use super::request::{Answer, Freshness, Query, Resource};
-use crate::inbox::Inbox;
-use crate::memory;
-use crate::source::Progress;
+use crate::node::memory;
+use crate::state::progress::Progress;
+use crate::state::store::Inbox;
 
 pub(super) struct Objects {
     kind: Kind,

@@ -7,7 +7,7 @@ use sluice_model::{Content, Key, Kind, Listing, Update};
 use tracing::warn;
 
 use super::inputs::Origin;
-use crate::inbox::Inbox;
+use crate::state::store::Inbox;
 
 #[derive(Default)]
 pub(super) struct Catalog {

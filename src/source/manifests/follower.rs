@@ -13,8 +13,8 @@ use tracing::{debug, error, info};
 use super::catalog::Catalog;
 use super::inputs::{Origin, Scan, Stamp, Unreadable};
 use super::{ManifestSource, parse};
-use crate::file_watch::{FileWatch, RESCAN, SETTLE};
-use crate::inbox::Inbox;
+use crate::source::file_watch::{FileWatch, RESCAN, SETTLE};
+use crate::state::store::Inbox;
 
 pub(super) struct Follower {
     source: ManifestSource,

@@ -1,0 +1,79 @@
+//! The command line: runs the daemon, or one of the commands that do one thing and exit.
+
+mod client;
+mod daemon_args;
+mod doctor;
+mod dry_run;
+mod inspect;
+mod maintenance;
+mod output;
+
+use std::process::ExitCode;
+
+use anyhow::Context;
+use sluice_config::{Action, Arguments, Format};
+use tracing::info;
+
+use crate::daemon;
+use crate::node::memory;
+use crate::settings::Configuration;
+use crate::telemetry::logging;
+
+/// Runs what the command line asks for.
+pub fn main() -> ExitCode {
+    memory::configure();
+    match run(Arguments::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            logging::fatal(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let action = arguments.action()?;
+    let is_check = matches!(action, Action::Doctor(_) | Action::Diff | Action::DiffJson);
+    let borrowed = (is_check && !arguments.has_settings()).then(daemon_args::from_daemon).flatten();
+    let (lender, arguments) = borrowed.map_or((None, arguments), |(pid, its)| (Some(pid), its));
+    let start = || {
+        let mut configuration = Configuration::read(arguments)?;
+        let (settings, remarks) = configuration.settings()?;
+        logging::init(&settings);
+        if let Some(pid) = lender {
+            info!("checking with the flags of the daemon, process {pid}");
+        }
+        configuration.report(remarks);
+        anyhow::Ok((settings, configuration))
+    };
+    match action {
+        Action::Run => {
+            let (settings, configuration) = start()?;
+            block_on(daemon::run(settings, configuration))
+        }
+        Action::DryRun(format) => block_on(dry_run::run(&start()?.0, format)),
+        Action::Diff => block_on(dry_run::diff(&start()?.0, Format::Text)),
+        Action::DiffJson => block_on(dry_run::diff(&start()?.0, Format::Json)),
+        Action::Doctor(format) => block_on(doctor::run(&start()?.0, format)),
+        Action::Cleanup => start().and_then(|_| maintenance::cleanup()),
+        Action::InitOnly => maintenance::init_only(&start()?.0),
+        Action::WriteConfig(path) => maintenance::write_config(&start()?.0, &path),
+        Action::Inspect(inspection) => block_on(inspect::run(&start()?.0, inspection)),
+        Action::Probe(probe) => client::probe(probe),
+        Action::Version => output::print(concat!("sluice ", env!("CARGO_PKG_VERSION"), "\n")),
+        Action::Completions(script) => output::print(script),
+    }
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    // A second worker would be woken for each event, only to find nothing to do.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()
+        .context("cannot start threads")?;
+    let result = runtime.block_on(work);
+    // A source may be blocked on standard input.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,20 @@
+//! The flags of the daemon beside us, for a check that `kubectl exec` starts with none of its own.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::{env, fs};
+
+use sluice_config::Arguments;
+
+use super::client;
+
+/// The process of this container's daemon, and its arguments. Paths in them may be relative, so this
+/// also enters its working directory.
+pub(crate) fn from_daemon() -> Option<(i32, Arguments)> {
+    let pid = client::own_daemon()?;
+    let line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+    let words = line.strip_suffix(&[0])?.split(|&byte| byte == 0);
+    let arguments = Arguments::of(words.map(|word| OsStr::from_bytes(word).into()))?;
+    env::set_current_dir(format!("/proc/{pid}/cwd")).ok()?;
+    Some((pid, arguments))
+}

@@ -1,0 +1,80 @@
+//! The API server or the manifests, and the drain gate's peers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use sluice_config::Settings;
+use sluice_model::{Changes, Family, Name};
+use tokio::time::timeout;
+
+use super::report::{Check, Finding};
+use crate::drain::Peers;
+use crate::source::Source;
+use crate::state::store::Inbox;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+/// How many peers a message names.
+const NAMED: usize = 5;
+
+/// Also returns the families in use: those of the ServiceCIDRs and the pod CIDRs, or else IPv4.
+pub(super) async fn check(settings: &Settings) -> (Vec<Finding>, Vec<Family>) {
+    let read = timeout(PATIENCE, read(settings)).await.context("the objects did not arrive");
+    let (changes, client) = match read.flatten() {
+        Ok(read) => read,
+        Err(error) => {
+            let remedy = "pass the daemon's own --kubeconfig, --master, --config or -f";
+            return (vec![Check::Source.failure_from(&error, remedy)], vec![Family::V4]);
+        }
+    };
+    let Changes { services, node, service_cidrs: mut cidrs, problems, .. } = changes;
+    let origin = if client.is_some() { "the API server" } else { "the manifests" };
+    let mut findings =
+        vec![Check::Source.ok(format!("Services read from {origin}: {}", services.len()))];
+    findings.extend(problems.first().map(|first| {
+        Check::Source.warning(
+            format!("faults in objects: {}, such as {first}", problems.len()),
+            "mend the objects; `sluice status` lists them",
+        )
+    }));
+    if node.is_none() && client.is_some() {
+        findings.push(Check::Source.failure(
+            format!("the cluster has no Node {:?}", settings.node_name),
+            "pass this node's name as --hostname-override",
+        ));
+    }
+    if let (Some(client), Some(service), Some(port)) =
+        (client, &settings.drain_peers, settings.routing.drain_port)
+    {
+        findings.push(peers(client, service, port.get(), &settings.node_name).await);
+    }
+    cidrs.extend(node.into_iter().flat_map(|it| it.pod_cidrs));
+    let is_used = |family: &Family| match family {
+        Family::V4 => cidrs.is_empty() || cidrs.iter().any(|it| it.addr().is_ipv4()),
+        Family::V6 => cidrs.iter().any(|it| it.addr().is_ipv6()),
+    };
+    (findings, Family::BOTH.into_iter().filter(is_used).collect())
+}
+
+async fn read(settings: &Settings) -> anyhow::Result<(Changes, Option<kube::Client>)> {
+    let (source, inbox) = (Source::open(settings).await?, Arc::new(Inbox::default()));
+    let client = source.client();
+    source.read_once(&inbox).await?;
+    Ok((inbox.take(), client))
+}
+
+async fn peers(client: kube::Client, service: &Name, port: u16, own: &str) -> Finding {
+    match Peers::call_roll(client, service, port, own).await {
+        Ok((all, silent)) if silent.is_empty() => {
+            Check::Peers.ok(format!("no Ready node is silent on port {port}, of {all} asked"))
+        }
+        Ok((all, silent)) => {
+            let named = silent[..silent.len().min(NAMED)].join(", ");
+            Check::Peers.failure(
+                format!("{} of {all} other nodes do not answer: {named}", silent.len()),
+                format!("open TCP port {port} between the nodes, and check sluice on those"),
+            )
+        }
+        Err(error) => Check::Peers.failure_from(&error, "check access to the EndpointSlices"),
+    }
+}

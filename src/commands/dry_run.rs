@@ -1,0 +1,44 @@
+//! `--dry-run`: prints the ruleset that the daemon would write.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use sluice_config::{Format, Settings};
+use sluice_model::{Changes, Family, Planner};
+use sluice_rules::Ruleset;
+use tracing::warn;
+
+use crate::commands::output::print_with;
+use crate::reconcile::kernel::Kernel;
+use crate::source::Source;
+use crate::state::store::Inbox;
+
+pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<()> {
+    let planner = plan(settings).await?;
+    let ruleset = Ruleset::new(&Family::BOTH, planner.host(), planner.plans());
+    print_with(|out| match format {
+        Format::Text => ruleset.write_text(out),
+        Format::Json => ruleset.write_json(out),
+    })
+}
+
+/// `--diff`: only what differs from the live tables.
+pub(crate) async fn diff(settings: &Settings, format: Format) -> anyhow::Result<()> {
+    let mut kernel = Kernel::open().context("--diff reads the live tables")?;
+    let planner = plan(settings).await?;
+    let found = kernel.read().context("cannot read the live tables")?;
+    print_with(|out| match format {
+        Format::Text => Ruleset::write_diff(found, planner.host(), planner.plans(), out),
+        Format::Json => Ruleset::write_diff_json(found, planner.host(), planner.plans(), out),
+    })
+}
+
+async fn plan(settings: &Settings) -> anyhow::Result<Planner> {
+    let inbox = Arc::new(Inbox::default());
+    Source::open(settings).await?.read_once(&inbox).await?;
+    let Changes { services, node, service_cidrs, mut problems, .. } = inbox.take();
+    let mut planner = Planner::new(&settings.routing);
+    planner.update(&settings.routing, node.as_ref(), &service_cidrs, services, &mut problems);
+    problems.iter().for_each(|problem| warn!("{problem}"));
+    Ok(planner)
+}

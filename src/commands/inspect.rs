@@ -1,0 +1,80 @@
+//! `sluice explain` and `sluice status`, answered by the daemon or from objects read on the spot.
+
+mod text;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sluice_config::{Format, Inspection, Settings};
+use sluice_model::{Changes, Family, Planner};
+use tracing::warn;
+
+use self::text::Page;
+use super::client;
+use crate::commands::output;
+use crate::serve::inspect::{self as serve, view::View};
+use crate::source::Source;
+use crate::state::store::Inbox;
+
+pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::Result<()> {
+    let Inspection { query, output, pid } = inspection;
+    let has_source = !settings.manifests.is_empty()
+        || settings.kubeconfig.is_some()
+        || settings.master.is_some();
+    let view = if has_source { Some(read(settings).await?) } else { None };
+    let Some(query) = query else {
+        let status = view.map_or_else(|| ask(pid, serve::STATUS), |it| Ok(it.status(None)))?;
+        return print(&status, output, Page::status);
+    };
+    view.iter().flat_map(|it| &it.problems).for_each(|problem| warn!("{problem}"));
+    let answer = view.map_or_else(|| ask(pid, &serve::path(&query)), |it| it.explain(&query))?;
+    print(&answer, output, Page::explain)?;
+    ensure!(
+        answer.no_frontend.is_none(),
+        "{} is no frontend of any Service; check the port and --protocol, or give NAMESPACE/SERVICE",
+        query.target
+    );
+    ensure!(
+        !answer.frontends.is_empty(),
+        "Service {} has lost each such frontend to another; change the address or the port",
+        query.target
+    );
+    Ok(())
+}
+
+fn ask<T: DeserializeOwned>(pid: Option<i32>, path: &str) -> anyhow::Result<T> {
+    serde_json::from_str(&client::ask(pid, path)?)
+        .context("cannot read the daemon's answer; use the binary that it runs")
+}
+
+async fn read(settings: &Settings) -> anyhow::Result<View> {
+    let inbox = Arc::new(Inbox::default());
+    Source::open(settings).await?.read_once(&inbox).await?;
+    let Changes { services, node, service_cidrs, .. } = inbox.take();
+    let mut planner = Planner::new(&settings.routing);
+    planner.update(&settings.routing, node.as_ref(), &service_cidrs, services, &mut Vec::new());
+    let host = planner.host().clone();
+    Ok(View {
+        plans: planner.plans().into_iter().map(|(name, it)| (name.clone(), it.clone())).collect(),
+        node_addresses: Family::BOTH.iter().filter_map(|&it| host.stacks[it].primary_ip).collect(),
+        refused: BTreeMap::new(),
+        host: Some(host),
+        problems: inbox.edit(|cluster| cluster.problems().cloned().collect()),
+        keeps_up: true,
+    })
+}
+
+fn print<T: Serialize>(answer: &T, format: Format, write: fn(&mut Page, &T)) -> anyhow::Result<()> {
+    let text = match format {
+        Format::Json => serde_json::to_string_pretty(answer)? + "\n",
+        Format::Text => {
+            let mut page = Page::for_stdout();
+            write(&mut page, answer);
+            page.text
+        }
+    };
+    output::print(text)
+}

@@ -1,0 +1,134 @@
+//! Removes the nftables tables of the kube-proxy that sluice replaces, and of no other.
+//!
+//! A kube-proxy that came before us holds its ports, so it can be asked whether it still runs. One
+//! that came after us cannot get them, but its tables are younger than ours. That one is the way
+//! back, and the kernel remembers the order when sluice restarts.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use sluice_model::Family;
+use sluice_netfilter::Error;
+use sluice_netfilter::nft::{Connection, Operation, Table};
+use sluice_rules::table;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::http;
+use crate::node::firewall;
+use crate::node::nftables;
+use crate::state::lease::Authority;
+
+const PAUSE: Duration = Duration::from_millis(500);
+const PATIENCE: Duration = Duration::from_secs(5);
+const METRICS_PORT: u16 = 10249;
+/// kube-proxy serves it in every mode, and sluice does not.
+const TELLTALE: &str = "/metrics/slis";
+
+pub(crate) struct Migration {
+    connection: Connection,
+    /// kube-proxy's tables as sluice started, with their handles.
+    found: Vec<(Family, u64)>,
+    /// Where kube-proxy may serve its metrics.
+    addresses: Vec<SocketAddr>,
+}
+
+impl Migration {
+    /// `None` if no kube-proxy can have been here. Call it before any port is bound.
+    pub(crate) fn survey(
+        families: &[Family],
+        metrics_address: Option<SocketAddr>,
+    ) -> Result<Option<Self>, Error> {
+        let mut connection = Connection::open()?;
+        let mut found = Vec::new();
+        let mut has_iptables = firewall::has_legacy_table("nat");
+        for &family in families {
+            found.extend(connection.table_handle(theirs(family))?.map(|it| (family, it)));
+            let nat = Table { name: "nat", ..table(family) };
+            has_iptables |= connection.table_handle(nat)?.is_some();
+        }
+        let mut addresses = vec![(Ipv4Addr::LOCALHOST, METRICS_PORT).into()];
+        addresses.extend(metrics_address.map(reachable));
+        addresses.dedup();
+        Ok((has_iptables || !found.is_empty()).then_some(Self { connection, found, addresses }))
+    }
+
+    /// Waits until our rules are in force and kube-proxy has stopped, and then acts once.
+    pub(crate) async fn finish(mut self, authority: Authority) {
+        let mut has_warned = false;
+        let permit = loop {
+            if authority.is_in_charge() {
+                if !self.kube_proxy_may_run().await {
+                    if let Some(permit) = authority.permit() {
+                        break permit;
+                    }
+                } else if !has_warned {
+                    has_warned = true;
+                    warn!(
+                        "kube-proxy is still running on this node; sluice's rules come first, but \
+                         kube-proxy keeps its own rules and its ports until you stop it"
+                    );
+                }
+            }
+            sleep(PAUSE).await;
+        };
+        if has_warned {
+            info!("kube-proxy has stopped");
+        }
+        // A large table takes the kernel a while.
+        _ = spawn_blocking(move || {
+            let _permit = permit;
+            for (family, handle) in std::mem::take(&mut self.found) {
+                let name = if family == Family::V4 { "ip kube-proxy" } else { "ip6 kube-proxy" };
+                if let Err(error) = self.remove(family, handle, name) {
+                    warn!(
+                        "cannot remove the table {name} ({error}); run `nft delete table {name}`"
+                    );
+                }
+            }
+        })
+        .await;
+    }
+
+    pub(crate) async fn kube_proxy_may_run(&self) -> bool {
+        for &address in &self.addresses {
+            match timeout(PATIENCE, http::get(address, TELLTALE)).await {
+                Ok(Ok(reply)) if reply.status().is_success() => return true,
+                // Something holds the port, and is too busy to say what it is.
+                Err(_) => return true,
+                Ok(_) => {}
+            }
+        }
+        false
+    }
+
+    fn remove(&mut self, family: Family, handle: u64, name: &str) -> anyhow::Result<()> {
+        let Some(now) = self.connection.table_handle(theirs(family))? else { return Ok(()) };
+        let ours = self.connection.table_handle(table(family))?;
+        if now != handle || ours.is_none_or(|ours| ours < handle) {
+            warn!(
+                "the table {name} is newer than sluice's, so it stays; to go back to kube-proxy, \
+                 stop sluice and run `sluice --cleanup`; otherwise stop kube-proxy and run \
+                 `nft delete table {name}`"
+            );
+            return Ok(());
+        }
+        nftables::commit(&mut self.connection, &[(theirs(family), Operation::DeleteTable)])?;
+        info!("removed the table {name}, which kube-proxy left behind");
+        Ok(())
+    }
+}
+
+fn theirs(family: Family) -> Table {
+    Table { name: "kube-proxy", ..table(family) }
+}
+
+/// Where the node itself reaches a listener that is bound to `address`.
+fn reachable(address: SocketAddr) -> SocketAddr {
+    match address {
+        _ if !address.ip().is_unspecified() => address,
+        SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST, address.port()).into(),
+        SocketAddr::V6(_) => (Ipv6Addr::LOCALHOST, address.port()).into(),
+    }
+}

@@ -1,0 +1,242 @@
+//! Our tables in the kernel: the one place that writes to them.
+
+mod features;
+mod watch;
+mod writer;
+
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow};
+use nix::errno::Errno;
+use sluice_model::{Family, Host, Name, Plan, Revision};
+use sluice_netfilter::Error;
+use sluice_netfilter::nft::Connection;
+use sluice_rules::{Found, Query, Ruleset, table};
+use socket2::{Domain, Socket, Type};
+use tracing::{info, warn};
+
+pub(crate) use self::watch::Suspicion;
+use self::watch::Watch;
+use self::writer::Writer;
+pub(crate) use self::writer::Written;
+
+pub(crate) struct Kernel {
+    writer: Writer,
+    watch: Watch,
+    families: Vec<Family>,
+    /// `None` while we cannot be sure what the tables hold: at first, after a failure, and for a
+    /// repair.
+    ruleset: Option<Ruleset>,
+    /// Why the tables were read back, until a sync succeeds.
+    suspicion: Option<Suspicion>,
+    /// The Services whose rules were left as the last reading found them.
+    spared: Vec<Name>,
+}
+
+/// A sync that has succeeded.
+pub(crate) struct Synced {
+    pub(crate) written: Written,
+    /// Whether it read the tables back.
+    pub(crate) was_full: bool,
+    /// Who had been at them since the sync before.
+    pub(crate) suspicion: Option<Suspicion>,
+}
+
+/// A sync that has failed. Some of it may be in force.
+pub(crate) struct Failure {
+    pub(crate) error: Error,
+    /// The Service that the kernel refuses, if the fault is with one.
+    pub(crate) refused: Option<Name>,
+}
+
+impl Kernel {
+    /// Checks that nftables is there and that we may use it. Changes nothing.
+    pub(crate) fn open() -> anyhow::Result<Self> {
+        let mut connection = Connection::open().map_err(explain)?;
+        connection.read_table(table(Family::V4)).map_err(explain)?;
+        let watch = Watch::new(&connection, table(Family::V4).name)
+            .context("cannot follow changes to nftables")?;
+        let writer = Writer::new(connection, watch.clone());
+        Ok(Self {
+            writer,
+            watch,
+            families: families(),
+            ruleset: None,
+            suspicion: None,
+            spared: Vec::new(),
+        })
+    }
+
+    /// Fails with the names of the features that the rules need and the kernel lacks.
+    pub(crate) fn check_features(&mut self, routing: &sluice_model::Routing) -> anyhow::Result<()> {
+        self.survey_features(routing)?.iter().for_each(|doubt| warn!("{doubt}"));
+        Ok(())
+    }
+
+    /// The same, but returns the lesser faults and logs nothing.
+    pub(crate) fn survey_features(
+        &mut self,
+        routing: &sluice_model::Routing,
+    ) -> anyhow::Result<Vec<String>> {
+        features::check(self.writer.connection(), &self.families, routing.drain_port.is_some())
+    }
+
+    /// From the first sync on, calls `alarm` when the tables [become suspect](Self::is_suspect).
+    pub(crate) fn watch(&self, alarm: impl Fn() + Send + 'static) -> anyhow::Result<()> {
+        self.watch.spawn(alarm).context("cannot start a thread")
+    }
+
+    /// Makes the tables suspect if anyone has committed unnoticed. It takes microseconds.
+    pub(crate) fn audit(&mut self) {
+        self.watch.audit(self.writer.connection());
+    }
+
+    /// Whether someone else may have changed the tables since they were read.
+    pub(crate) fn is_suspect(&self) -> bool {
+        self.watch.is_suspicious()
+    }
+
+    /// Has the next sync read the tables back.
+    pub(crate) fn forget(&mut self) {
+        self.ruleset = None;
+    }
+
+    /// The families that the kernel has.
+    pub(crate) fn families(&self) -> &[Family] {
+        &self.families
+    }
+
+    /// Brings the tables to `plans`, which differ from those of the last success by `revisions`.
+    /// The Services in `spared` have no plan, and keep whatever rules they have.
+    pub(crate) fn sync<'a>(
+        &mut self,
+        host: &Arc<Host>,
+        revisions: &[Revision],
+        spared: Vec<Name>,
+        plans: impl FnOnce() -> Vec<(&'a Name, &'a Arc<Plan>)>,
+    ) -> Result<Synced, Failure> {
+        // No plan tells what such a Service has in the tables.
+        if revisions.iter().any(|it| self.spared.contains(&it.name)) {
+            self.forget();
+        }
+        self.spared = spared;
+        let was_full = self.ruleset.is_none();
+        match self.write(host, revisions, plans) {
+            Ok(written) => Ok(Synced { written, was_full, suspicion: self.suspicion.take() }),
+            Err(error) => {
+                // Unless the tables were just read, the fault may be in what we take them to hold.
+                let refused = self.writer.take_refused();
+                let refused = refused.filter(|_| was_full && self.is_to_blame(&error));
+                Err(Failure { error, refused })
+            }
+        }
+    }
+
+    /// Whether the Service that met `error` has caused it. It has not if the table is closed to us,
+    /// if the node is short of memory, or if someone has changed the table meanwhile.
+    fn is_to_blame(&mut self, error: &Error) -> bool {
+        use Errno::{EACCES, EAGAIN, EBUSY, EEXIST, EINTR, ENOBUFS, ENOENT, ENOMEM, EPERM};
+        match error.errno() {
+            Some(EPERM | EACCES | ENOMEM | ENOBUFS | EAGAIN | EINTR) => false,
+            Some(ENOENT | EEXIST | EBUSY) => {
+                self.audit();
+                !self.is_suspect()
+            }
+            _ => true,
+        }
+    }
+
+    fn write<'a>(
+        &mut self,
+        host: &Arc<Host>,
+        revisions: &[Revision],
+        plans: impl FnOnce() -> Vec<(&'a Name, &'a Arc<Plan>)>,
+    ) -> Result<Written, Error> {
+        let ruleset = match self.ruleset.take() {
+            Some(mut ruleset) => {
+                ruleset.update(host, revisions, |step| self.writer.push(step))?;
+                ruleset
+            }
+            None => {
+                self.writer.reset();
+                self.audit();
+                self.suspicion = self.watch.take_suspicion().or(self.suspicion.take());
+                let mut found = self.read()?;
+                for table in &mut found {
+                    self.spared.iter().for_each(|service| table.spare(service));
+                }
+                let write = |step: &_| self.writer.push(step);
+                Ruleset::take_over(found, host, plans(), write)?
+            }
+        };
+        let written = self.writer.finish()?;
+        self.ruleset = Some(ruleset);
+        Ok(written)
+    }
+
+    /// Whether there are chains or sets that nothing needs.
+    pub(crate) fn has_garbage(&self) -> bool {
+        self.ruleset.as_ref().is_some_and(Ruleset::has_garbage)
+    }
+
+    /// Removes those that were already unused at the last call. A failure harms no routing.
+    pub(crate) fn collect_garbage(&mut self) -> Result<(), Error> {
+        let step = self.ruleset.as_mut().map(Ruleset::collect_garbage).unwrap_or_default();
+        let result = self.writer.push(&step).and_then(|()| self.writer.finish());
+        self.writer.reset();
+        result.map(drop)
+    }
+
+    /// What the tables hold now.
+    pub(crate) fn read(&mut self) -> Result<Vec<Found>, Error> {
+        let connection = self.writer.connection();
+        let read = |&family: &Family| match connection.read_table(table(family))? {
+            Some(found) => Found::read(family, found, |set, query, each| match query {
+                Query::All => connection.read_elements(table(family), set, each),
+                Query::Runs(runs) => connection.look_up_elements(table(family), set, runs, each),
+            }),
+            None => Ok(Found::nothing(family)),
+        };
+        self.families.iter().map(read).collect()
+    }
+}
+
+fn families() -> Vec<Family> {
+    let refusal = Socket::new(Domain::IPV6, Type::DGRAM, None).err();
+    if refusal.is_some_and(|error| error.raw_os_error() == Some(Errno::EAFNOSUPPORT as i32)) {
+        info!("this kernel has no IPv6, so only IPv4 Services are routed");
+        return vec![Family::V4];
+    }
+    Family::BOTH.to_vec()
+}
+
+/// What to do about a failure of the very first request.
+fn explain(error: Error) -> anyhow::Error {
+    match error.errno() {
+        Some(Errno::EPERM | Errno::EACCES) => anyhow!(
+            "no permission to change nftables ({error}); run as root, or add the capability \
+             NET_ADMIN to the container's securityContext; --dry-run alone needs neither"
+        ),
+        Some(Errno::EPROTONOSUPPORT | Errno::EAFNOSUPPORT | Errno::EOPNOTSUPP | Errno::EINVAL) => {
+            anyhow!(
+                "this kernel has no nftables ({error}); run `modprobe nf_tables` on the node, or \
+                 use a kernel built with CONFIG_NF_TABLES"
+            )
+        }
+        _ => anyhow::Error::new(error).context("cannot reach nftables"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_without_nftables_is_named() {
+        // Without nfnetlink there is no socket. Without nf_tables the request is unknown.
+        let unknown = Error::Refused { request: "list nftables".into(), errno: Errno::EINVAL };
+        for error in [Errno::EPROTONOSUPPORT.into(), unknown] {
+            assert!(explain(error).to_string().contains("modprobe nf_tables"));
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Names what the kernel lacks. Of a missing module it says only "No such file or directory".
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use nix::errno::Errno;
+use sluice_model::Family;
+use sluice_netfilter::Error;
+use sluice_netfilter::nft::Expression::{self, Dnat, Hash, Load, Masquerade, Reject, Update};
+use sluice_netfilter::nft::{
+    Connection, Hook, HookKind, HookPoint, Operation, Register, Set, SetData, SetUpdate, Source,
+};
+use sluice_rules::table;
+
+use crate::node::nftables::scratch_table;
+
+const CHAIN: &str = "check";
+const FIRST: Register = Register(0);
+
+struct Feature {
+    /// With the way to get it.
+    name: String,
+    /// Only Services with affinity need it.
+    optional: bool,
+    /// They follow the making of a table.
+    operations: Vec<Operation>,
+}
+
+/// Fails if no rules could be written. Everything is tried in batches that are never committed.
+/// Returns the lesser faults.
+pub(super) fn check(
+    connection: &mut Connection,
+    families: &[Family],
+    has_gate: bool,
+) -> anyhow::Result<Vec<String>> {
+    let all =
+        families.iter().flat_map(|&family| features(family, has_gate).map(move |it| (family, it)));
+    check_these(connection, &Vec::from_iter(all))
+}
+
+fn check_these(
+    connection: &mut Connection,
+    all: &[(Family, Feature)],
+) -> anyhow::Result<Vec<String>> {
+    // Undoing a batch takes the kernel some milliseconds, so first there is one for all.
+    if rehearse(connection, all).is_ok() {
+        return Ok(Vec::new());
+    }
+    let (mut missing, mut doubts) = (Vec::new(), Vec::new());
+    for one @ (_, Feature { name, optional, .. }) in all {
+        let Err(error) = rehearse(connection, std::slice::from_ref(one)) else { continue };
+        if !matches!(error.errno(), Some(Errno::ENOENT | Errno::EOPNOTSUPP | Errno::EINVAL)) {
+            doubts.push(format!("cannot tell whether this kernel has {name}: {error}"));
+        } else if *optional {
+            doubts.push(format!(
+                "this kernel lacks {name}, so it will refuse Services with sessionAffinity"
+            ));
+        } else if !missing.contains(&name.as_str()) {
+            missing.push(name);
+        }
+    }
+    ensure!(
+        missing.is_empty(),
+        "this kernel lacks {}; load the modules on the node with modprobe, or use another kernel",
+        missing.join(", ")
+    );
+    Ok(doubts)
+}
+
+fn rehearse(connection: &mut Connection, features: &[(Family, Feature)]) -> Result<(), Error> {
+    let mut batch = connection.batch();
+    for (family, feature) in features {
+        let scratch = scratch_table(*family);
+        let operations = [&Operation::AddTable].into_iter().chain(&feature.operations);
+        if !batch.try_extend(&Vec::from_iter(operations.map(|it| (scratch, it.clone())))) {
+            return Err(Errno::EMSGSIZE.into());
+        }
+    }
+    connection.rehearse(batch)
+}
+
+/// In a chain without a hook, so that it depends on no other feature.
+fn rule(expressions: &[Expression]) -> Vec<Operation> {
+    let rules = vec![expressions.to_vec()];
+    vec![Operation::AddChain(CHAIN.into(), None), Operation::SetRules(CHAIN.into(), rules)]
+}
+
+fn features(family: Family, has_gate: bool) -> impl Iterator<Item = Feature> {
+    let (ip, family) = (if family == Family::V4 { "ipv4" } else { "ipv6" }, table(family).family);
+    let set = |name: &'static str, key_fields, data, intervals, dynamic| {
+        let (name, user_data) = (name.into(), Vec::new());
+        Operation::AddSet(Set {
+            name,
+            key_type: 0,
+            key_fields,
+            data,
+            intervals,
+            dynamic,
+            counters: false,
+            user_data,
+        })
+    };
+    let nat = Operation::AddChain(
+        "nat".into(),
+        Some(Hook { kind: HookKind::Nat, point: HookPoint::Output, priority: 0 }),
+    );
+    let ranges = set("ranges", vec![4, 4], SetData::Nothing, true, false);
+    let clients = set("clients", vec![4], SetData::Bytes { data_type: 0, length: 4 }, false, true);
+    // The kernel refuses a rule that reads a register before it is written.
+    let fill = Expression::Constant([0; 16].into_iter().collect(), FIRST);
+    let hash = Hash { from: FIRST, length: 4, seed: 1, modulus: 2, offset: 0, into: FIRST };
+    let update = |update| Update { map: "clients".into(), update, key: FIRST, value: Some(FIRST) };
+    let refresh = update(SetUpdate::Refresh(Duration::from_secs(1)));
+
+    let updates = rule(&[fill.clone(), refresh, update(SetUpdate::Delete)]);
+    let needed = [
+        ("NAT chains (nft_chain_nat)".into(), vec![nat]),
+        (
+            "dnat (nft_nat)".into(),
+            rule(&[fill.clone(), Dnat { family, address: FIRST, port: FIRST }]),
+        ),
+        ("masquerade (nft_masq)".into(), rule(&[Masquerade])),
+        ("ct (nft_ct)".into(), rule(&[Load(Source::OriginalDestination(family), FIRST)])),
+        ("numgen (nft_numgen)".into(), rule(&[Load(Source::Random(2), FIRST)])),
+        (format!("fib (nft_fib_{ip})"), rule(&[Load(Source::DestinationType, FIRST)])),
+        (format!("reject (nft_reject_{ip})"), rule(&[Reject(family)])),
+        ("sets of concatenated ranges (Linux 5.6)".into(), vec![ranges]),
+        ("maps that rules update (dynset)".into(), [vec![clients], updates].concat()),
+    ];
+    let for_gate = has_gate
+        .then(|| ("redirect for --drain-peers (nft_redir)".into(), rule(&[Expression::Redirect])));
+    let for_affinity = [("jhash (nft_hash)".into(), rule(&[fill, hash]))];
+    let feature = |optional| move |(name, operations)| Feature { name, optional, operations };
+    needed
+        .into_iter()
+        .chain(for_gate)
+        .map(feature(false))
+        .chain(for_affinity.into_iter().map(feature(true)))
+}
+
+#[cfg(test)]
+mod tests {
+    use sluice_lab::Lab;
+    use sluice_netfilter::nft::Compare;
+
+    use super::*;
+
+    #[test]
+    fn only_what_is_missing_is_named_and_nothing_is_committed() {
+        let lab = Lab::new();
+        let mut connection = lab.client.netns().run(Connection::open).unwrap();
+        let before = connection.generation().unwrap();
+        let mut all = Vec::new();
+        for family in Family::BOTH {
+            all.extend(features(family, true).map(|it| (family, it)));
+        }
+        rehearse(&mut connection, &all).unwrap();
+
+        // The kernel answers for a missing set as it does for a missing module.
+        let operations = rule(&[Expression::Member(FIRST, Compare::Is, "absent".into())]);
+        all.push((Family::V6, Feature { name: "magic".into(), optional: false, operations }));
+        let error = check_these(&mut connection, &all).unwrap_err().to_string();
+        assert!(error.starts_with("this kernel lacks magic;"), "{error}");
+        assert_eq!(connection.generation().unwrap(), before);
+    }
+}

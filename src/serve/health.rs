@@ -1,0 +1,164 @@
+//! What this node tells the kubelet and load balancers: `/healthz`, `/livez`, `/readyz` and each
+//! Service's `healthCheckNodePort`. It speaks for the rules in the kernel, not for those wanted.
+
+mod answers;
+mod checks;
+mod ports;
+mod readiness;
+mod status;
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use sluice_model::{Family, HealthCheck, Host, Name, Node};
+use tokio::sync::{Notify, watch};
+
+use crate::http::{FixedPort, Server};
+use crate::serve::balancers::Probes;
+use crate::telemetry::events::Events;
+pub(crate) use answers::NodeProbes;
+use checks::Checks;
+use ports::{Failure, Ports};
+pub(crate) use readiness::Readiness;
+use status::Status;
+
+/// How soon an address that could not be bound is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Written by the sync thread, read by the servers.
+pub(crate) struct Health {
+    families: Vec<Family>,
+    status: Mutex<Status>,
+    checks: Mutex<Checks>,
+    ports_changed: Notify,
+    pub(crate) probes: Probes,
+}
+
+impl Health {
+    /// `families` are those that the node routes. Unless it `needs_node`, a node that has no Node
+    /// object is eligible for traffic.
+    pub(crate) fn new(sync_period: Duration, needs_node: bool, families: &[Family]) -> Arc<Self> {
+        Arc::new(Self {
+            families: families.to_vec(),
+            status: Mutex::new(Status::new(sync_period, needs_node)),
+            checks: Mutex::default(),
+            ports_changed: Notify::new(),
+            probes: Probes::default(),
+        })
+    }
+
+    /// The oldest change that is not in the kernel has waited since then.
+    pub(crate) fn queued(&self, since: Instant) {
+        self.status.lock().queued(since);
+    }
+
+    /// A sync has succeeded: everything queued is in the kernel.
+    pub(crate) fn synced(&self) {
+        self.status.lock().synced(Timestamp::now());
+    }
+
+    /// The time of the last sync, and since when a change has been waiting.
+    pub(crate) fn progress(&self) -> (Option<Timestamp>, Option<Instant>) {
+        let status = self.status.lock();
+        (status.last_sync, status.waiting_since)
+    }
+
+    pub(crate) fn keeps_up(&self) -> bool {
+        self.status.lock().keeps_up(Instant::now())
+    }
+
+    pub(crate) fn set_sync_period(&self, sync_period: Duration) {
+        self.status.lock().set_sync_period(sync_period);
+    }
+
+    /// This machine's Node; `None` if it has not been seen, or is gone.
+    pub(crate) fn set_node(&self, node: Option<&Node>) {
+        self.status.lock().set_node(node);
+    }
+
+    /// The checks that changed in a commit; `None` removes the Service's port. Counts are in force
+    /// on return, and ports open and close shortly after.
+    pub(crate) fn commit(
+        &self,
+        host: &Host,
+        checks: impl IntoIterator<Item = (Name, Option<HealthCheck>)>,
+    ) {
+        // The caller's iterator may be slow, and probes wait for the lock.
+        let changes: Vec<_> = checks.into_iter().collect();
+        if self.checks.lock().commit(host, changes) {
+            self.ports_changed.notify_one();
+        }
+    }
+
+    /// Runs the Services' health ports; never returns.
+    pub(crate) async fn serve_services(
+        self: Arc<Self>,
+        server: Server,
+        addresses: watch::Receiver<BTreeSet<IpAddr>>,
+        events: Arc<Events>,
+    ) {
+        let report = |it: Failure| events.health_port_failed(&it.service, &it.to_string());
+        Ports::new(self, server, report).run(addresses).await;
+    }
+}
+
+impl NodeProbes {
+    /// Runs port 10256. It returns only if it must not retry a port that is taken.
+    pub(crate) async fn serve(
+        self,
+        server: Server,
+        address: Option<SocketAddr>,
+        hard_fail: bool,
+    ) -> anyhow::Result<Infallible> {
+        let (paths, flag) = ("/healthz, /livez and /readyz", "--healthz-bind-address");
+        let port = FixedPort { paths, flag, address, hard_fail };
+        port.serve(&server, &self.health.families, self.clone()).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use sluice_lab::Family::{V4, V6};
+    use sluice_lab::{Lab, wait_for_eq};
+    use tokio::runtime::Builder;
+    use tokio_util::sync::CancellationToken;
+
+    use super::*;
+    use crate::telemetry::metrics::Metrics;
+
+    #[test]
+    fn healthz_opens_in_both_families_as_soon_as_it_can() {
+        let lab = Lab::new();
+        let node = &lab.nodes[0];
+        let status = |family, path| node.get(node.at(family, 10256), path).ok().map(|it| it.status);
+        let address = SocketAddr::new(V4.unspecified(), 10256);
+        let squatter = node.netns().run(|| TcpListener::bind(address)).unwrap();
+
+        let health = Health::new(Duration::from_secs(30), false, &Family::BOTH);
+        let (metrics, readiness) = (Metrics::new(&[]), Readiness::default());
+        let probes = NodeProbes { health: health.clone(), metrics, readiness };
+        let serving = probes.serve(Server::new(Arc::default()), Some(address), false);
+        let stop = CancellationToken::new();
+        let serving = stop.clone().run_until_cancelled_owned(serving);
+        let _stop = stop.drop_guard();
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        node.netns().thread(move || runtime.block_on(serving));
+
+        wait_for_eq("/livez", || status(V6, "/livez"), Some(200));
+        drop(squatter);
+        wait_for_eq("/healthz", || status(V4, "/healthz"), Some(503));
+        let readyz = node.get(node.at(V4, 10256), "/readyz").unwrap();
+        assert_eq!((readyz.status, readyz.body.matches("[-]").count()), (503, 2), "{readyz:?}");
+        health.synced();
+        assert_eq!(status(V4, "/readyz"), Some(200));
+        assert_eq!(status(V4, "/healthz?verbose"), Some(200));
+        assert_eq!(status(V4, "/healthz/"), Some(404));
+    }
+}

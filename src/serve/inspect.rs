@@ -1,0 +1,123 @@
+//! The daemon's side: `/explain` and `/status` on the control socket.
+
+pub(crate) mod status;
+pub(crate) mod view;
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ::http::{StatusCode, Uri};
+use anyhow::{Context, Error};
+use jiff::Timestamp;
+use sluice_config::Query;
+use tokio::sync::{Mutex, watch};
+use tokio::task::spawn_blocking;
+
+use self::status::Daemon;
+use self::view::View;
+use crate::drain::Drain;
+use crate::http::{self, Ends, Handler, Request, Response};
+use crate::serve::health::NodeProbes;
+use crate::state::lease::Authority;
+use crate::state::published::Committed;
+
+pub(crate) const STATUS: &str = "/status";
+const EXPLAIN: &str = "/explain";
+
+/// Answers from the plans that are in the kernel, and leaves other paths to the probes.
+#[derive(Clone)]
+pub(crate) struct Inspector {
+    pub(crate) probes: NodeProbes,
+    pub(crate) committed: Committed,
+    pub(crate) authority: Authority,
+    pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    pub(crate) drain: Option<Drain>,
+    /// An answer may read every plan, so only one is worked out at a time.
+    pub(crate) turn: Arc<Mutex<()>>,
+}
+
+impl Handler for Inspector {
+    async fn answer(&self, request: Request, ends: Ends) -> Response {
+        if ![STATUS, EXPLAIN].contains(&request.uri.path()) {
+            return self.probes.answer(request, ends).await;
+        }
+        let (this, turn) = (self.clone(), self.turn.clone().lock_owned().await);
+        let work = move || {
+            let _turn = turn;
+            this.body(&request.uri)
+        };
+        match spawn_blocking(work).await.unwrap_or_else(|crash| Err(crash.into())) {
+            Ok((code, body)) => http::json(code, body),
+            Err(error) => http::text(StatusCode::BAD_REQUEST, format!("{error:#}\n")),
+        }
+    }
+}
+
+impl Inspector {
+    fn body(&self, uri: &Uri) -> anyhow::Result<(StatusCode, String)> {
+        let view = self.view();
+        if uri.path() == STATUS {
+            let status = view.status(Some(self.daemon(&view)));
+            return Ok((StatusCode::OK, serde_json::to_string(&status)?));
+        }
+        let answer = view.explain(&query(uri)?)?;
+        let code = if answer.frontends.is_empty() { StatusCode::NOT_FOUND } else { StatusCode::OK };
+        Ok((code, serde_json::to_string(&answer)?))
+    }
+
+    fn view(&self) -> View {
+        let (host, plans, refused) = {
+            let state = self.committed.watch();
+            let state = state.borrow();
+            (state.host.clone(), state.plans.clone(), state.refused.clone())
+        };
+        let problems = self.probes.readiness.inbox.edit(|it| it.problems().cloned().collect());
+        let node_addresses = self.addresses.borrow().clone();
+        let keeps_up = self.probes.health.keeps_up();
+        View {
+            host,
+            plans: plans.into_iter().collect(),
+            refused,
+            problems,
+            node_addresses,
+            keeps_up,
+        }
+    }
+
+    fn daemon(&self, view: &View) -> Daemon {
+        let (last_sync, waiting) = self.probes.health.progress();
+        let behind = waiting.into_iter().chain(self.probes.readiness.inbox.stale_since()).min();
+        let gates = self.drain.as_ref().map(Drain::held).unwrap_or_default();
+        Daemon {
+            in_sync: view.host.is_some() && behind.is_none() && view.refused.is_empty(),
+            standing_by: self.authority.is_following(),
+            last_sync,
+            behind_since: behind.and_then(|it| Timestamp::now().checked_sub(it.elapsed()).ok()),
+            refused_services: view.refused.len(),
+            refused: view.refused.keys().map(|name| name.as_str().into()).collect(),
+            held_gates: gates.len(),
+            gates,
+        }
+    }
+}
+
+/// The request for `query`.
+pub(crate) fn path(query: &Query) -> String {
+    let mut pairs = form_urlencoded::Serializer::new(String::new());
+    pairs.append_pair("target", &query.target.to_string());
+    pairs.extend_pairs(query.from.map(|it| ("from", it.to_string())));
+    pairs.extend_pairs(query.protocol.map(|it| ("protocol", it.to_string())));
+    format!("{EXPLAIN}?{}", pairs.finish())
+}
+
+fn query(uri: &Uri) -> anyhow::Result<Query> {
+    let pairs: HashMap<_, _> =
+        form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).collect();
+    let protocol = pairs.get("protocol").map(|it| Query::parse_protocol(it));
+    Ok(Query {
+        target: pairs.get("target").context("no target")?.parse().map_err(Error::msg)?,
+        from: pairs.get("from").map(|it| it.parse()).transpose()?,
+        protocol: protocol.transpose().map_err(Error::msg)?,
+    })
+}

@@ -1,0 +1,154 @@
+//! TCP NodePorts on loopback.
+//!
+//! The kernel translates loopback addresses only under `route_localnet`, which also lets neighbours
+//! reach whatever listens on them (CVE-2020-8558), and in IPv6 not at all. So these are relayed.
+
+mod pipe;
+mod target;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::future::ready;
+use std::mem;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sluice_model::Revision;
+use tokio::net::TcpStream;
+use tokio::sync::{Notify, Semaphore};
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use self::target::Target;
+use crate::http::{Ends, Listener, Server, Sockets};
+use crate::telemetry::logging::Throttle;
+
+/// Open connections, over all ports.
+const CONNECTIONS: usize = 4096;
+/// How soon an address that could not be bound is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Written by the sync thread, read by the listeners.
+pub(crate) struct Relay {
+    state: Mutex<State>,
+    changed: Notify,
+    seats: Arc<Semaphore>,
+    warnings: Throttle,
+}
+
+#[derive(Default)]
+struct State {
+    /// A port without endpoints is not here. Nothing listens on it, so it refuses as a NodePort does.
+    targets: HashMap<SocketAddr, Target>,
+    /// The addresses whose listener may have to open or close.
+    unsettled: BTreeSet<SocketAddr>,
+}
+
+impl Relay {
+    pub(crate) fn new() -> Arc<Self> {
+        let seats = Semaphore::new(CONNECTIONS).into();
+        Arc::new(Self {
+            state: Mutex::default(),
+            changed: Notify::new(),
+            seats,
+            warnings: Throttle::default(),
+        })
+    }
+
+    /// New connections follow these revisions from now on. Open ones keep their backend.
+    pub(crate) fn commit(&self, revisions: &[Revision]) {
+        let mut state = self.state.lock();
+        let mut before = HashMap::new();
+        for (name, plan) in revisions.iter().filter_map(|it| Some((&it.name, it.old.as_ref()?))) {
+            for (address, _) in Target::all(name, plan) {
+                before.extend(state.targets.remove_entry(&address));
+            }
+        }
+        for (name, plan) in revisions.iter().filter_map(|it| Some((&it.name, it.new.as_ref()?))) {
+            for (address, mut target) in Target::all(name, plan) {
+                match before.remove(&address) {
+                    Some(earlier) => target.inherit(earlier),
+                    None => _ = state.unsettled.insert(address),
+                }
+                state.targets.insert(address, target);
+            }
+        }
+        state.unsettled.extend(before.into_keys());
+        if !state.unsettled.is_empty() {
+            self.changed.notify_one();
+        }
+    }
+
+    /// Keeps a listener on each address that has a target; never returns.
+    pub(crate) async fn serve(self: Arc<Self>, server: Server) {
+        let mut listeners = HashMap::<SocketAddr, Listener>::new();
+        let (mut failing, mut deferred) = (HashSet::new(), Vec::new());
+        let mut modes = server.sockets().modes();
+        loop {
+            let mut due = mem::take(&mut self.state.lock().unsettled);
+            due.extend(&failing);
+            due.extend(deferred.drain(..));
+            for address in due {
+                let service = self.state.lock().targets.get(&address).map(|it| it.service.clone());
+                let was_failing = failing.remove(&address);
+                let Some(service) = service else {
+                    if let Some(listener) = listeners.remove(&address) {
+                        listener.close().await;
+                    }
+                    continue;
+                };
+                if listeners.contains_key(&address) {
+                    continue;
+                }
+                if !server.may_listen() {
+                    deferred.push(address);
+                    continue;
+                }
+                let (relay, sockets) = (self.clone(), server.sockets().clone());
+                let admit = move |client, ends, _| {
+                    relay.admit(client, ends, &sockets);
+                    ready(())
+                };
+                match server.open(&[], address, admit) {
+                    Ok(listener) => {
+                        listeners.insert(address, listener);
+                        if was_failing {
+                            info!("Service {service}: the NodePort on {address} is served now");
+                        }
+                    }
+                    Err(error) => {
+                        failing.insert(address);
+                        if !was_failing {
+                            warn!("Service {service}: spec.ports[].nodePort: {error}; retrying");
+                        }
+                    }
+                }
+            }
+            tokio::select! {
+                () = self.changed.notified() => {}
+                Ok(()) = modes.changed() => {}
+                () = sleep(RETRY), if !failing.is_empty() => {}
+            }
+        }
+    }
+
+    fn admit(&self, client: TcpStream, ends: Ends, sockets: &Sockets) {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let Ok(seat) = self.seats.clone().try_acquire_owned() else {
+            if self.warnings.admits() {
+                warn!(
+                    "{CONNECTIONS} connections to loopback NodePorts are open, so new ones are \
+                     reset; use the node's own address, which has no such limit"
+                );
+            }
+            return pipe::reset(&client);
+        };
+        let Some(target) = state.targets.get_mut(&ends.local) else { return pipe::reset(&client) };
+        let (service, backend) = (target.service.clone(), target.choose(now));
+        sockets.spawn(async move {
+            pipe::relay(client, ends, &service, backend).await;
+            drop(seat);
+        });
+    }
+}

@@ -1,0 +1,109 @@
+//! Tells the owners of objects what is wrong: always in the log, and in a cluster by Events.
+//!
+//! Reporting never waits. What the queues cannot hold is only logged.
+
+mod limit;
+mod lottery;
+mod notice;
+mod sender;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use sluice_model::{Key, Kind, Name, Pod, Problem};
+use tokio::sync::mpsc;
+use tracing::warn;
+
+use self::limit::Limit;
+use self::notice::{Notice, Topic};
+use self::sender::{Outcome, Sender};
+use crate::serve::balancers::Sign;
+use crate::state::store::Inbox;
+use crate::telemetry::metrics::Metrics;
+
+const QUEUE: usize = 1024;
+
+pub(crate) struct Events {
+    /// `None` without a cluster.
+    queues: Option<Queues>,
+    limit: Mutex<Limit>,
+    inbox: Arc<Inbox>,
+    metrics: Arc<Metrics>,
+}
+
+struct Queues {
+    /// What only this node knows.
+    own: mpsc::Sender<Notice>,
+    /// What every node sees alike.
+    common: mpsc::Sender<Notice>,
+}
+
+impl Events {
+    /// Starts the tasks that send, and announces the start of the daemon on its Node.
+    pub(crate) fn start(
+        client: Option<kube::Client>,
+        node_name: &str,
+        inbox: Arc<Inbox>,
+        metrics: Arc<Metrics>,
+    ) -> Arc<Self> {
+        let queues = client.map(|client| {
+            let sender = Sender { client, node_name: node_name.into(), metrics: metrics.clone() };
+            let (own, own_queue) = mpsc::channel(QUEUE);
+            let (common, common_queue) = mpsc::channel(QUEUE);
+            tokio::spawn(sender.clone().send_all(own_queue));
+            tokio::spawn(sender.send_our_share(common_queue));
+            Queues { own, common }
+        });
+        let events = Self { queues, limit: Mutex::default(), inbox, metrics };
+        let node = Key { kind: Kind::Node, name: Name::new("", node_name) };
+        let note = concat!("Starting sluice ", env!("CARGO_PKG_VERSION"));
+        // As in the kubelet's Events, the name stands for the UID; `kubectl describe` expects that.
+        events.queue(Notice::new(Topic::Starting, node, Some(node_name.into()), note));
+        Arc::new(events)
+    }
+
+    pub(crate) fn problem(&self, problem: Problem) {
+        warn!("{problem}");
+        let Problem { object, uid, reason, message } = problem;
+        self.queue(Notice::new(Topic::Problem(reason), object, uid, &message));
+    }
+
+    /// The `healthCheckNodePort` of `service` does not answer for it on this node.
+    pub(crate) fn health_port_failed(&self, service: &Name, message: &str) {
+        self.warn_of_service(Topic::HealthPort, service, message);
+    }
+
+    /// The load balancer of `service` does not heed its health port on this node.
+    pub(crate) fn balancer_is_broken(&self, sign: Sign, service: &Name, message: &str) {
+        self.warn_of_service(Topic::Balancer(sign), service, message);
+    }
+
+    fn warn_of_service(&self, topic: Topic, service: &Name, message: &str) {
+        warn!("{message}");
+        let uid = self.inbox.edit(|cluster| cluster.service(service)?.uid.clone());
+        let object = Key { kind: Kind::Service, name: service.clone() };
+        self.queue(Notice::new(topic, object, uid, message));
+    }
+
+    /// A preStop hook has run out of time. If its pod is not known, the Event goes to the Node.
+    pub(crate) fn drain_timed_out(&self, pod: Option<&Pod>, node_name: &str, message: &str) {
+        warn!("{message}");
+        let node = Key { kind: Kind::Node, name: Name::new("", node_name) };
+        self.queue(match pod {
+            Some(pod) => Notice::about_pod(Topic::DrainTimeout, pod, message),
+            None => Notice::new(Topic::DrainTimeout, node, Some(node_name.into()), message),
+        });
+    }
+
+    fn queue(&self, notice: Notice) {
+        let Some(Queues { own, common }) = &self.queues else { return };
+        let queue = if notice.is_common() { common } else { own };
+        let Ok(place) = queue.try_reserve() else { return Outcome::Dropped.count(&self.metrics) };
+        if self.limit.lock().admits(notice.subject(), Instant::now()) {
+            place.send(notice);
+        } else {
+            Outcome::Limited.count(&self.metrics);
+        }
+    }
+}

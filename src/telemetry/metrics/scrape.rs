@@ -1,0 +1,34 @@
+//! The metrics as the text of a scrape.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use prometheus::TextEncoder;
+use sluice_model::{Cluster, Reason};
+
+use super::{Metrics, process};
+
+impl Metrics {
+    /// `stale` is for how long changes in the API server may have been missed.
+    pub(crate) fn render(&self, stale: Duration) -> prometheus::Result<String> {
+        self.watch_stale.set(stale.as_secs_f64());
+        let mut families = self.registry.gather();
+        families.extend(process::gather(self.started));
+        TextEncoder::new().encode_to_string(&families)
+    }
+
+    /// Sets the gauges that the sync thread cannot: they matter most when it is stuck.
+    pub(crate) fn read(&self, cluster: &Cluster) {
+        let (services, slices) = cluster.pending_updates();
+        self.service_changes_pending.set(services as i64);
+        self.slice_changes_pending.set(slices as i64);
+        if cluster.has_changes() {
+            self.set_to_now(&self.last_queued);
+        }
+        let faults: HashSet<_> = cluster.problems().map(|it| (&it.object, it.reason)).collect();
+        for reason in [Reason::InvalidObject, Reason::InvalidField, Reason::NoUsableSourceRange] {
+            let objects = faults.iter().filter(|(_, found)| *found == reason).count();
+            self.objects_with(reason).set(objects as i64);
+        }
+    }
+}
