@@ -1,7 +1,7 @@
 //! The conntrack thread: deletes the entries that commits have made wrong.
 
 mod budget;
-mod census;
+mod counter;
 mod progress;
 mod reset;
 mod walk;
@@ -17,8 +17,8 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use nix::time::ClockId;
 use sluice_model::{
-    Backend, DeadEnds, Destination, Family, Flow, Host, PerFamily, Plan, Planner, Protocol,
-    Revision, Suspects, Sweep,
+    Backend, Destination, Family, Flow, Host, PerFamily, Plan, Planner, Protocol, RemovedEndpoints,
+    Revision, StaleFlows, Sweep,
 };
 use sluice_netfilter::Error;
 use sluice_netfilter::conntrack::{self, Connection};
@@ -26,12 +26,12 @@ use tokio::sync::watch;
 use tracing::{debug, warn};
 
 use self::budget::Budget;
-pub(crate) use self::census::Census;
+pub(crate) use self::counter::ConnectionCounter;
 use self::progress::CommitCounts;
 pub(crate) use self::progress::{Awaited, UdpSweeps};
 use self::walk::Walk;
 use crate::node::memory;
-use crate::state::lease::Authority;
+use crate::state::lease::WriteLease;
 use crate::state::store::Inbox;
 use crate::telemetry::metrics::Metrics;
 
@@ -61,7 +61,7 @@ impl Conntrack {
     pub(crate) fn start(
         addresses: watch::Receiver<BTreeSet<IpAddr>>,
         metrics: Arc<Metrics>,
-        authority: Authority,
+        lease: WriteLease,
         inbox: Arc<Inbox>,
     ) -> anyhow::Result<Self> {
         let (sender, commits) = mpsc::channel();
@@ -73,14 +73,14 @@ impl Conntrack {
             patience: patience.clone(),
             addresses,
             metrics,
-            authority,
+            lease,
             inbox,
-            suspects: Suspects::default(),
+            stale_flows: StaleFlows::default(),
             urgent: Budget::urgent(now),
             patient: Budget::patient(now),
             hurried: Budget::hurried(now),
             resetting: Budget::resetting(now),
-            dead: DeadEnds::default(),
+            dead: RemovedEndpoints::default(),
             heard: 0,
             progress: progress.clone(),
         };
@@ -126,14 +126,14 @@ struct Sweeper {
     patience: Arc<AtomicIsize>,
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
     metrics: Arc<Metrics>,
-    authority: Authority,
+    lease: WriteLease,
     inbox: Arc<Inbox>,
-    suspects: Suspects,
+    stale_flows: StaleFlows,
     urgent: Budget,
     patient: Budget,
     hurried: Budget,
     resetting: Budget,
-    dead: DeadEnds,
+    dead: RemovedEndpoints,
     /// How many commits have been read.
     heard: u64,
     progress: Arc<CommitCounts>,
@@ -145,14 +145,15 @@ impl Sweeper {
             // From here on a commit is either read below, or wakes the thread.
             self.patience.store(0, Ordering::SeqCst);
             self.catch_up();
-            if !self.suspects.due().any(is_udp) {
+            if !self.stale_flows.due().any(is_udp) {
                 self.progress.swept.store(self.heard, Ordering::SeqCst);
             }
-            if self.suspects.due().any(walk::can_wait) {
+            if self.stale_flows.due().any(walk::can_wait) {
                 self.patience.store(PATIENCE, Ordering::SeqCst);
             }
             let reset_at = self.reset_at();
-            let next = self.suspects.due().map(|sweep| self.ready_at(sweep)).chain(reset_at).min();
+            let next =
+                self.stale_flows.due().map(|sweep| self.ready_at(sweep)).chain(reset_at).min();
             match next.map(|at| at.saturating_duration_since(Instant::now())) {
                 None => thread::park(),
                 Some(Duration::ZERO) if next == reset_at => self.reset(),
@@ -176,10 +177,10 @@ impl Sweeper {
         self.heard += 1;
         match commit {
             Commit::Revised(revisions) => {
-                self.suspects.revise(&host, &revisions);
+                self.stale_flows.revise(&host, &revisions);
                 self.dead.revise(&host, &revisions, Instant::now());
             }
-            Commit::TookOver(plans) => self.suspects.take_over(&host, &plans),
+            Commit::TookOver(plans) => self.stale_flows.take_over(&host, &plans),
         }
     }
 
@@ -192,20 +193,20 @@ impl Sweeper {
     /// Does every sweep that is due and can be afforded.
     fn round(&mut self) {
         self.catch_up();
-        let Some(_permit) = self.authority.permit() else {
+        let Some(_permit) = self.lease.permit() else {
             // Whoever becomes the writer sweeps for everything.
-            self.suspects = Suspects::default();
+            self.stale_flows = StaleFlows::default();
             return;
         };
-        let (epoch, now) = (self.suspects.epoch(), Instant::now());
+        let (epoch, now) = (self.stale_flows.epoch(), Instant::now());
         let (ready, waiting): (Vec<_>, Vec<_>) =
-            self.suspects.due().partition(|&sweep| self.ready_at(sweep) <= now);
+            self.stale_flows.due().partition(|&sweep| self.ready_at(sweep) <= now);
         let (heard, mut udp_left) =
-            (self.heard, self.suspects.due().filter(|&it| is_udp(it)).count());
+            (self.heard, self.stale_flows.due().filter(|&it| is_udp(it)).count());
         thread::sleep(STRAGGLERS);
         // If conntrack cannot be reached, the walks will say so.
         let entries = Connection::open().and_then(|mut it| it.count()).unwrap_or(0);
-        let before = self.suspects.frontends();
+        let before = self.stale_flows.frontends();
         for walk in walk::plan(ready, waiting, entries) {
             let (started, cpu_before) = (Instant::now(), cpu_time());
             let mut deleted = PerFamily::default();
@@ -224,7 +225,7 @@ impl Sweeper {
             }
             match result {
                 Ok(()) => {
-                    walk.sweeps().for_each(|sweep| self.suspects.clear(sweep, epoch));
+                    walk.sweeps().for_each(|sweep| self.stale_flows.clear(sweep, epoch));
                     udp_left -= udp;
                     if udp_left == 0 {
                         self.progress.swept.store(heard, Ordering::SeqCst);
@@ -238,23 +239,23 @@ impl Sweeper {
                 ),
             }
         }
-        memory::release_after(before.saturating_sub(self.suspects.frontends()));
+        memory::release_after(before.saturating_sub(self.stale_flows.frontends()));
     }
 
     fn walk(&mut self, walk: &Walk, deleted: &mut PerFamily<u64>) -> Result<(), Error> {
         let own = self.addresses.borrow().clone();
-        let is_wrong = |suspects: &Suspects, flow: &_| {
-            describe(flow).is_some_and(|flow| suspects.is_wrong(&flow, &own))
+        let is_wrong = |stale_flows: &StaleFlows, flow: &_| {
+            describe(flow).is_some_and(|flow| stale_flows.is_wrong(&flow, &own))
         };
         let mut editor = Connection::open()?;
         Connection::open()?.list(walk.filter(), |flow| {
-            if !is_wrong(&self.suspects, flow) {
+            if !is_wrong(&self.stale_flows, flow) {
                 return Ok(());
             }
             // Since it was listed, its endpoint may have come back, or its handshake completed.
             self.catch_up();
             let flow = if flow.answered { Some(flow.clone()) } else { editor.refresh(flow)? };
-            if let Some(flow) = flow.filter(|flow| is_wrong(&self.suspects, flow)) {
+            if let Some(flow) = flow.filter(|flow| is_wrong(&self.stale_flows, flow)) {
                 deleted[Family::of(flow.destination.ip())] += u64::from(editor.delete(&flow)?);
             }
             Ok(())

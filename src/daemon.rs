@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tracing::info;
 
 use self::shutdown::Shutdown;
-use crate::conntrack::{Census, Conntrack};
+use crate::conntrack::{ConnectionCounter, Conntrack};
 use crate::drain::{self, Drain, Peers};
 use crate::handover::{Handover, Instance};
 use crate::http::{Server, Sockets};
@@ -31,7 +31,7 @@ use crate::serve::metrics::{self, ServiceMeter};
 use crate::serve::relay::Relay;
 use crate::settings::{self, Configuration};
 use crate::source::Source;
-use crate::state::lease::Authority;
+use crate::state::lease::WriteLease;
 use crate::state::published::Committed;
 use crate::state::store::Inbox;
 use crate::telemetry::events::Events;
@@ -49,7 +49,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     let (instance, control_socket) =
         Instance::enrol().context("cannot look for other instances")?;
-    let (authority, sockets) = (Authority::new(), Arc::<Sockets>::default());
+    let (lease, sockets) = (WriteLease::new(), Arc::<Sockets>::default());
     if instance.has_predecessor {
         info!("another instance runs on this node; this one takes over once it is in sync");
         sockets.stand_by();
@@ -58,7 +58,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     let migration = Migration::survey(kernel.families(), settings.metrics_address)
         .context("cannot look for kube-proxy's tables")?;
-    tokio::spawn(OptionFuture::from(migration.map(|it| it.finish(authority.clone()))));
+    tokio::spawn(OptionFuture::from(migration.map(|it| it.finish(lease.clone()))));
 
     let inbox = Arc::new(Inbox::default());
     let alarm = inbox.clone();
@@ -72,7 +72,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let health = Health::new(settings.sync_period, needs_node, kernel.families());
     let addresses = interfaces::follow().await?;
     let conntrack =
-        Conntrack::start(addresses.clone(), metrics.clone(), authority.clone(), inbox.clone())?;
+        Conntrack::start(addresses.clone(), metrics.clone(), lease.clone(), inbox.clone())?;
     let server = Server::new(sockets.clone());
     let health_ports = tokio::spawn(health.clone().serve_services(
         server.clone(),
@@ -95,11 +95,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     own_ports.spawn(metrics_port.serve(server.clone()));
 
     let balancers = Balancers::new(&settings, health.probes.clone(), addresses.clone())?;
-    tokio::spawn(balancers.clone().report_signs(
-        authority.clone(),
-        events.clone(),
-        metrics.clone(),
-    ));
+    tokio::spawn(balancers.clone().report_signs(lease.clone(), events.clone(), metrics.clone()));
 
     let drain =
         settings.drain_peers.clone().zip(settings.routing.drain_port).map(|(peers, port)| {
@@ -110,10 +106,10 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
                 balancers: balancers.clone(),
                 peers: Peers::start(source.api(), peers, port.get(), &settings.node_name),
                 inbox: inbox.clone(),
-                authority: authority.clone(),
+                lease: lease.clone(),
                 sockets: sockets.clone(),
                 udp_sweeps: conntrack.udp_sweeps(),
-                census: Census::default(),
+                census: ConnectionCounter::default(),
                 addresses: addresses.clone(),
                 events: events.clone(),
                 metrics: metrics.clone(),
@@ -126,7 +122,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let inspector = Inspector {
         probes,
         committed: committed.clone(),
-        authority: authority.clone(),
+        lease: lease.clone(),
         addresses,
         drain: drain.clone(),
         turn: Arc::default(),
@@ -139,7 +135,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     let handover = Handover {
         instance,
-        authority: authority.clone(),
+        lease: lease.clone(),
         sockets: sockets.clone(),
         progress: source.progress(),
         inbox: inbox.clone(),
@@ -148,7 +144,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let handover = tokio::spawn(handover.run());
 
     let audience = Audience { balancers, health, relay, conntrack, committed };
-    let syncer = Syncer::new(in_force, kernel, authority, inbox.clone(), audience, metrics, events);
+    let syncer = Syncer::new(in_force, kernel, lease, inbox.clone(), audience, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {
         let _alive = alive;

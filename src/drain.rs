@@ -27,11 +27,11 @@ use self::hook::Hook;
 pub(crate) use self::peers::Peers;
 use self::protocol::Question;
 use self::wait::Wait;
-use crate::conntrack::{Census, UdpSweeps};
+use crate::conntrack::{ConnectionCounter, UdpSweeps};
 use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
 use crate::node::interfaces;
 use crate::serve::balancers::Balancers;
-use crate::state::lease::Authority;
+use crate::state::lease::WriteLease;
 use crate::state::published::Committed;
 use crate::state::store::Inbox;
 use crate::telemetry::events::Events;
@@ -60,10 +60,10 @@ pub(crate) struct Parts {
     pub(crate) balancers: Arc<Balancers>,
     pub(crate) peers: Peers,
     pub(crate) inbox: Arc<Inbox>,
-    pub(crate) authority: Authority,
+    pub(crate) lease: WriteLease,
     pub(crate) sockets: Arc<http::Sockets>,
     pub(crate) udp_sweeps: UdpSweeps,
-    pub(crate) census: Census,
+    pub(crate) census: ConnectionCounter,
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
     pub(crate) events: Arc<Events>,
     pub(crate) metrics: Arc<Metrics>,
@@ -145,7 +145,7 @@ impl Drain {
         loop {
             // After a hand-over the probes, the commits and the conntrack sweeps are another's.
             // Until that one answers on the port, a hook that is passed on would come back to us.
-            if parts.authority.is_following() && !parts.sockets.is_accepting() {
+            if parts.lease.is_following() && !parts.sockets.is_accepting() {
                 let known = wait.known();
                 entry.note(wait.pod(), vec![Hold::PassedOn]);
                 if let Some(release) = self.pass_on(&hook, known, started).await {

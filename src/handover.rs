@@ -27,7 +27,7 @@ use self::claim::{Outcome, claim, others};
 use self::link::{Link, Message, PROTOCOL, Rank};
 use self::roster::{Door, Group, Id};
 use crate::http::Sockets;
-use crate::state::lease::{Authority, Role};
+use crate::state::lease::{Role, WriteLease};
 use crate::state::progress::Progress;
 use crate::state::store::Inbox;
 
@@ -70,7 +70,7 @@ fn start_time() -> anyhow::Result<u64> {
 
 pub(crate) struct Handover {
     pub(crate) instance: Instance,
-    pub(crate) authority: Authority,
+    pub(crate) lease: WriteLease,
     pub(crate) sockets: Arc<Sockets>,
     pub(crate) progress: Arc<Progress>,
     pub(crate) inbox: Arc<Inbox>,
@@ -162,20 +162,19 @@ impl Handover {
                 let place = standing.superiors.iter().position(|&it| it == rank);
                 place.map(|place| standing.superiors.swap_remove(place));
             }
-            Event::Serving(_) if self.authority.role() == Role::Writer => {}
+            Event::Serving(_) if self.lease.role() == Role::Writer => {}
             Event::Serving(rank) => {
                 self.sockets.stand_by();
                 if rank > standing.rank {
-                    self.authority.resign(Role::Follower).await;
+                    self.lease.resign(Role::Follower).await;
                 }
             }
             Event::Claimed(rank, link) => {
-                let contending =
-                    self.authority.is_asked() && standing.resting_until <= Instant::now();
+                let contending = self.lease.is_asked() && standing.resting_until <= Instant::now();
                 if rank > standing.rank || !contending {
                     self.grant(rank, link, standing).await;
                 } else if link.send(&Message::Denied { rank: standing.rank }).await.is_ok() {
-                    if self.authority.role() == Role::Follower {
+                    if self.lease.role() == Role::Follower {
                         _ = link.send(&Message::Serving).await;
                     }
                     standing.inferiors.push(link);
@@ -186,15 +185,15 @@ impl Handover {
 
     async fn grant(&self, rank: Rank, link: Link, standing: &mut Standing) {
         // A follower passes `/healthz`, so there must be rules by then.
-        let before = self.authority.role();
-        let has_rules = before == Role::Follower || self.authority.has_written();
-        self.authority.resign(if has_rules { Role::Follower } else { Role::Undecided }).await;
+        let before = self.lease.role();
+        let has_rules = before == Role::Follower || self.lease.has_written();
+        self.lease.resign(if has_rules { Role::Follower } else { Role::Undecided }).await;
         if before == Role::Writer {
             info!("handing over to instance {}; this one has stopped writing", Id(rank.id));
         }
-        let (bequest, versions) = (self.sockets.bequeath(), self.progress.versions());
+        let (listeners, versions) = (self.sockets.export_listeners(), self.progress.versions());
         standing.give_way(rank, async move {
-            link.send_sockets(bequest?).await?;
+            link.send_sockets(listeners?).await?;
             link.send(&Message::Granted { versions }).await?;
             Ok(link)
         });
@@ -205,14 +204,14 @@ impl Handover {
         if standing.superiors.iter().any(|&it| it > standing.rank) {
             return pending().await;
         }
-        if self.authority.role() == Role::Writer {
+        if self.lease.role() == Role::Writer {
             return self.lead(standing).await;
         }
-        if self.authority.role() == Role::Follower {
+        if self.lease.role() == Role::Follower {
             // The claim may have to wait for the API server, and probes must not.
             self.sockets.stand_in();
         }
-        while timeout(LOOK_AROUND, self.authority.asked()).await.is_err() {
+        while timeout(LOOK_AROUND, self.lease.asked()).await.is_err() {
             if others(self.instance.id).is_ok_and(|it| it.is_empty()) {
                 self.sockets.serve();
             }
@@ -222,12 +221,12 @@ impl Handover {
         }
         match claim(standing.rank, &self.progress).await {
             Ok(Outcome::Won { links, sockets }) => {
-                if !links.is_empty() || self.authority.role() == Role::Follower {
+                if !links.is_empty() || self.lease.role() == Role::Follower {
                     info!(others = links.len(), sockets = sockets.len(), "taking over");
                 }
                 self.sockets.inherit(sockets);
                 standing.inferiors.extend(links);
-                if !self.authority.assume() {
+                if !self.lease.assume() {
                     self.inbox.wake();
                 }
             }
@@ -245,12 +244,12 @@ impl Handover {
 
     /// Takes the ports over, once our answers on them are as good as those of the others.
     async fn lead(&self, standing: &mut Standing) {
-        let must_prove = !self.authority.has_written() && !standing.inferiors.is_empty();
-        if must_prove && !self.authority.first_sync().await {
+        let must_prove = !self.lease.has_written() && !standing.inferiors.is_empty();
+        if must_prove && !self.lease.first_sync().await {
             warn!("leaving the rules to the other instance, and will try again in {RETRY:?}");
             standing.rest();
             self.sockets.expire_inherited();
-            return self.authority.resign(Role::Undecided).await;
+            return self.lease.resign(Role::Undecided).await;
         }
         self.sockets.serve();
         for link in &standing.inferiors {

@@ -15,16 +15,16 @@ use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
 
 use self::backlog::Backlog;
-use self::kernel::{Failure, Kernel, Suspicion, Synced, Written};
-use self::repair::Vigil;
-use self::scheduler::{Next, Pace};
+use self::kernel::{Drift, Failure, Kernel, Synced, Written};
+use self::repair::RepairSchedule;
+use self::scheduler::{Next, SyncScheduler};
 use crate::conntrack::Conntrack;
 use crate::node::memory;
 use crate::node::sysctl;
 use crate::serve::balancers::Balancers;
 use crate::serve::health::Health;
 use crate::serve::relay::Relay;
-use crate::state::lease::{Authority, Permit};
+use crate::state::lease::{Permit, WriteLease};
 use crate::state::published::Committed;
 use crate::state::store::Inbox;
 use crate::telemetry::events::Events;
@@ -37,9 +37,9 @@ pub(crate) struct Syncer {
     inbox: Arc<Inbox>,
     planner: Planner,
     kernel: Kernel,
-    authority: Authority,
-    pace: Pace,
-    vigil: Vigil,
+    lease: WriteLease,
+    scheduler: SyncScheduler,
+    repairs: RepairSchedule,
     backlog: Backlog,
     has_synced: bool,
     health: Arc<Health>,
@@ -64,7 +64,7 @@ impl Syncer {
     pub(crate) fn new(
         settings: watch::Receiver<Arc<Settings>>,
         kernel: Kernel,
-        authority: Authority,
+        lease: WriteLease,
         inbox: Arc<Inbox>,
         Audience { health, relay, conntrack, committed, balancers }: Audience,
         metrics: Arc<Metrics>,
@@ -74,14 +74,14 @@ impl Syncer {
         Self {
             sysctls: None,
             planner: Planner::new(&first.routing),
-            pace: Pace::new(first.min_sync_period),
-            vigil: Vigil::new(),
+            scheduler: SyncScheduler::new(first.min_sync_period),
+            repairs: RepairSchedule::new(),
             backlog: Backlog::new(),
             has_synced: false,
             settings,
             inbox,
             kernel,
-            authority,
+            lease,
             health,
             relay,
             conntrack,
@@ -96,19 +96,19 @@ impl Syncer {
         loop {
             let now = Instant::now();
             let look_again = self.look_out(now);
-            match self.pace.next(now, self.kernel.has_garbage()) {
+            match self.scheduler.next(now, self.kernel.has_garbage()) {
                 Next::Sync => {
-                    let permit = self.authority.enter();
+                    let permit = self.lease.enter();
                     let started = Instant::now();
                     let succeeded = self.sync(permit.as_ref());
                     if let Some(permit) = permit {
                         self.meter.ended(started.elapsed(), succeeded);
                         permit.synced(succeeded);
                     }
-                    self.pace.synced(Instant::now(), succeeded);
+                    self.scheduler.synced(Instant::now(), succeeded);
                 }
                 Next::CollectGarbage => {
-                    let Some(_permit) = self.authority.permit() else {
+                    let Some(_permit) = self.lease.permit() else {
                         self.kernel.forget();
                         continue;
                     };
@@ -121,7 +121,7 @@ impl Syncer {
                 Next::AwaitChange(until) => {
                     if let Some(since) = self.inbox.wait(earlier(until, look_again)) {
                         self.health.queued(since);
-                        self.pace.changed();
+                        self.scheduler.changed();
                     }
                 }
             }
@@ -131,16 +131,16 @@ impl Syncer {
     /// Asks for the syncs that no change asks for: repairs, and new tries of what was refused.
     /// Returns when to look again.
     fn look_out(&mut self, now: Instant) -> Option<Instant> {
-        if !self.has_synced || self.pace.is_retrying() {
+        if !self.has_synced || self.scheduler.is_retrying() {
             return None;
         }
         let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= now);
         let period = self.settings.borrow().sync_period;
-        if is_due(self.vigil.audit_at(now, period)) {
+        if is_due(self.repairs.audit_at(now, period)) {
             self.kernel.audit();
-            self.vigil.audited(now);
+            self.repairs.audited(now);
         }
-        let repair_at = self.kernel.is_suspect().then(|| self.vigil.repair_at(now));
+        let repair_at = self.kernel.is_suspect().then(|| self.repairs.repair_at(now));
         if is_due(repair_at) {
             self.kernel.forget();
         }
@@ -151,9 +151,9 @@ impl Syncer {
         let sync_at = earlier(repair_at, retry_at);
         if is_due(sync_at) {
             self.health.queued(now);
-            self.pace.changed();
+            self.scheduler.changed();
         }
-        earlier(sync_at, self.vigil.audit_at(now, period))
+        earlier(sync_at, self.repairs.audit_at(now, period))
     }
 
     /// Without a permit it writes nothing, and publishes what another instance is writing.
@@ -165,7 +165,7 @@ impl Syncer {
         self.health.set_node(node.as_ref());
         // After the inbox, so that a reload that is missed here leaves its request for a sync.
         let settings = self.settings.borrow().clone();
-        self.pace.set_min_period(settings.min_sync_period);
+        self.scheduler.set_min_period(settings.min_sync_period);
         self.health.set_sync_period(settings.sync_period);
         let routing = &settings.routing;
         let revisions =
@@ -184,10 +184,10 @@ impl Syncer {
             return true;
         }
         match self.write() {
-            Ok(Synced { written, was_full, suspicion }) => {
+            Ok(Synced { written, was_full, drift }) => {
                 let committed = self.backlog.committed(Instant::now());
-                if let Some(suspicion) = suspicion.filter(|_| self.has_synced) {
-                    self.report_repair(&suspicion, written, &committed);
+                if let Some(drift) = drift.filter(|_| self.has_synced) {
+                    self.report_repair(&drift, written, &committed);
                 }
                 self.publish(&committed, slice_versions);
                 self.log(&committed, written, started);
@@ -248,19 +248,19 @@ impl Syncer {
         }
     }
 
-    fn report_repair(&mut self, suspicion: &Suspicion, written: Written, committed: &[Revision]) {
-        self.vigil.repaired(Instant::now());
-        let (operations, wait) = (written.operations, self.vigil.wait());
+    fn report_repair(&mut self, drift: &Drift, written: Written, committed: &[Revision]) {
+        self.repairs.repaired(Instant::now());
+        let (operations, wait) = (written.operations, self.repairs.wait());
         // Without a notice, only writes that no change of ours explains are evidence.
-        if operations == 0 || (*suspicion == Suspicion::Unheard && !committed.is_empty()) {
-            return debug!("read the tables back after a commit by {suspicion}");
+        if operations == 0 || (*drift == Drift::Unheard && !committed.is_empty()) {
+            return debug!("read the tables back after a commit by {drift}");
         }
         self.meter.repaired();
-        warn!(operations, "repaired the rules, which {suspicion} had changed");
+        warn!(operations, "repaired the rules, which {drift} had changed");
         if !wait.is_zero() {
             warn!(
                 "the rules keep being changed, so the next repair waits {wait:?}; \
-                 make {suspicion} leave the tables named sluice alone"
+                 make {drift} leave the tables named sluice alone"
             );
         }
     }
@@ -286,7 +286,7 @@ impl Syncer {
     fn log(&self, committed: &[Revision], written: Written, started: Instant) {
         let (services, took) = (committed.len(), started.elapsed());
         let Written { operations, commits, longest_commit } = written;
-        if !self.has_synced || self.pace.is_retrying() {
+        if !self.has_synced || self.scheduler.is_retrying() {
             info!(services, operations, commits, ?longest_commit, ?took, "the rules are in force");
         } else {
             debug!(services, operations, commits, ?longest_commit, ?took, "synced");

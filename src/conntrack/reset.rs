@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use sluice_model::{DeadEnds, Family, Protocol};
+use sluice_model::{Family, Protocol, RemovedEndpoints};
 use sluice_netfilter::Error;
 use sluice_netfilter::conntrack::{Connection, Filter};
 use sluice_rules::DEAD_FLOW_MARK;
@@ -49,7 +49,7 @@ impl Sweeper {
 
     fn mark(&mut self, family: Family, by: Instant) -> Result<usize, Error> {
         let own = self.addresses.borrow().clone();
-        let is_dead = |dead: &DeadEnds, flow: &_| {
+        let is_dead = |dead: &RemovedEndpoints, flow: &_| {
             describe(flow).is_some_and(|it| dead.is_dead(&it, &own, by))
         };
         let (family, protocol) = (Some(walk::family(family)), Some(Protocol::Tcp.number()));

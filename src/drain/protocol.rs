@@ -87,7 +87,7 @@ pub(super) async fn answer(parts: &Parts, query: &str, may_wait: bool) -> Respon
     let mut choosing = Vec::from_iter(questions.iter().map(|_| Weak::new()));
     let mut confirms = |index: usize| {
         let question = &questions[index];
-        parts.authority.is_in_charge() && parts.committed.has_reached(question.version) && {
+        parts.lease.is_in_charge() && parts.committed.has_reached(question.version) && {
             let plan = {
                 let state = committed.borrow();
                 if state.refused.contains_key(&question.service) {

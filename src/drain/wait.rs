@@ -121,8 +121,7 @@ impl<'a> Wait<'a> {
         self.follow_commit();
         // The hook may well come before the slices change.
         let unmarked = self.endpoints.values().all(|it| it.standing.live);
-        let mut holds =
-            Vec::from_iter((!self.parts.authority.is_in_charge()).then_some(Hold::NoRules));
+        let mut holds = Vec::from_iter((!self.parts.lease.is_in_charge()).then_some(Hold::NoRules));
         if !unmarked {
             holds.extend(is_behind.then_some(Hold::Behind));
             self.endpoints.iter().for_each(|(key, it)| holds.extend(self.holds(key, it)));
@@ -166,12 +165,8 @@ impl<'a> Wait<'a> {
 
     fn udp_flows(&self, service: &Name, endpoint: &Endpoint) -> Option<Hold> {
         // An instance that is not in charge has yet to order its first sweep.
-        let plan = endpoint
-            .basis
-            .as_ref()?
-            .plan
-            .as_ref()
-            .filter(|_| self.parts.authority.is_in_charge())?;
+        let plan =
+            endpoint.basis.as_ref()?.plan.as_ref().filter(|_| self.parts.lease.is_in_charge())?;
         let moved = self.parts.udp_sweeps.have_reached(plan, &endpoint.sweep);
         (!moved).then(|| Hold::UdpFlows(service.clone()))
     }

@@ -77,7 +77,7 @@ impl Sockets {
     }
 
     /// Copies of all listening sockets, for a successor. No more are opened after this.
-    pub(crate) fn bequeath(&self) -> io::Result<Vec<OwnedFd>> {
+    pub(crate) fn export_listeners(&self) -> io::Result<Vec<OwnedFd>> {
         self.switch(&[Mode::Serving], Mode::Yielding);
         let open = Vec::from_iter(self.open.lock().values().filter_map(Weak::upgrade));
         let inherited = self.inherited.lock();

@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use crate::http;
 use crate::node::firewall;
 use crate::node::nftables;
-use crate::state::lease::Authority;
+use crate::state::lease::WriteLease;
 
 const PAUSE: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -55,12 +55,12 @@ impl Migration {
     }
 
     /// Waits until our rules are in force and kube-proxy has stopped, and then acts once.
-    pub(crate) async fn finish(mut self, authority: Authority) {
+    pub(crate) async fn finish(mut self, lease: WriteLease) {
         let mut has_warned = false;
         let permit = loop {
-            if authority.is_in_charge() {
+            if lease.is_in_charge() {
                 if !self.kube_proxy_may_run().await {
-                    if let Some(permit) = authority.permit() {
+                    if let Some(permit) = lease.permit() {
                         break permit;
                     }
                 } else if !has_warned {

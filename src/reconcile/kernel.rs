@@ -1,7 +1,7 @@
 //! Our tables in the kernel: the one place that writes to them.
 
+mod drift;
 mod features;
-mod watch;
 mod writer;
 
 use std::sync::Arc;
@@ -15,20 +15,20 @@ use sluice_rules::{Found, Query, Ruleset, table};
 use socket2::{Domain, Socket, Type};
 use tracing::{info, warn};
 
-pub(crate) use self::watch::Suspicion;
-use self::watch::Watch;
+pub(crate) use self::drift::Drift;
+use self::drift::DriftMonitor;
 use self::writer::Writer;
 pub(crate) use self::writer::Written;
 
 pub(crate) struct Kernel {
     writer: Writer,
-    watch: Watch,
+    watch: DriftMonitor,
     families: Vec<Family>,
     /// `None` while we cannot be sure what the tables hold: at first, after a failure, and for a
     /// repair.
     ruleset: Option<Ruleset>,
     /// Why the tables were read back, until a sync succeeds.
-    suspicion: Option<Suspicion>,
+    drift: Option<Drift>,
     /// The Services whose rules were left as the last reading found them.
     spared: Vec<Name>,
 }
@@ -39,7 +39,7 @@ pub(crate) struct Synced {
     /// Whether it read the tables back.
     pub(crate) was_full: bool,
     /// Who had been at them since the sync before.
-    pub(crate) suspicion: Option<Suspicion>,
+    pub(crate) drift: Option<Drift>,
 }
 
 /// A sync that has failed. Some of it may be in force.
@@ -54,7 +54,7 @@ impl Kernel {
     pub(crate) fn open() -> anyhow::Result<Self> {
         let mut connection = Connection::open().map_err(explain)?;
         connection.read_table(table(Family::V4)).map_err(explain)?;
-        let watch = Watch::new(&connection, table(Family::V4).name)
+        let watch = DriftMonitor::new(&connection, table(Family::V4).name)
             .context("cannot follow changes to nftables")?;
         let writer = Writer::new(connection, watch.clone());
         Ok(Self {
@@ -62,7 +62,7 @@ impl Kernel {
             watch,
             families: families(),
             ruleset: None,
-            suspicion: None,
+            drift: None,
             spared: Vec::new(),
         })
     }
@@ -93,7 +93,7 @@ impl Kernel {
 
     /// Whether someone else may have changed the tables since they were read.
     pub(crate) fn is_suspect(&self) -> bool {
-        self.watch.is_suspicious()
+        self.watch.has_drift()
     }
 
     /// Has the next sync read the tables back.
@@ -122,7 +122,7 @@ impl Kernel {
         self.spared = spared;
         let was_full = self.ruleset.is_none();
         match self.write(host, revisions, plans) {
-            Ok(written) => Ok(Synced { written, was_full, suspicion: self.suspicion.take() }),
+            Ok(written) => Ok(Synced { written, was_full, drift: self.drift.take() }),
             Err(error) => {
                 // Unless the tables were just read, the fault may be in what we take them to hold.
                 let refused = self.writer.take_refused();
@@ -160,7 +160,7 @@ impl Kernel {
             None => {
                 self.writer.reset();
                 self.audit();
-                self.suspicion = self.watch.take_suspicion().or(self.suspicion.take());
+                self.drift = self.watch.take_drift().or(self.drift.take());
                 let mut found = self.read()?;
                 for table in &mut found {
                     self.spared.iter().for_each(|service| table.spare(service));

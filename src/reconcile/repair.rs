@@ -12,7 +12,7 @@ const FIGHT: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_s
 const PEACE: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
-pub(super) struct Vigil {
+pub(super) struct RepairSchedule {
     last_audit: Option<Instant>,
     last_repair: Option<Instant>,
     /// How many repairs have followed one another without peace between them.
@@ -20,7 +20,7 @@ pub(super) struct Vigil {
     backoff: Backoff,
 }
 
-impl Vigil {
+impl RepairSchedule {
     pub(super) fn new() -> Self {
         Self { last_audit: None, last_repair: None, streak: 0, backoff: FIGHT }
     }
@@ -60,16 +60,16 @@ mod tests {
 
     #[test]
     fn a_fight_slows_down_to_a_cap_and_peace_ends_it() {
-        let (mut vigil, mut now) = (Vigil::new(), Instant::now());
+        let (mut repairs, mut now) = (RepairSchedule::new(), Instant::now());
         let waits = Vec::from_iter((0..100).map(|_| {
-            let wait = vigil.repair_at(now) - now;
+            let wait = repairs.repair_at(now) - now;
             now += wait;
-            vigil.repaired(now);
+            repairs.repaired(now);
             wait.as_millis()
         }));
         assert_eq!(waits[..11], [0, 0, 0, 0, 0, 500, 1000, 2000, 4000, 8000, 10_000]);
         assert_eq!(waits[99], 10_000);
-        vigil.repaired(now + PEACE);
-        assert_eq!(vigil.wait(), Duration::ZERO);
+        repairs.repaired(now + PEACE);
+        assert_eq!(repairs.wait(), Duration::ZERO);
     }
 }

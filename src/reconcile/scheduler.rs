@@ -11,17 +11,17 @@ const GARBAGE_PERIOD: Duration = Duration::from_millis(500);
 /// What the sync thread is to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Next {
-    /// Sync, and then call [`Pace::synced`].
+    /// Sync, and then call [`SyncScheduler::synced`].
     Sync,
     CollectGarbage,
     /// There is work, but it must wait until then.
     Hold(Instant),
-    /// Wait for a change, at most until then, and call [`Pace::changed`] if one comes.
+    /// Wait for a change, at most until then, and call [`SyncScheduler::changed`] if one comes.
     AwaitChange(Option<Instant>),
 }
 
 #[derive(Debug)]
-pub(super) struct Pace {
+pub(super) struct SyncScheduler {
     min_period: Duration,
     has_work: bool,
     last_ended: Option<Instant>,
@@ -29,7 +29,7 @@ pub(super) struct Pace {
     collect_at: Option<Instant>,
 }
 
-impl Pace {
+impl SyncScheduler {
     pub(super) fn new(min_period: Duration) -> Self {
         Self { min_period, has_work: false, last_ended: None, backoff: RETRIES, collect_at: None }
     }

@@ -15,7 +15,7 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use sluice_config::Settings;
 use sluice_model::{Family, Name, Revision};
-use sluice_rules::Logbook;
+use sluice_rules::RecentConnections;
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tracing::debug;
@@ -25,7 +25,7 @@ pub(crate) use self::last_resort::{Delay, LastResort};
 pub(crate) use self::probes::Probes;
 use self::signs::Record;
 pub(crate) use self::signs::Sign;
-use crate::state::lease::Authority;
+use crate::state::lease::WriteLease;
 use crate::telemetry::events::Events;
 use crate::telemetry::metrics::Metrics;
 
@@ -95,7 +95,7 @@ impl Balancers {
     /// Looks for signs of broken balancers; never returns. It sleeps while every health port passes.
     pub(crate) async fn report_signs(
         self: Arc<Self>,
-        authority: Authority,
+        lease: WriteLease,
         events: Arc<Events>,
         metrics: Arc<Metrics>,
     ) {
@@ -103,7 +103,7 @@ impl Balancers {
         Sign::BOTH.into_iter().for_each(|sign| episodes(sign).reset());
         loop {
             let watched = self.watched();
-            if authority.is_in_charge() {
+            if lease.is_in_charge() {
                 for (service, sign, message) in self.new_episodes(&watched) {
                     episodes(sign).inc();
                     events.balancer_is_broken(sign, &service, &message);
@@ -115,17 +115,22 @@ impl Balancers {
             }
             match watched.is_empty() {
                 true => self.changed.notified().await,
-                false => sleep(Logbook::READ_EVERY).await,
+                false => sleep(RecentConnections::READ_EVERY).await,
             }
         }
     }
 
-    fn watched(&self) -> BTreeSet<Logbook> {
+    fn watched(&self) -> BTreeSet<RecentConnections> {
         let state = self.state.lock();
-        state.records.values().flat_map(Record::watched).map(|&to| Logbook::of(to)).collect()
+        state
+            .records
+            .values()
+            .flat_map(Record::watched)
+            .map(|&to| RecentConnections::of(to))
+            .collect()
     }
 
-    fn new_episodes(&self, watched: &BTreeSet<Logbook>) -> Vec<(Name, Sign, String)> {
+    fn new_episodes(&self, watched: &BTreeSet<RecentConnections>) -> Vec<(Name, Sign, String)> {
         let seen = self.arrivals.all(watched).unwrap_or_else(|error| {
             debug!("cannot look for signs of broken load balancers: {error}");
             Default::default()

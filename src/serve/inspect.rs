@@ -19,7 +19,7 @@ use self::view::View;
 use crate::drain::Drain;
 use crate::http::{self, Ends, Handler, Request, Response};
 use crate::serve::health::NodeProbes;
-use crate::state::lease::Authority;
+use crate::state::lease::WriteLease;
 use crate::state::published::Committed;
 
 pub(crate) const STATUS: &str = "/status";
@@ -30,7 +30,7 @@ const EXPLAIN: &str = "/explain";
 pub(crate) struct Inspector {
     pub(crate) probes: NodeProbes,
     pub(crate) committed: Committed,
-    pub(crate) authority: Authority,
+    pub(crate) lease: WriteLease,
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
     pub(crate) drain: Option<Drain>,
     /// An answer may read every plan, so only one is worked out at a time.
@@ -91,7 +91,7 @@ impl Inspector {
         let gates = self.drain.as_ref().map(Drain::held).unwrap_or_default();
         Daemon {
             in_sync: view.host.is_some() && behind.is_none() && view.refused.is_empty(),
-            standing_by: self.authority.is_following(),
+            standing_by: self.lease.is_following(),
             last_sync,
             behind_since: behind.and_then(|it| Timestamp::now().checked_sub(it.elapsed()).ok()),
             refused_services: view.refused.len(),

@@ -6,7 +6,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 #[derive(Clone)]
-pub(crate) struct Authority {
+pub(crate) struct WriteLease {
     state: Arc<watch::Sender<State>>,
     runtime: Handle,
 }
@@ -36,9 +36,9 @@ struct State {
 }
 
 /// The right to write. No other instance gets it until this is dropped.
-pub(crate) struct Permit(Authority);
+pub(crate) struct Permit(WriteLease);
 
-impl Authority {
+impl WriteLease {
     pub(crate) fn new() -> Self {
         Self { state: Arc::default(), runtime: Handle::current() }
     }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::conflict::Conflict;
 pub use self::route::{EndpointUse, Route};
 pub use self::stray::{Cause, Fate, Stray, StrayRoute};
-pub use crate::way::{Client, Verdict};
+pub use crate::path::{Client, Verdict};
 use crate::{Destination, Family, Frontend, FrontendKind, Name, Plan};
 
 /// One frontend of a Service, as this node routes it.

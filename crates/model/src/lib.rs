@@ -9,13 +9,13 @@ mod host;
 mod name;
 mod net;
 mod objects;
+mod path;
 mod plan;
 mod planner;
 mod problem;
 mod select;
+mod stale_flows;
 mod standing;
-mod suspects;
-mod way;
 
 pub use backoff::Backoff;
 pub use cluster::{Changes, Cluster, Content, Listing, SliceVersions, Snapshot, Update};
@@ -31,10 +31,10 @@ pub use net::{Family, PerFamily, Protocol};
 pub use objects::{
     Conditions, Endpoint, Node, Object, Place, Pod, Policy, Service, ServicePort, Slice, SlicePort,
 };
+pub use path::{Clause, Clients, TrafficPath, Verdict};
 pub use plan::{Destination, Frontend, FrontendKind, HealthCheck, Plan, PortPlan};
 pub use planner::{Planner, Revision};
 pub use problem::{Problem, Reason};
 pub use select::{Backend, Basis, Candidate, Selection};
+pub use stale_flows::{Epoch, Flow, RemovedEndpoints, StaleFlows, Sweep};
 pub use standing::{LocalEndpoint, Standing};
-pub use suspects::{DeadEnds, Epoch, Flow, Suspects, Sweep};
-pub use way::{Clause, Clients, Verdict, Way};

@@ -63,13 +63,13 @@ impl Plan {
             standing.live |= !listed.conditions.terminating;
             standing.published |= listed.conditions.terminating && listed.conditions.ready;
             for frontend in &port.frontends {
-                let way = self.way(frontend.kind);
-                match way.main_policy() {
+                let path = self.path(frontend.kind);
+                match path.main_policy() {
                     Policy::Cluster => standing.cluster |= has(&port.cluster),
                     Policy::Local => standing.internal_local |= has(&port.local),
                 }
                 standing.external_local |=
-                    way.outside_policy().is_some_and(|it| has(port.selection(it)));
+                    path.outside_policy().is_some_and(|it| has(port.selection(it)));
             }
         }
         standing

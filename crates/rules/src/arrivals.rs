@@ -18,7 +18,7 @@ pub(crate) const SENDER_KEPT: Duration = Duration::from_secs(3);
 
 /// The notes on the frontends of one family and kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Logbook {
+pub struct RecentConnections {
     family: Family,
     door: Door,
 }
@@ -32,7 +32,7 @@ pub struct Arrival {
     pub age: Duration,
 }
 
-impl Logbook {
+impl RecentConnections {
     /// Who reads this often misses no note.
     pub const READ_EVERY: Duration = SENDER_KEPT.saturating_sub(Duration::from_secs(1));
 

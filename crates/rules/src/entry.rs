@@ -87,16 +87,16 @@ impl Entry {
         frontend: Frontend,
         held: &Held,
     ) -> Self {
-        let way = plan.way(frontend.kind);
+        let path = plan.path(frontend.kind);
         let backends = |policy| &port.selection(policy).backends[..];
-        let main = backends(way.main_policy());
-        let local = way.outside_policy().map_or(&[][..], backends);
-        let fate = match (port.verdict(way.main_policy()), Class::of(main.len())) {
+        let main = backends(path.main_policy());
+        let local = path.outside_policy().map_or(&[][..], backends);
+        let fate = match (port.verdict(path.main_policy()), Class::of(main.len())) {
             (sluice_model::Verdict::Reject, _) => Fate::Reject,
             (sluice_model::Verdict::Drop, _) | (_, None) => Fate::Drop,
             (sluice_model::Verdict::Forward, Some(class)) => {
                 let (door, local) = (Door::of(frontend.destination), Class::of(local.len()));
-                Fate::Route(Route { door, way, local, class })
+                Fate::Route(Route { door, path, local, class })
             }
         };
         Self {

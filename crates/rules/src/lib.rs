@@ -17,7 +17,7 @@ mod slots;
 mod statement;
 mod table;
 
-pub use arrivals::{Arrival, Logbook};
+pub use arrivals::{Arrival, RecentConnections};
 pub use counters::{Counters, Tally};
 pub use found::{Found, Query};
 pub use ruleset::{Ruleset, Step};

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use sluice_model::{Clause, Clients, Family, Host, PodMatch, Way};
+use sluice_model::{Clause, Clients, Family, Host, PodMatch, TrafficPath};
 use sluice_netfilter::nft::Compare::{Is, IsNot};
 
 use crate::chain::Chain;
@@ -17,7 +17,7 @@ use crate::statement::{End, Rule};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Route {
     pub(crate) door: Door,
-    pub(crate) way: Way,
+    pub(crate) path: TrafficPath,
     /// The class of the endpoints for clients from outside, if they have some of their own.
     pub(crate) local: Option<Class>,
     /// The class of its main endpoints.
@@ -41,17 +41,17 @@ impl Route {
     pub(crate) fn rules(self, choice: Choice, host: &Host, family: Family) -> Vec<Rule> {
         let pods = host.stacks[family].pods.as_ref();
         let mut rules = Vec::new();
-        match self.way {
-            Way::Internal => {}
-            Way::InternalLocal => {
+        match self.path {
+            TrafficPath::Internal => {}
+            TrafficPath::InternalLocal => {
                 rules.extend(host.drain_port.map(|_| vec![NoteArrival(self.door)]))
             }
             _ => rules.extend(if self.door == Door::Address { guard(host) } else { Vec::new() }),
         }
-        for Clause { clients, masquerade, policy } in self.way.clauses(host, family) {
+        for Clause { clients, masquerade, policy } in self.path.clauses(host, family) {
             for mut rule in client_tests(clients, pods) {
                 rule.extend(masquerade.then_some(Mark(host.masquerade_bit)));
-                if policy == Some(self.way.main_policy()) {
+                if policy == Some(self.path.main_policy()) {
                     rule.push(Goto(self.main(choice)));
                 } else if policy.is_some() {
                     // Noting can fail, which ends a rule, so each has its own.
@@ -119,11 +119,11 @@ impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let class = self.class.size();
         let door = if self.door == Door::Address { "external" } else { "nodeport" };
-        match self.way {
-            Way::Internal => write!(f, "cluster-ip-{class}"),
-            Way::InternalLocal => write!(f, "cluster-ip-local-{class}"),
-            Way::External => write!(f, "{door}-{class}"),
-            Way::ExternalLocal => {
+        match self.path {
+            TrafficPath::Internal => write!(f, "cluster-ip-{class}"),
+            TrafficPath::InternalLocal => write!(f, "cluster-ip-local-{class}"),
+            TrafficPath::External => write!(f, "{door}-{class}"),
+            TrafficPath::ExternalLocal => {
                 write!(f, "{door}-{class}-local-{}", self.local.map_or(0, Class::size))
             }
         }

@@ -8,7 +8,7 @@ use sluice_netfilter::Error;
 use sluice_netfilter::nft::{Batch, Connection, Operation, Table};
 use sluice_rules::Step;
 
-use super::watch::Watch;
+use super::drift::DriftMonitor;
 
 /// For a batch of this many bytes, about 2,000 elements, the kernel is spared the notices.
 const LARGE_BATCH: usize = 128 * 1024;
@@ -24,7 +24,7 @@ pub(crate) struct Written {
 
 pub(super) struct Writer {
     connection: Connection,
-    watch: Watch,
+    watch: DriftMonitor,
     /// Always committed before `change`.
     prepare: Queue,
     change: Queue,
@@ -65,7 +65,7 @@ enum Lane {
 }
 
 impl Writer {
-    pub(super) fn new(connection: Connection, watch: Watch) -> Self {
+    pub(super) fn new(connection: Connection, watch: DriftMonitor) -> Self {
         let (prepare, change) = (Queue::new(&connection), Queue::new(&connection));
         Self { connection, watch, prepare, change, written: Written::default(), refused: None }
     }
@@ -130,7 +130,7 @@ impl Writer {
         for queue in queues.filter(|queue| !queue.batch.is_empty()) {
             let is_large = queue.batch.size() >= LARGE_BATCH;
             if is_large {
-                self.watch.look_away();
+                self.watch.pause_monitor();
             }
             let started = Instant::now();
             let result = self.connection.commit(&mut queue.batch);

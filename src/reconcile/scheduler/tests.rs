@@ -10,21 +10,21 @@ const SYNC: u64 = 3;
 /// The first `failures` of them fail.
 fn syncs(min_period: u64, changes: &[u64], failures: usize) -> Vec<u64> {
     let start = Instant::now();
-    let mut pace = Pace::new(Duration::from_millis(min_period));
+    let mut scheduler = SyncScheduler::new(Duration::from_millis(min_period));
     let (mut now, mut waiting, mut began) = (0, changes, Vec::new());
     loop {
         let at = |millis| start + Duration::from_millis(millis);
-        match (pace.next(at(now), false), waiting.first()) {
+        match (scheduler.next(at(now), false), waiting.first()) {
             (Next::Sync, _) => {
                 waiting = &waiting[waiting.partition_point(|&time| time <= now)..];
                 began.push(now);
                 now += SYNC;
-                pace.synced(at(now), began.len() > failures);
+                scheduler.synced(at(now), began.len() > failures);
             }
             (Next::Hold(until), _) => now = (until - start).as_millis() as u64,
             (Next::AwaitChange(None), Some(&time)) => {
                 now = now.max(time);
-                pace.changed();
+                scheduler.changed();
             }
             (Next::AwaitChange(None), None) => return began,
             (other, _) => panic!("{other:?} without garbage"),
@@ -64,13 +64,13 @@ fn a_retry_keeps_the_period_too() {
 fn garbage_waits_and_holds_up_no_sync() {
     let start = Instant::now();
     let due = start + GARBAGE_PERIOD;
-    let mut pace = Pace::new(Duration::ZERO);
-    assert_eq!(pace.next(start, true), Next::AwaitChange(Some(due)));
-    pace.changed();
-    assert_eq!(pace.next(due, true), Next::Sync);
-    pace.synced(due, true);
-    assert_eq!(pace.next(due, true), Next::CollectGarbage);
-    assert_eq!(pace.next(due, false), Next::AwaitChange(None));
+    let mut scheduler = SyncScheduler::new(Duration::ZERO);
+    assert_eq!(scheduler.next(start, true), Next::AwaitChange(Some(due)));
+    scheduler.changed();
+    assert_eq!(scheduler.next(due, true), Next::Sync);
+    scheduler.synced(due, true);
+    assert_eq!(scheduler.next(due, true), Next::CollectGarbage);
+    assert_eq!(scheduler.next(due, false), Next::AwaitChange(None));
 }
 
 proptest! {

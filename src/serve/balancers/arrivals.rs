@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use sluice_model::Destination;
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::{Bytes, Connection};
-use sluice_rules::Logbook;
+use sluice_rules::RecentConnections;
 
 pub(super) struct Arrivals(Mutex<Connection>);
 
@@ -16,12 +16,12 @@ pub(super) struct Arrivals(Mutex<Connection>);
 pub(super) struct Seen {
     /// When each frontend last had a connection, if that was lately.
     pub(super) last: HashMap<Destination, Instant>,
-    senders: HashMap<(Logbook, Bytes), IpAddr>,
+    senders: HashMap<(RecentConnections, Bytes), IpAddr>,
 }
 
 impl Seen {
     pub(super) fn sender(&self, to: Destination) -> Option<IpAddr> {
-        self.senders.get(&(Logbook::of(to), Logbook::sender_key(to))).copied()
+        self.senders.get(&(RecentConnections::of(to), RecentConnections::sender_key(to))).copied()
     }
 }
 
@@ -32,14 +32,15 @@ impl Arrivals {
 
     /// Whether `to` has had a connection in the last `period`. Unlike a listing, it misses nothing.
     pub(super) fn any_within(&self, to: Destination, period: Duration) -> Result<bool, Error> {
-        let (book, keys, mut found) = (Logbook::of(to), [vec![Logbook::key(to)]], false);
+        let (book, keys, mut found) =
+            (RecentConnections::of(to), [vec![RecentConnections::key(to)]], false);
         self.0.lock().look_up_elements(book.table(), &book.arrivals(), keys.into_iter(), |it| {
             found = book.arrival(&it).is_none_or(|arrival| arrival.age < period);
         })?;
         Ok(found)
     }
 
-    pub(super) fn all(&self, books: &BTreeSet<Logbook>) -> Result<Seen, Error> {
+    pub(super) fn all(&self, books: &BTreeSet<RecentConnections>) -> Result<Seen, Error> {
         let (mut seen, mut connection) = (Seen::default(), self.0.lock());
         for book in books {
             let now = Instant::now();

@@ -63,7 +63,7 @@ impl Route {
         source: Option<IpAddr>,
     ) -> Self {
         let family = Family::of(frontend.destination.address);
-        let (policy, masquerade) = plan.way(frontend.kind).follow(client, plan.host(), family);
+        let (policy, masquerade) = plan.path(frontend.kind).follow(client, plan.host(), family);
         let selection = port.selection(policy);
         let barred = (source.zip(plan.allowed_sources(frontend)))
             .is_some_and(|(ip, ranges)| !ranges.iter().any(|range| range.contains(&ip)));

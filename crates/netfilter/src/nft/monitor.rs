@@ -33,7 +33,7 @@ pub enum Notice {
         /// The [generation](Connection::generation) that it made.
         generation: u32,
         /// The program, if it has changed one of the watched tables.
-        intruder: Option<Program>,
+        foreign_writer: Option<Program>,
     },
     /// Some notices did not fit the socket.
     Lost,
@@ -101,12 +101,12 @@ impl Monitor {
             let read = socket.drain(|message| {
                 let attributes = message.attributes();
                 if message.kind == NEW_GENERATION {
-                    let intruder = std::mem::take(touched).then(|| Program {
+                    let foreign_writer = std::mem::take(touched).then(|| Program {
                         name: attributes.text(PROCESS_NAME).unwrap_or_default().to_owned(),
                         id: attributes.number(PROCESS_ID).unwrap_or_default(),
                     });
                     let generation = attributes.number(GENERATION_ID).unwrap_or_default();
-                    each(Notice::Commit { generation, intruder });
+                    each(Notice::Commit { generation, foreign_writer });
                 } else if attributes.text(TABLE) == Some(table) {
                     let families = [Family::Ip as u8, Family::Ip6 as u8];
                     *touched |= message.payload.first().is_some_and(|it| families.contains(it));

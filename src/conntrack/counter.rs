@@ -21,7 +21,7 @@ const PARTS: u32 = 10;
 type Counts = HashMap<Backend, usize>;
 
 #[derive(Clone, Default)]
-pub(crate) struct Census(Arc<Mutex<State>>);
+pub(crate) struct ConnectionCounter(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
@@ -33,7 +33,7 @@ struct State {
     resting_until: Option<Instant>,
 }
 
-impl Census {
+impl ConnectionCounter {
     /// The count of a walk that began after `since`, if there is one yet. It never blocks, and
     /// walks go on only while it is called.
     pub(crate) fn open(&self, backends: &[Backend], since: Instant) -> Option<usize> {

@@ -53,10 +53,10 @@ fn service(number: u8) -> Service {
 /// A node with the addresses `lan(1)`, which is its primary one, and `lan(2)`.
 struct World {
     planner: Planner,
-    suspects: Suspects,
+    stale_flows: StaleFlows,
     primary: IpAddr,
     routing: Routing,
-    dead: DeadEnds,
+    dead: RemovedEndpoints,
 }
 
 impl World {
@@ -64,17 +64,17 @@ impl World {
         let planner = Planner::new(&Routing::default());
         Self {
             planner,
-            suspects: Suspects::default(),
+            stale_flows: StaleFlows::default(),
             primary: lan(1),
             routing: Routing::default(),
-            dead: DeadEnds::default(),
+            dead: RemovedEndpoints::default(),
         }
     }
 
     fn swept_with(pods: &[(u8, Conditions)]) -> Self {
         let mut world = Self::new();
         world.set(1, Some(service(1)), pods);
-        world.clear(world.suspects.epoch());
+        world.clear(world.stale_flows.epoch());
         world
     }
 
@@ -104,24 +104,24 @@ impl World {
         let ranges = [IpNet::new_assert(cluster_ip(0), 24)];
         let (routing, changed) = (self.routing.clone(), vec![(name, snapshot)]);
         let revisions = self.planner.update(&routing, Some(&node), &ranges, changed, &mut vec![]);
-        self.suspects.revise(self.planner.host(), &revisions);
+        self.stale_flows.revise(self.planner.host(), &revisions);
         self.dead.revise(self.planner.host(), &revisions, Instant::now());
     }
 
     fn restart(&mut self) {
         let plans: Vec<_> = self.planner.plans().into_iter().map(|it| it.1.clone()).collect();
-        self.suspects = Suspects::default();
-        self.suspects.take_over(self.planner.host(), &plans);
+        self.stale_flows = StaleFlows::default();
+        self.stale_flows.take_over(self.planner.host(), &plans);
     }
 
     fn clear(&mut self, swept: Epoch) {
-        for sweep in Vec::from_iter(self.suspects.due()) {
-            self.suspects.clear(sweep, swept);
+        for sweep in Vec::from_iter(self.stale_flows.due()) {
+            self.stale_flows.clear(sweep, swept);
         }
     }
 
     fn is_wrong(&self, flow: Flow) -> bool {
-        self.suspects.is_wrong(&flow, &[lan(1), lan(2)].into())
+        self.stale_flows.is_wrong(&flow, &[lan(1), lan(2)].into())
     }
 }
 
@@ -180,7 +180,7 @@ fn a_change_that_takes_nothing_away_needs_no_sweep() {
     let mut world = World::swept_with(&[(1, READY)]);
     world.set(1, Some(service(1)), &[(1, DRAINING), (2, READY), (3, DEAD)]);
     world.set(1, Some(service(1)), &[(1, DRAINING), (2, READY)]);
-    assert_eq!(world.suspects.due().next(), None);
+    assert_eq!(world.stale_flows.due().next(), None);
 }
 
 #[test]
@@ -232,13 +232,13 @@ fn source_ranges_end_the_unanswered_flows_of_those_they_shut_out() {
         |world: &World| [outsider, insider, answered, to_pod(1)].map(|it| world.is_wrong(it));
     let mut world = World::new();
     world.set(1, Some(open.clone()), &[(1, READY)]);
-    world.clear(world.suspects.epoch());
+    world.clear(world.stale_flows.epoch());
 
     world.set(1, Some(guarded.clone()), &[(1, READY)]);
     assert_eq!(verdicts(&world), [true, false, false, false]);
-    world.clear(world.suspects.epoch());
+    world.clear(world.stale_flows.epoch());
     world.set(1, Some(guarded), &[(1, READY), (2, READY)]);
-    assert_eq!(world.suspects.due().next(), None);
+    assert_eq!(world.stale_flows.due().next(), None);
     world.restart();
     assert_eq!(verdicts(&world), [true, false, false, false]);
     world.set(1, Some(open), &[(1, READY)]);
@@ -249,7 +249,7 @@ fn source_ranges_end_the_unanswered_flows_of_those_they_shut_out() {
 fn what_is_committed_during_a_sweep_stays_owed() {
     let mut world = World::swept_with(&[(1, READY), (2, READY)]);
     world.set(1, Some(service(1)), &[(2, READY)]);
-    let begun = world.suspects.epoch();
+    let begun = world.stale_flows.epoch();
     world.set(1, Some(service(1)), &[]);
     world.clear(begun);
     assert_eq!([1, 2].map(|pod| world.is_wrong(to_pod(pod))), [false, true]);
@@ -289,7 +289,7 @@ proptest! {
             flows.extend(&live);
             match then {
                 0 => {
-                    begun = world.suspects.epoch();
+                    begun = world.stale_flows.epoch();
                     flows.retain(|&flow| !world.is_wrong(flow));
                 }
                 1 => world.clear(begun),
@@ -298,8 +298,8 @@ proptest! {
         }
         flows.retain(|&flow| !world.is_wrong(flow));
         prop_assert!(flows.iter().all(|flow| live.contains(flow)));
-        world.clear(world.suspects.epoch());
-        prop_assert_eq!(world.suspects.due().next(), None);
+        world.clear(world.stale_flows.epoch());
+        prop_assert_eq!(world.stale_flows.due().next(), None);
     }
 }
 

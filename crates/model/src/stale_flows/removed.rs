@@ -12,7 +12,7 @@ use crate::{Destination, Family, Host, Name, Plan, Protocol, Revision, Snapshot}
 
 /// The resets that are owed. There are none unless [`Host::reset_dead_flows`] is set.
 #[derive(Debug, Default)]
-pub struct DeadEnds {
+pub struct RemovedEndpoints {
     host: Option<Arc<Host>>,
     /// When each address left each Service.
     gone: HashMap<Name, HashMap<IpAddr, Instant>>,
@@ -20,7 +20,7 @@ pub struct DeadEnds {
     frontends: HashMap<Destination, Name>,
 }
 
-impl DeadEnds {
+impl RemovedEndpoints {
     /// Takes in the revisions of a commit that was made at `now`.
     pub fn revise(&mut self, host: &Arc<Host>, revisions: &[Revision], now: Instant) {
         if !host.reset_dead_flows {

@@ -7,7 +7,7 @@ use crate::{Family, FrontendKind, Host, Plan, Policy, PortPlan, Selection};
 
 /// How a frontend treats its clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Way {
+pub enum TrafficPath {
     /// A ClusterIP under the policy Cluster.
     Internal,
     /// A ClusterIP under the policy Local.
@@ -43,7 +43,7 @@ pub enum Clients {
     Node,
 }
 
-/// One step of a [`Way`]. A connection passes them in order.
+/// One step of a [`TrafficPath`]. A connection passes them in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Clause {
     /// Others pass it by.
@@ -66,7 +66,7 @@ pub enum Verdict {
     Drop,
 }
 
-impl Way {
+impl TrafficPath {
     /// Its steps. The last one takes everyone. Pods are named only where they can be detected.
     pub fn clauses(self, host: &Host, family: Family) -> Vec<Clause> {
         let knows_pods = host.stacks[family].pods.is_some();
@@ -130,12 +130,12 @@ impl Clients {
 
 impl Plan {
     /// The way through a frontend of this kind.
-    pub fn way(&self, kind: FrontendKind) -> Way {
+    pub fn path(&self, kind: FrontendKind) -> TrafficPath {
         match (kind, self.policy(kind)) {
-            (FrontendKind::ClusterIp, Policy::Cluster) => Way::Internal,
-            (FrontendKind::ClusterIp, Policy::Local) => Way::InternalLocal,
-            (_, Policy::Cluster) => Way::External,
-            (_, Policy::Local) => Way::ExternalLocal,
+            (FrontendKind::ClusterIp, Policy::Cluster) => TrafficPath::Internal,
+            (FrontendKind::ClusterIp, Policy::Local) => TrafficPath::InternalLocal,
+            (_, Policy::Cluster) => TrafficPath::External,
+            (_, Policy::Local) => TrafficPath::ExternalLocal,
         }
     }
 }
@@ -175,11 +175,16 @@ mod tests {
                 let pod_detection = pod_detection.clone();
                 let routing = Routing { pod_detection, masquerade_all, ..Routing::default() };
                 let host = Host::new(&routing, None, &[]);
-                for way in [Way::Internal, Way::InternalLocal, Way::External, Way::ExternalLocal] {
-                    let policy = |client| way.follow(client, &host, Family::V4).0;
-                    let main = way.main_policy();
+                for path in [
+                    TrafficPath::Internal,
+                    TrafficPath::InternalLocal,
+                    TrafficPath::External,
+                    TrafficPath::ExternalLocal,
+                ] {
+                    let policy = |client| path.follow(client, &host, Family::V4).0;
+                    let main = path.main_policy();
                     assert_eq!(policy(Client::Node), main);
-                    assert_eq!(policy(Client::Outside), way.outside_policy().unwrap_or(main));
+                    assert_eq!(policy(Client::Outside), path.outside_policy().unwrap_or(main));
                 }
             }
         }

@@ -18,23 +18,23 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 /// Why the tables may not be as we left them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Suspicion {
-    Intruder(Program),
+pub(crate) enum Drift {
+    ForeignWriter(Program),
     /// There were commits, to whatever table, of which no notice came.
     Unheard,
 }
 
-impl fmt::Display for Suspicion {
+impl fmt::Display for Drift {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Intruder(Program { name, id }) => write!(f, "{name:?} (process {id})"),
+            Self::ForeignWriter(Program { name, id }) => write!(f, "{name:?} (process {id})"),
             Self::Unheard => f.write_str("an unknown program"),
         }
     }
 }
 
 #[derive(Clone)]
-pub(super) struct Watch(Arc<Mutex<Ledger>>);
+pub(super) struct DriftMonitor(Arc<Mutex<Ledger>>);
 
 struct Ledger {
     monitor: Monitor,
@@ -42,14 +42,14 @@ struct Ledger {
     expected: u32,
     /// The last that a notice has named since the last audit.
     heard: Option<u32>,
-    suspicion: Option<Suspicion>,
+    drift: Option<Drift>,
 }
 
-impl Watch {
+impl DriftMonitor {
     /// It hears nothing before its first [`audit`](Self::audit).
     pub(super) fn new(connection: &Connection, table: &'static str) -> Result<Self, Error> {
         let monitor = connection.monitor(table)?;
-        let ledger = Ledger { monitor, expected: 0, heard: None, suspicion: None };
+        let ledger = Ledger { monitor, expected: 0, heard: None, drift: None };
         Ok(Self(Arc::new(Mutex::new(ledger))))
     }
 
@@ -83,13 +83,13 @@ impl Watch {
             heard.filter(|it| it.wrapping_sub(asked).cast_signed() > 0).unwrap_or(asked)
         });
         if latest != Some(ledger.expected) {
-            ledger.suspicion.get_or_insert(Suspicion::Unheard);
+            ledger.drift.get_or_insert(Drift::Unheard);
         }
         ledger.expected = latest.unwrap_or(ledger.expected);
     }
 
     /// Stops listening until the next [`audit`](Self::audit).
-    pub(super) fn look_away(&self) {
+    pub(super) fn pause_monitor(&self) {
         // A failure only costs time.
         _ = self.0.lock().monitor.listen(false);
     }
@@ -99,28 +99,28 @@ impl Watch {
         ledger.expected = ledger.expected.wrapping_add(1);
     }
 
-    pub(super) fn is_suspicious(&self) -> bool {
-        self.0.lock().suspicion.is_some()
+    pub(super) fn has_drift(&self) -> bool {
+        self.0.lock().drift.is_some()
     }
 
-    pub(super) fn take_suspicion(&self) -> Option<Suspicion> {
-        self.0.lock().suspicion.take()
+    pub(super) fn take_drift(&self) -> Option<Drift> {
+        self.0.lock().drift.take()
     }
 }
 
 impl Ledger {
     /// Returns whether this has raised a suspicion where there was none.
     fn catch_up(&mut self) -> bool {
-        let Self { monitor, expected, heard, suspicion } = self;
-        let was_calm = suspicion.is_none();
+        let Self { monitor, expected, heard, drift } = self;
+        let was_calm = drift.is_none();
         monitor.drain(|notice| match notice {
-            Notice::Commit { generation, intruder } => {
+            Notice::Commit { generation, foreign_writer } => {
                 (*expected, *heard) = (expected.wrapping_add(1), Some(generation));
-                *suspicion = intruder.map(Suspicion::Intruder).or(suspicion.take());
+                *drift = foreign_writer.map(Drift::ForeignWriter).or(drift.take());
             }
-            Notice::Lost => _ = suspicion.get_or_insert(Suspicion::Unheard),
+            Notice::Lost => _ = drift.get_or_insert(Drift::Unheard),
         });
-        was_calm && suspicion.is_some()
+        was_calm && drift.is_some()
     }
 }
 
@@ -130,14 +130,14 @@ mod tests {
 
     use super::*;
 
-    fn audit(watch: &Watch, connection: &mut Connection) -> Option<Suspicion> {
+    fn audit(watch: &DriftMonitor, connection: &mut Connection) -> Option<Drift> {
         watch.audit(connection);
-        watch.take_suspicion()
+        watch.take_drift()
     }
 
-    fn start(host: &Host) -> (Watch, Connection) {
+    fn start(host: &Host) -> (DriftMonitor, Connection) {
         let mut connection = host.netns().run(Connection::open).unwrap();
-        let watch = host.netns().run(|| Watch::new(&connection, "sluice")).unwrap();
+        let watch = host.netns().run(|| DriftMonitor::new(&connection, "sluice")).unwrap();
         audit(&watch, &mut connection);
         (watch, connection)
     }
@@ -169,7 +169,7 @@ mod tests {
             ));
             let found = audit(&watch, &mut connection);
             assert!(
-                matches!(&found, Some(Suspicion::Intruder(it)) if it.name == "nft"),
+                matches!(&found, Some(Drift::ForeignWriter(it)) if it.name == "nft"),
                 "{found:?}"
             );
         }
@@ -179,9 +179,9 @@ mod tests {
     fn a_commit_without_a_notice_is_found_by_the_audit() {
         let lab = Lab::new();
         let (watch, mut connection) = start(&lab.client);
-        watch.look_away();
+        watch.pause_monitor();
         lab.client.nft("add table ip sluice");
-        assert_eq!(audit(&watch, &mut connection), Some(Suspicion::Unheard));
+        assert_eq!(audit(&watch, &mut connection), Some(Drift::Unheard));
         assert_eq!(audit(&watch, &mut connection), None);
     }
 }

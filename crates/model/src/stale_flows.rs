@@ -5,7 +5,7 @@
 //! or follow a commit that has yet to be reported. Only a take-over, before which anything may have
 //! happened, suspects the unknown.
 
-mod dead;
+mod removed;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-pub use self::dead::DeadEnds;
+pub use self::removed::RemovedEndpoints;
 use crate::{
     Backend, Candidate, Destination, Family, FrontendKind, Host, Plan, PortPlan, Protocol, Revision,
 };
@@ -67,7 +67,7 @@ pub struct Epoch(u64);
 /// note the [`epoch`](Self::epoch), delete the flows that are [wrong](Self::is_wrong), and then
 /// [`clear`](Self::clear) up to that epoch. Commits may be reported at any point in between.
 #[derive(Debug, Default)]
-pub struct Suspects {
+pub struct StaleFlows {
     epoch: Epoch,
     host: Option<Arc<Host>>,
     owed: BTreeMap<Sweep, Owed>,
@@ -104,7 +104,7 @@ struct Suspect {
     restricted: Option<Epoch>,
 }
 
-impl Suspects {
+impl StaleFlows {
     /// Takes in the revisions of one commit.
     pub fn revise(&mut self, host: &Arc<Host>, revisions: &[Revision]) {
         let before = self.advance(host);
@@ -312,9 +312,9 @@ fn terms<'a>(plans: impl Iterator<Item = &'a Plan>) -> HashMap<Destination, Term
 
 /// Whether a frontend of this kind gives `candidate` new flows, from any client.
 fn chooses(plan: &Plan, port: &PortPlan<'_>, kind: FrontendKind, candidate: &Candidate) -> bool {
-    let way = plan.way(kind);
+    let path = plan.path(kind);
     let uses = |policy| port.selection(policy).backends.binary_search(&candidate.backend).is_ok();
-    uses(way.main_policy()) || way.outside_policy().is_some_and(uses)
+    uses(path.main_policy()) || path.outside_policy().is_some_and(uses)
 }
 
 #[cfg(test)]
