@@ -58,7 +58,7 @@ pub(crate) fn names(comment: &str, service: &Name) -> bool {
 }
 
 /// All that the table has for one frontend.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
     pub(crate) port: Arc<PortId>,
     port_name: Box<str>,

@@ -32,6 +32,11 @@ pub struct Step {
 }
 
 impl Step {
+    /// All its operations, in order.
+    pub fn operations(&self) -> impl Iterator<Item = &(nft::Table, Operation)> {
+        self.prepare.iter().chain(&self.change)
+    }
+
     /// Hands the step over, unless it is empty, and makes it ready for the next use.
     fn send<E>(
         &mut self,
@@ -115,6 +120,20 @@ impl Ruleset {
             step.send(Some(name), &mut emit)?;
         }
         Ok(())
+    }
+
+    /// The operations, in order, that [`update`](Self::update) would write for this one Service
+    /// under the node's present settings. The ruleset stays as it is, and the cost does not depend
+    /// on the other Services.
+    pub fn preview(&self, revision: &Revision) -> Vec<(nft::Table, Operation)> {
+        let Some(first) = self.tables.first() else { return Vec::new() };
+        let mut copy = Self { tables: self.tables.iter().map(|it| it.excerpt(revision)).collect() };
+        let mut operations = Vec::new();
+        let Ok(()) = copy.update(&first.host, std::slice::from_ref(revision), |step| {
+            operations.extend(step.operations().cloned());
+            Ok::<_, Infallible>(())
+        });
+        operations
     }
 
     /// Whether there are chains or sets that nothing needs.

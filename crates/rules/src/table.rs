@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::sync::Arc;
 
-use sluice_model::{Destination, Family, Host, Name, Plan};
+use sluice_model::{Destination, Family, Host, Name, Plan, Revision};
 use sluice_netfilter::nft::{Element, Operation};
 
 use crate::chain::Chain;
@@ -69,6 +69,10 @@ impl Table {
         for (set, element) in mem::take(&mut found.foreign) {
             step.edit(family, Edit::Delete, &set, element);
         }
+        Self { unclaimed: found, ..Self::empty(family, host) }
+    }
+
+    fn empty(family: Family, host: Arc<Host>) -> Self {
         Self {
             family,
             host,
@@ -79,9 +83,35 @@ impl Table {
             slots: Default::default(),
             garbage: Garbage::default(),
             spared: HashMap::new(),
-            unclaimed: found,
+            unclaimed: Found::nothing(family),
             rewrites: Vec::new(),
         }
+    }
+
+    /// A copy of only the state that decides which operations `revision` causes.
+    pub(crate) fn excerpt(&self, revision: &Revision) -> Self {
+        let mut copy = Self { slots: self.slots, ..Self::empty(self.family, self.host.clone()) };
+        for plan in revision.old.iter().chain(&revision.new) {
+            let ports = plan.ports(self.family);
+            for listed in Listed::of(plan, self.family, &ports) {
+                copy.listed.extend(self.listed.get(&listed).map(|&users| (listed, users)));
+            }
+            for port in &ports {
+                let id = PortId::new(&revision.name, port.port);
+                copy.clients.extend(self.clients.get(&id).map(|&users| (id.clone(), users)));
+                for &frontend in &port.frontends {
+                    let to = frontend.destination;
+                    copy.entries.extend(self.entries.get(&to).map(|it| (to, it.clone())));
+                    copy.spared.extend(self.spared.get(&to).map(|it| (to, it.clone())));
+                    let entry = Entry::new(plan, (&id, port), frontend, &Held::default());
+                    let pickers = Scope::BOTH.map(|scope| usual_pickers(Door::of(to), scope));
+                    for chain in entry.chains().into_iter().chain(pickers.into_iter().flatten()) {
+                        copy.chains.extend(self.chains.get(&chain).map(|&users| (chain, users)));
+                    }
+                }
+            }
+        }
+        copy
     }
 
     /// Removes the elements that no Service has asked for.
@@ -244,7 +274,7 @@ impl Table {
     fn count_slots(&mut self, door: Door, scope: Scope, had: usize, has: usize, step: &mut Step) {
         let count = &mut self.slots[door as usize][scope as usize];
         let before = mem::replace(count, *count - had + has);
-        let pickers = Class::usual().map(|class| Chain::Pick(door, scope, class));
+        let pickers = usual_pickers(door, scope);
         match (before >= MANY_SLOTS, *count >= MANY_SLOTS) {
             (false, true) => pickers.for_each(|chain| self.acquire(chain, step)),
             (true, false) => pickers.for_each(|chain| self.release(&chain)),
@@ -314,6 +344,10 @@ impl Step {
         let lane = if is_early { &mut self.prepare } else { &mut self.change };
         lane.push((table(family), operation));
     }
+}
+
+fn usual_pickers(door: Door, scope: Scope) -> impl Iterator<Item = Chain> {
+    Class::usual().map(move |class| Chain::Pick(door, scope, class))
 }
 
 /// Whether this is the first user.

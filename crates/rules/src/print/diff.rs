@@ -71,7 +71,7 @@ fn each_change<'a>(
 ) -> io::Result<()> {
     let mut operations = Vec::new();
     let ruleset = Ruleset::take_over(found, host, plans, |step| {
-        operations.extend(step.prepare.iter().chain(&step.change).cloned());
+        operations.extend(step.operations().cloned());
         io::Result::Ok(())
     })?;
     let sets: HashMap<_, _> = Set::known().into_iter().map(|it| (it.name(), it)).collect();

@@ -19,7 +19,7 @@ pub(super) struct Fake {
 impl Fake {
     /// Commits each operation by itself, and checks each state on the way.
     pub(super) fn apply(&mut self, step: &Step) {
-        for (table, operation) in step.prepare.iter().chain(&step.change) {
+        for (table, operation) in step.operations() {
             self.operate(*table, operation);
             self.check_references();
             self.check_slots();

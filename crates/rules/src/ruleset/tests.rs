@@ -250,6 +250,31 @@ proptest! {
     }
 
     #[test]
+    fn a_preview_is_what_an_update_then_writes(
+        history in prop::collection::vec((any_change(), any::<bool>()), 1..8),
+        // The other Services push the map of slots over the size at which it gets all pickers.
+        large in prop_oneof![Just(0), 1010..1030_u16],
+    ) {
+        let mut daemon = Daemon::start(&mut Fake::default());
+        let pods = Vec::from_iter((0..large).map(|host| (host, false, true)));
+        daemon.sync(vec![("large", snapshot(service(9), &pods))], |_| {});
+        for (change, collect) in history {
+            for revision in daemon.plan(change) {
+                let preview = daemon.ruleset.preview(&revision);
+                let mut written = Vec::new();
+                let Ok(()) = daemon.ruleset.update(daemon.planner.host(), &[revision], |step| {
+                    written.extend(step.operations().cloned());
+                    Ok::<_, Infallible>(())
+                });
+                prop_assert_eq!(preview, written);
+            }
+            if collect {
+                daemon.ruleset.collect_garbage();
+            }
+        }
+    }
+
+    #[test]
     fn a_sync_that_is_cut_off_anywhere_is_taken_over(
         before in any_change(), lost in any_change(), after in any_change(), mut cut in 0..60_usize,
         counts in any::<[bool; 2]>(),
