@@ -1,26 +1,15 @@
 //! The nftables ruleset: what it is for a set of plans, how to get there from what the kernel
 //! holds, and how it reads as text and JSON. No I/O. `docs/architecture.md` gives its reasons.
 
-mod arrivals;
-mod chain;
-mod counters;
-mod entry;
-mod found;
-mod garbage;
-mod held;
-mod pin;
+mod compile;
+mod layout;
 mod print;
-mod route;
-mod ruleset;
-mod set;
-mod slots;
-mod statement;
-mod table;
+mod reconcile;
 
-pub use arrivals::{Arrival, RecentConnections};
-pub use counters::{Counters, Tally};
-pub use found::{Found, Query};
-pub use ruleset::{Ruleset, Step};
+pub use layout::arrivals::{Arrival, RecentConnections};
+pub use layout::counters::{Counters, Tally};
+pub use reconcile::found::{Found, Query};
+pub use reconcile::ruleset::{Ruleset, Step};
 use sluice_model::Family;
 use sluice_netfilter::nft;
 

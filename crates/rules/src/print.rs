@@ -15,11 +15,11 @@ use sluice_model::{Family, Protocol};
 use sluice_netfilter::nft::{Element, HookPoint};
 
 use crate::Ruleset;
-use crate::chain::Chain;
-use crate::held::Held;
-use crate::set::{Set, Unpacker, prefix};
-use crate::statement::{Field, Rule};
-use crate::table::Table;
+use crate::compile::held::Held;
+use crate::layout::chain::Chain;
+use crate::layout::set::{Set, Unpacker, prefix};
+use crate::layout::statement::{Field, Rule};
+use crate::reconcile::table::Table;
 
 impl Ruleset {
     /// Writes a script for `nft -f` that replaces our tables by these.

@@ -9,9 +9,9 @@ use sluice_model::{Family, Host, Name, Plan};
 use sluice_netfilter::nft::{Element, Operation};
 
 use super::{json, text};
-use crate::chain::Chain;
-use crate::set::Set;
-use crate::statement::Rule;
+use crate::layout::chain::Chain;
+use crate::layout::set::Set;
+use crate::layout::statement::Rule;
 use crate::{Found, Ruleset, table};
 
 impl Ruleset {

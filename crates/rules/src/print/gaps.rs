@@ -7,8 +7,8 @@ use sluice_model::Family;
 
 use super::json::key;
 use super::type_name;
-use crate::set::{Data, Set};
-use crate::statement::Field;
+use crate::layout::set::{Data, Set};
+use crate::layout::statement::Field;
 use crate::table;
 
 /// The schema has no `typeof`, no counters, and no type for verdicts or pins.

@@ -19,11 +19,12 @@ use sluice_model::Family;
 use sluice_netfilter::nft::{self, Compare, Element, HookKind, HookPoint, Verdict};
 
 use super::{Listing, Literal, gaps};
-use crate::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
-use crate::chain::Chain;
-use crate::set::{Data, Set};
-use crate::statement::{End, Field, Statement};
-use crate::{pin, table};
+use crate::layout::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
+use crate::layout::chain::Chain;
+use crate::layout::pin;
+use crate::layout::set::{Data, Set};
+use crate::layout::statement::{End, Field, Statement};
+use crate::table;
 
 type Expression = expr::Expression<'static>;
 

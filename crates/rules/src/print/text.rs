@@ -8,11 +8,12 @@ use sluice_model::Family;
 use sluice_netfilter::nft::{Compare, Element, Value, Verdict};
 
 use super::{Listing, Literal, hook_name, type_name};
-use crate::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
-use crate::entry::PortId;
-use crate::set::{Data, Set};
-use crate::statement::{End, Field, Statement};
-use crate::{pin, table};
+use crate::compile::entry::PortId;
+use crate::layout::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
+use crate::layout::pin;
+use crate::layout::set::{Data, Set};
+use crate::layout::statement::{End, Field, Statement};
+use crate::table;
 
 pub(super) fn write(listing: &Listing, out: &mut dyn Write) -> io::Result<()> {
     let family = listing.family;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use sluice_model::{Destination, Family};
 use sluice_netfilter::nft::{self, Bytes, Element, Value};
 
-use crate::set::{Door, Packer, Set, Unpacker};
+use crate::layout::set::{Door, Packer, Set, Unpacker};
 use crate::table;
 
 /// Each connection starts this anew, so the time that is left tells when the last one came.

@@ -10,9 +10,9 @@ use sluice_model::{Family, InterfaceName, MarkBit, Protocol};
 use sluice_netfilter::nft::Compare;
 
 pub(crate) use self::lower::lower;
-use crate::chain::Chain;
-use crate::entry::PortId;
-use crate::set::{Door, Set};
+use crate::compile::entry::PortId;
+use crate::layout::chain::Chain;
+use crate::layout::set::{Door, Set};
 
 /// Statements, up to the first that fails.
 pub(crate) type Rule = Vec<Statement>;

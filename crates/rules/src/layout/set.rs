@@ -9,9 +9,9 @@ use ipnet::IpNet;
 use sluice_model::{Backend, Destination, Family, Host, Protocol};
 use sluice_netfilter::nft::{self, Bytes, Name, SetData};
 
-use crate::counters::Tally;
-use crate::entry::PortId;
-use crate::statement::Field;
+use crate::compile::entry::PortId;
+use crate::layout::counters::Tally;
+use crate::layout::statement::Field;
 
 /// How a frontend is recognised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -6,7 +6,7 @@
 use sluice_model::Family;
 
 use super::{Data, Set};
-use crate::statement::Field;
+use crate::layout::statement::Field;
 
 const KEY_BYTE_ORDER: u8 = 0;
 const DATA_BYTE_ORDER: u8 = 1;

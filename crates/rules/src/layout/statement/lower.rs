@@ -6,9 +6,10 @@ use sluice_model::{Family, Protocol};
 use sluice_netfilter::nft::{Bytes, Compare, Expression, Register, SetUpdate, Source, Verdict};
 
 use super::{End, Field, Rule, Statement};
-use crate::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
-use crate::set::{Packer, Set};
-use crate::{pin, table};
+use crate::layout::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
+use crate::layout::pin;
+use crate::layout::set::{Packer, Set};
+use crate::table;
 
 const FIRST: Register = Register(0);
 /// Clear of an address in [`FIRST`].

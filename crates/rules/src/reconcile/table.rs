@@ -7,13 +7,13 @@ use std::sync::Arc;
 use sluice_model::{Destination, Family, Host, Name, Plan, Revision};
 use sluice_netfilter::nft::{Element, Operation};
 
-use crate::chain::Chain;
-use crate::entry::{Entry, Listed, PortId};
-use crate::garbage::{Garbage, Unused};
-use crate::held::{Edit, Held};
-use crate::set::{Door, Scope, Set, Twin};
-use crate::slots::Class;
-use crate::statement::lower;
+use crate::compile::entry::{Entry, Listed, PortId};
+use crate::compile::held::{Edit, Held};
+use crate::layout::chain::Chain;
+use crate::layout::set::{Door, Scope, Set, Twin};
+use crate::layout::slots::Class;
+use crate::layout::statement::lower;
+use crate::reconcile::garbage::{Garbage, Unused};
 use crate::{Found, Step, table};
 
 /// For each rule that is added, the kernel checks every element of the map that the rule reads: 2 s

@@ -10,13 +10,13 @@ use sluice_netfilter::nft::Compare::{Is, IsNot};
 use sluice_netfilter::nft::{Hook, HookKind, HookPoint, Name};
 
 use crate::DEAD_FLOW_MARK;
-use crate::counters::{count_new, count_refusal};
-use crate::entry::PortId;
-use crate::route::{Choice, Route, guard};
-use crate::set::{Door, Scope, Set};
-use crate::slots::Class;
-use crate::statement::Statement::{self, *};
-use crate::statement::{End, Field, Rule};
+use crate::compile::entry::PortId;
+use crate::layout::counters::{count_new, count_refusal};
+use crate::layout::route::{Choice, Route, guard};
+use crate::layout::set::{Door, Scope, Set};
+use crate::layout::slots::Class;
+use crate::layout::statement::Statement::{self, *};
+use crate::layout::statement::{End, Field, Rule};
 
 /// The version of the stored layout, as the name of an empty chain: unlike a table's comment, that
 /// can be changed without replacing the table.

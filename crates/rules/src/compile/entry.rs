@@ -10,12 +10,12 @@ use sluice_model::{
 };
 use sluice_netfilter::nft::Verdict;
 
-use crate::chain::Chain;
-use crate::held::Held;
-use crate::pin::pins;
-use crate::route::{Choice, Route};
-use crate::set::{Door, Scope, Set};
-use crate::slots::{Class, arrange};
+use crate::compile::held::Held;
+use crate::layout::chain::Chain;
+use crate::layout::pin::pins;
+use crate::layout::route::{Choice, Route};
+use crate::layout::set::{Door, Scope, Set};
+use crate::layout::slots::{Class, arrange};
 
 /// The most that `nft` takes in a comment, and that leaves room in a chain's name.
 const LONGEST_TEXT: usize = 128;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sluice_model::{Family, Host, Name, Plan, Revision};
 use sluice_netfilter::nft::{self, Operation};
 
-use crate::table::Table;
+use crate::reconcile::table::Table;
 use crate::{Found, table};
 
 /// What the kernel holds once every [`Step`] so far has been committed.

@@ -4,9 +4,9 @@ use ipnet::IpNet;
 use sluice_model::{Backend, Destination};
 use sluice_netfilter::nft::{Element, Value, Verdict};
 
-use crate::counters::Tally;
-use crate::entry::Listed;
-use crate::set::{Door, Packer, Scope, Set, Twin};
+use crate::compile::entry::Listed;
+use crate::layout::counters::Tally;
+use crate::layout::set::{Door, Packer, Scope, Set, Twin};
 
 /// A verdict and its comment.
 type Labelled = (Verdict, Option<String>);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sluice_model::Family;
 use sluice_netfilter::nft::{self, Bytes, Element, Expression, Operation, Value, Verdict};
 
-use crate::set::{Door, Scope, Set};
+use crate::layout::set::{Door, Scope, Set};
 use crate::{Found, Step, table};
 
 type Id = (sluice_netfilter::Family, String);

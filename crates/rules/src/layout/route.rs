@@ -6,12 +6,12 @@ use std::fmt;
 use sluice_model::{Clause, Clients, Family, Host, PodMatch, TrafficPath};
 use sluice_netfilter::nft::Compare::{Is, IsNot};
 
-use crate::chain::Chain;
-use crate::counters::count_refusal;
-use crate::set::{Door, Scope, Set, Twin};
-use crate::slots::Class;
-use crate::statement::Statement::{self, *};
-use crate::statement::{End, Rule};
+use crate::layout::chain::Chain;
+use crate::layout::counters::count_refusal;
+use crate::layout::set::{Door, Scope, Set, Twin};
+use crate::layout::slots::Class;
+use crate::layout::statement::Statement::{self, *};
+use crate::layout::statement::{End, Rule};
 
 /// The way of a frontend that has endpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -2,7 +2,7 @@
 
 use sluice_model::Backend;
 
-use crate::set::Packer;
+use crate::layout::set::Packer;
 
 /// The arguments of the kernel's `jhash` expression. They are part of the stored layout.
 pub(crate) const SEED: u32 = 1;

@@ -5,10 +5,10 @@ use std::collections::{HashMap, HashSet};
 use sluice_model::{Destination, Family, Name};
 use sluice_netfilter::nft::{Bytes, Element, FoundSet, FoundTable, Value};
 
-use crate::chain::Chain;
-use crate::entry::{self, Listed};
-use crate::held::Held;
-use crate::set::{CLIENTS, Door, Packer, Scope, Set, Unpacker, prefix};
+use crate::compile::entry::{self, Listed};
+use crate::compile::held::Held;
+use crate::layout::chain::Chain;
+use crate::layout::set::{CLIENTS, Door, Packer, Scope, Set, Unpacker, prefix};
 
 /// From this many elements on, looking them up is quicker than listing them.
 const MANY: u32 = 30_000;

@@ -5,8 +5,8 @@
 use sluice_model::{Destination, Family, Host};
 use sluice_netfilter::nft::{self, Compare, Element};
 
-use crate::set::{Door, Set, Unpacker};
-use crate::statement::{Rule, Statement};
+use crate::layout::set::{Door, Set, Unpacker};
+use crate::layout::statement::{Rule, Statement};
 use crate::table;
 
 /// What is counted.

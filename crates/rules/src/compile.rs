@@ -1,0 +1,4 @@
+//! From the plan of a Service to its elements.
+
+pub(crate) mod entry;
+pub(crate) mod held;
