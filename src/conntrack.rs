@@ -17,8 +17,8 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use nix::time::ClockId;
 use sluice_model::{
-    Backend, Destination, Family, Flow, Host, PerFamily, Plan, Planner, Protocol, RemovedEndpoints,
-    Revision, StaleFlows, Sweep,
+    Backend, Commit, Destination, Family, Flow, Origin, PerFamily, Protocol, RemovedEndpoints,
+    StaleFlows, Sweep,
 };
 use sluice_netfilter::Error;
 use sluice_netfilter::conntrack::{self, Connection};
@@ -31,8 +31,9 @@ use self::progress::CommitCounts;
 pub(crate) use self::progress::{Awaited, UdpSweeps};
 use self::walk::Walk;
 use crate::node::memory;
+use crate::state::committed::Subscriber;
 use crate::state::lease::WriteLease;
-use crate::state::store::Inbox;
+use crate::state::store::StoreReader;
 use crate::telemetry::metrics::Metrics;
 
 /// A packet that met the old rules enters the table only as it leaves the network stack, which can
@@ -45,15 +46,10 @@ const PATIENCE: isize = 256;
 
 /// The sync thread's way to the conntrack thread. It never blocks.
 pub(crate) struct Conntrack {
-    commits: mpsc::Sender<(Arc<Host>, Commit)>,
+    commits: mpsc::Sender<Arc<Commit>>,
     thread: Thread,
     patience: Arc<AtomicIsize>,
     progress: Arc<CommitCounts>,
-}
-
-enum Commit {
-    Revised(Vec<Revision>),
-    TookOver(Vec<Arc<Plan>>),
 }
 
 impl Conntrack {
@@ -62,7 +58,7 @@ impl Conntrack {
         addresses: watch::Receiver<BTreeSet<IpAddr>>,
         metrics: Arc<Metrics>,
         lease: WriteLease,
-        inbox: Arc<Inbox>,
+        store: StoreReader,
     ) -> anyhow::Result<Self> {
         let (sender, commits) = mpsc::channel();
         let now = Instant::now();
@@ -74,7 +70,7 @@ impl Conntrack {
             addresses,
             metrics,
             lease,
-            inbox,
+            store,
             stale_flows: StaleFlows::default(),
             urgent: Budget::urgent(now),
             patient: Budget::patient(now),
@@ -92,42 +88,34 @@ impl Conntrack {
     pub(crate) fn udp_sweeps(&self) -> UdpSweeps {
         UdpSweeps { progress: self.progress.clone(), thread: self.thread.clone() }
     }
+}
 
-    /// Reports revisions that are now in the kernel.
-    pub(crate) fn commit(&self, planner: &Planner, revisions: &[Revision]) {
-        self.send(planner, Commit::Revised(revisions.to_vec()));
-        let plans = revisions.iter().flat_map(|it| it.old.iter().chain(&it.new));
+impl Subscriber for Conntrack {
+    fn on_commit(&self, commit: &Arc<Commit>) {
+        if commit.origin == Origin::Planned {
+            return;
+        }
+        self.commits.send(commit.clone()).expect("the conntrack thread has crashed");
+        self.progress.sent.fetch_add(1, Ordering::SeqCst);
+        let plans = commit.changes.iter().flat_map(|it| it.old.iter().chain(&it.new));
         let only_tcp =
             plans.flat_map(|it| &it.service.ports).all(|it| it.protocol == Protocol::Tcp);
-        let can_wait = only_tcp && !planner.host().reset_dead_flows;
-        let count = revisions.len().cast_signed();
+        let can_wait = only_tcp && !commit.host.reset_dead_flows && commit.all_plans.is_none();
+        let count = commit.changes.len().cast_signed();
         if self.patience.fetch_sub(count, Ordering::SeqCst) <= count || !can_wait {
             self.thread.unpark();
         }
     }
-
-    /// Reports that `plans` have replaced rules that were not known.
-    pub(crate) fn take_over(&self, planner: &Planner, plans: Vec<Arc<Plan>>) {
-        self.send(planner, Commit::TookOver(plans));
-        self.thread.unpark();
-    }
-
-    fn send(&self, planner: &Planner, commit: Commit) {
-        self.commits
-            .send((planner.host().clone(), commit))
-            .expect("the conntrack thread has crashed");
-        self.progress.sent.fetch_add(1, Ordering::SeqCst);
-    }
 }
 
 struct Sweeper {
-    commits: mpsc::Receiver<(Arc<Host>, Commit)>,
+    commits: mpsc::Receiver<Arc<Commit>>,
     /// How many more revisions may be sent without waking it.
     patience: Arc<AtomicIsize>,
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
     metrics: Arc<Metrics>,
     lease: WriteLease,
-    inbox: Arc<Inbox>,
+    store: StoreReader,
     stale_flows: StaleFlows,
     urgent: Budget,
     patient: Budget,
@@ -173,14 +161,14 @@ impl Sweeper {
         }
     }
 
-    fn absorb(&mut self, (host, commit): (Arc<Host>, Commit)) {
+    fn absorb(&mut self, commit: Arc<Commit>) {
         self.heard += 1;
-        match commit {
-            Commit::Revised(revisions) => {
-                self.stale_flows.revise(&host, &revisions);
-                self.dead.revise(&host, &revisions, Instant::now());
-            }
-            Commit::TookOver(plans) => self.stale_flows.take_over(&host, &plans),
+        if commit.origin == Origin::Updated {
+            self.stale_flows.revise(&commit.host, &commit.changes);
+            self.dead.revise(&commit.host, &commit.changes, Instant::now());
+        }
+        if let Some(plans) = &commit.all_plans {
+            self.stale_flows.take_over(&commit.host, plans);
         }
     }
 
@@ -245,7 +233,7 @@ impl Sweeper {
     fn walk(&mut self, walk: &Walk, deleted: &mut PerFamily<u64>) -> Result<(), Error> {
         let own = self.addresses.borrow().clone();
         let is_wrong = |stale_flows: &StaleFlows, flow: &_| {
-            describe(flow).is_some_and(|flow| stale_flows.is_wrong(&flow, &own))
+            describe(flow).is_some_and(|flow| stale_flows.is_stale(&flow, &own))
         };
         let mut editor = Connection::open()?;
         Connection::open()?.list(walk.filter(), |flow| {

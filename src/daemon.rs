@@ -21,19 +21,19 @@ use crate::node::firewall;
 use crate::node::interfaces;
 use crate::node::migration::Migration;
 use crate::node::sysctl;
+use crate::reconcile::Reconciler;
 use crate::reconcile::kernel::Kernel;
-use crate::reconcile::{Audience, Syncer};
 use crate::serve::balancers::Balancers;
 use crate::serve::control;
-use crate::serve::health::{Health, NodeProbes, Readiness};
+use crate::serve::health::{Health, NodeProbes, Status};
 use crate::serve::inspect::Inspector;
 use crate::serve::metrics::{self, ServiceMeter};
 use crate::serve::relay::Relay;
 use crate::settings::{self, Configuration};
 use crate::source::Source;
+use crate::state::committed::{Publisher, Subscriber};
 use crate::state::lease::WriteLease;
-use crate::state::published::Committed;
-use crate::state::store::Inbox;
+use crate::state::store::Store;
 use crate::telemetry::events::Events;
 use crate::telemetry::metrics::Metrics;
 
@@ -49,7 +49,8 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     let (instance, control_socket) =
         Instance::enrol().context("cannot look for other instances")?;
-    let (lease, sockets) = (WriteLease::new(), Arc::<Sockets>::default());
+    let (store, publisher) = (Store::default(), Publisher::default());
+    let (lease, sockets) = (WriteLease::new(publisher.clone()), Arc::<Sockets>::default());
     if instance.has_predecessor {
         info!("another instance runs on this node; this one takes over once it is in sync");
         sockets.stand_by();
@@ -58,21 +59,25 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     let migration = Migration::survey(kernel.families(), settings.metrics_address)
         .context("cannot look for kube-proxy's tables")?;
-    tokio::spawn(OptionFuture::from(migration.map(|it| it.finish(lease.clone()))));
+    tokio::spawn(OptionFuture::from(
+        migration.map(|it| it.finish(lease.clone(), publisher.reader())),
+    ));
 
-    let inbox = Arc::new(Inbox::default());
-    let alarm = inbox.clone();
-    kernel.watch(move || alarm.wake())?;
+    let waker = store.waker();
+    kernel.watch(move || waker.wake())?;
     let metrics = Metrics::new(kernel.families());
     source.count_requests(&metrics);
-    let events =
-        Events::start(source.client(), &settings.node_name, inbox.clone(), metrics.clone());
+    let objects = store.reader();
+    let service_uid = move |name: &_| objects.read(|it| it.service(name)?.uid.clone());
+    let events = Events::start(source.client(), &settings.node_name, service_uid, metrics.clone());
+    let in_force = settings::follow(configuration, settings.clone(), store.waker())?;
 
     let needs_node = source.client().is_some();
-    let health = Health::new(settings.sync_period, needs_node, kernel.families());
+    let status = Status::reader(store.reader(), publisher.reader(), in_force.clone(), needs_node);
+    let health = Health::new(status, kernel.families());
     let addresses = interfaces::follow().await?;
     let conntrack =
-        Conntrack::start(addresses.clone(), metrics.clone(), lease.clone(), inbox.clone())?;
+        Conntrack::start(addresses.clone(), metrics.clone(), lease.clone(), store.reader())?;
     let server = Server::new(sockets.clone());
     let health_ports = tokio::spawn(health.clone().serve_services(
         server.clone(),
@@ -81,31 +86,34 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     ));
     let mut own_ports = JoinSet::new();
     let (address, hard_fail) = (settings.healthz_address, settings.bind_hard_fail);
-    let readiness = Readiness { inbox: inbox.clone(), leaving: shutdown.begun.clone() };
-    let probes = NodeProbes { health: health.clone(), metrics: metrics.clone(), readiness };
+    let leaving = shutdown.begun.clone();
+    let probes = NodeProbes { health: health.clone(), metrics: metrics.clone(), leaving };
     own_ports.spawn(probes.clone().serve(server.clone(), address, hard_fail));
-    let in_force = settings::follow(configuration, settings.clone(), inbox.clone())?;
-    let committed = Committed::new(inbox.clone());
     let services = (settings.routing.service_metrics)
-        .then(|| ServiceMeter::open(kernel.families(), committed.clone()))
+        .then(|| ServiceMeter::open(kernel.families(), publisher.reader()))
         .transpose()
         .context("cannot read the counters of --service-metrics")?;
     let metrics_port =
-        metrics::Port::new(metrics.clone(), inbox.clone(), in_force.clone(), services);
+        metrics::Port::new(metrics.clone(), store.reader(), in_force.clone(), services);
     own_ports.spawn(metrics_port.serve(server.clone()));
 
     let balancers = Balancers::new(&settings, health.probes.clone(), addresses.clone())?;
-    tokio::spawn(balancers.clone().report_signs(lease.clone(), events.clone(), metrics.clone()));
+    tokio::spawn(balancers.clone().report_signs(
+        publisher.reader(),
+        events.clone(),
+        metrics.clone(),
+    ));
 
     let drain =
         settings.drain_peers.clone().zip(settings.routing.drain_port).map(|(peers, port)| {
             Drain::new(drain::Parts {
                 node_name: settings.node_name.as_str().into(),
                 port: port.get(),
-                committed: committed.clone(),
+                committed: publisher.reader(),
                 balancers: balancers.clone(),
                 peers: Peers::start(source.api(), peers, port.get(), &settings.node_name),
-                inbox: inbox.clone(),
+                store: store.reader(),
+                waker: store.waker(),
                 lease: lease.clone(),
                 sockets: sockets.clone(),
                 udp_sweeps: conntrack.udp_sweeps(),
@@ -121,7 +129,8 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     }
     let inspector = Inspector {
         probes,
-        committed: committed.clone(),
+        store: store.reader(),
+        committed: publisher.reader(),
         lease: lease.clone(),
         addresses,
         drain: drain.clone(),
@@ -138,22 +147,25 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         lease: lease.clone(),
         sockets: sockets.clone(),
         progress: source.progress(),
-        inbox: inbox.clone(),
+        waker: store.waker(),
         leaving: shutdown.begun.clone(),
     };
     let handover = tokio::spawn(handover.run());
 
-    let audience = Audience { balancers, health, relay, conntrack, committed };
-    let syncer = Syncer::new(in_force, kernel, lease, inbox.clone(), audience, metrics, events);
+    // The node reports a commit as made only when the parts before the publisher have followed it.
+    let subscribers: Vec<Arc<dyn Subscriber>> =
+        vec![relay, Arc::new(conntrack), health, balancers, Arc::new(publisher)];
+    let writer = store.writer();
+    let reconciler = Reconciler::new(in_force, store, kernel, lease, subscribers, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {
         let _alive = alive;
-        syncer.run()
+        reconciler.run()
     };
     thread::Builder::new().name("sync".into()).spawn(sync).context("cannot start a thread")?;
 
     tokio::select! {
-        Err(error) = source.follow(inbox) => Err(error),
+        Err(error) = source.follow(writer) => Err(error),
         _ = died => bail!("the sync thread has crashed"),
         _ = health_ports => bail!("the health servers have crashed"),
         Some(ended) = own_ports.join_next() => match ended.context("a server has crashed")?? {},

@@ -31,9 +31,9 @@ use crate::conntrack::{ConnectionCounter, UdpSweeps};
 use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
 use crate::node::interfaces;
 use crate::serve::balancers::Balancers;
+use crate::state::committed::CommittedReader;
 use crate::state::lease::WriteLease;
-use crate::state::published::Committed;
-use crate::state::store::Inbox;
+use crate::state::store::{StoreReader, SyncWaker};
 use crate::telemetry::events::Events;
 use crate::telemetry::metrics::Metrics;
 
@@ -56,10 +56,11 @@ struct Shared {
 pub(crate) struct Parts {
     pub(crate) node_name: Arc<str>,
     pub(crate) port: u16,
-    pub(crate) committed: Committed,
+    pub(crate) committed: CommittedReader,
     pub(crate) balancers: Arc<Balancers>,
     pub(crate) peers: Peers,
-    pub(crate) inbox: Arc<Inbox>,
+    pub(crate) store: StoreReader,
+    pub(crate) waker: SyncWaker,
     pub(crate) lease: WriteLease,
     pub(crate) sockets: Arc<http::Sockets>,
     pub(crate) udp_sweeps: UdpSweeps,
@@ -67,6 +68,30 @@ pub(crate) struct Parts {
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
     pub(crate) events: Arc<Events>,
     pub(crate) metrics: Arc<Metrics>,
+}
+
+impl Parts {
+    fn is_written(&self) -> bool {
+        self.committed.borrow().is_written
+    }
+
+    /// How far the watch of slices has come, committed or not.
+    fn received(&self) -> u64 {
+        self.store.read(|cluster| cluster.slice_versions().reached)
+    }
+
+    /// Whether the slices as of `version`, or later ones, have been committed.
+    fn has_reached(&self, version: u64) -> bool {
+        let reached = {
+            let state = self.committed.borrow();
+            state.host.is_some() && state.versions.reached >= version
+        };
+        // A change to nothing that this node uses causes no sync, and only a sync moves the version.
+        if !reached && self.received() >= version {
+            self.waker.wake();
+        }
+        reached
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -29,7 +29,7 @@ use self::roster::{Door, Group, Id};
 use crate::http::Sockets;
 use crate::state::lease::{Role, WriteLease};
 use crate::state::progress::Progress;
-use crate::state::store::Inbox;
+use crate::state::store::SyncWaker;
 
 const BACKLOG: i32 = 128;
 const PAUSE: Duration = Duration::from_millis(50);
@@ -73,7 +73,7 @@ pub(crate) struct Handover {
     pub(crate) lease: WriteLease,
     pub(crate) sockets: Arc<Sockets>,
     pub(crate) progress: Arc<Progress>,
-    pub(crate) inbox: Arc<Inbox>,
+    pub(crate) waker: SyncWaker,
     /// Cancelled when a shutdown begins.
     pub(crate) leaving: CancellationToken,
 }
@@ -227,7 +227,7 @@ impl Handover {
                 self.sockets.inherit(sockets);
                 standing.inferiors.extend(links);
                 if !self.lease.assume() {
-                    self.inbox.wake();
+                    self.waker.wake();
                 }
             }
             Ok(Outcome::Lost(rank, link)) => {

@@ -1,4 +1,5 @@
-//! The sync thread: takes what has changed, writes it to the kernel, and then tells the rest.
+//! The sync thread: takes what has changed from the store, writes it to the kernel, and then
+//! publishes a [`Commit`] to its subscribers.
 
 mod backlog;
 pub(crate) mod kernel;
@@ -10,7 +11,9 @@ use std::thread;
 use std::time::Instant;
 
 use sluice_config::Settings;
-use sluice_model::{Changes, Key, Kind, Planner, Problem, Reason, Revision, SliceVersions};
+use sluice_model::{
+    Changes, Commit, Key, Kind, Origin, Planner, Problem, Reason, Revision, SliceVersions,
+};
 use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
 
@@ -18,55 +21,40 @@ use self::backlog::Backlog;
 use self::kernel::{Drift, Failure, Kernel, Synced, Written};
 use self::repair::RepairSchedule;
 use self::scheduler::{Next, SyncScheduler};
-use crate::conntrack::Conntrack;
-use crate::node::memory;
-use crate::node::sysctl;
-use crate::serve::balancers::Balancers;
-use crate::serve::health::Health;
-use crate::serve::relay::Relay;
+use crate::node::{memory, sysctl};
+use crate::state::committed::Subscriber;
 use crate::state::lease::{Permit, WriteLease};
-use crate::state::published::Committed;
-use crate::state::store::Inbox;
+use crate::state::store::Store;
 use crate::telemetry::events::Events;
 use crate::telemetry::metrics::{Metrics, SyncMeter};
 
-pub(crate) struct Syncer {
+pub(crate) struct Reconciler {
     settings: watch::Receiver<Arc<Settings>>,
     /// The conntrack settings that were last applied.
     sysctls: Option<sluice_config::Conntrack>,
-    inbox: Arc<Inbox>,
+    store: Store,
     planner: Planner,
     kernel: Kernel,
     lease: WriteLease,
     scheduler: SyncScheduler,
     repairs: RepairSchedule,
     backlog: Backlog,
-    has_synced: bool,
-    health: Arc<Health>,
-    relay: Arc<Relay>,
-    conntrack: Conntrack,
-    committed: Committed,
-    balancers: Arc<Balancers>,
+    /// What the next commit will be.
+    origin: Origin,
+    sequence: u64,
+    /// They hear of each commit in this order.
+    subscribers: Vec<Arc<dyn Subscriber>>,
     meter: SyncMeter,
     events: Arc<Events>,
 }
 
-/// The parts that act on what has been committed.
-pub(crate) struct Audience {
-    pub(crate) health: Arc<Health>,
-    pub(crate) relay: Arc<Relay>,
-    pub(crate) conntrack: Conntrack,
-    pub(crate) committed: Committed,
-    pub(crate) balancers: Arc<Balancers>,
-}
-
-impl Syncer {
+impl Reconciler {
     pub(crate) fn new(
         settings: watch::Receiver<Arc<Settings>>,
+        store: Store,
         kernel: Kernel,
         lease: WriteLease,
-        inbox: Arc<Inbox>,
-        Audience { health, relay, conntrack, committed, balancers }: Audience,
+        subscribers: Vec<Arc<dyn Subscriber>>,
         metrics: Arc<Metrics>,
         events: Arc<Events>,
     ) -> Self {
@@ -77,16 +65,13 @@ impl Syncer {
             scheduler: SyncScheduler::new(first.min_sync_period),
             repairs: RepairSchedule::new(),
             backlog: Backlog::new(),
-            has_synced: false,
+            origin: Origin::Planned,
+            sequence: 0,
             settings,
-            inbox,
+            store,
             kernel,
             lease,
-            health,
-            relay,
-            conntrack,
-            committed,
-            balancers,
+            subscribers,
             meter: SyncMeter::new(metrics),
             events,
         }
@@ -95,7 +80,7 @@ impl Syncer {
     pub(crate) fn run(mut self) {
         loop {
             let now = Instant::now();
-            let look_again = self.look_out(now);
+            let next_timer = self.run_timers(now);
             match self.scheduler.next(now, self.kernel.has_garbage()) {
                 Next::Sync => {
                     let permit = self.lease.enter();
@@ -107,20 +92,10 @@ impl Syncer {
                     }
                     self.scheduler.synced(Instant::now(), succeeded);
                 }
-                Next::CollectGarbage => {
-                    let Some(_permit) = self.lease.permit() else {
-                        self.kernel.forget();
-                        continue;
-                    };
-                    if let Err(error) = self.kernel.collect_garbage() {
-                        self.meter.cleanup_failed();
-                        warn!("cannot remove unused chains, which do no harm: {error}");
-                    }
-                }
+                Next::CollectGarbage => self.collect_garbage(),
                 Next::Hold(until) => thread::sleep(until - now),
                 Next::AwaitChange(until) => {
-                    if let Some(since) = self.inbox.wait(earlier(until, look_again)) {
-                        self.health.queued(since);
+                    if self.store.wait(earlier(until, next_timer)) {
                         self.scheduler.changed();
                     }
                 }
@@ -128,10 +103,10 @@ impl Syncer {
         }
     }
 
-    /// Asks for the syncs that no change asks for: repairs, and new tries of what was refused.
-    /// Returns when to look again.
-    fn look_out(&mut self, now: Instant) -> Option<Instant> {
-        if !self.has_synced || self.scheduler.is_retrying() {
+    /// Audits the tables, and asks for the syncs that no change asks for: repairs, and retries of
+    /// refused Services. Returns when to call it again.
+    fn run_timers(&mut self, now: Instant) -> Option<Instant> {
+        if self.origin != Origin::Updated || self.scheduler.is_retrying() {
             return None;
         }
         let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= now);
@@ -140,7 +115,7 @@ impl Syncer {
             self.kernel.audit();
             self.repairs.audited(now);
         }
-        let repair_at = self.kernel.is_suspect().then(|| self.repairs.repair_at(now));
+        let repair_at = self.kernel.has_drift().then(|| self.repairs.repair_at(now));
         if is_due(repair_at) {
             self.kernel.forget();
         }
@@ -150,23 +125,29 @@ impl Syncer {
         }
         let sync_at = earlier(repair_at, retry_at);
         if is_due(sync_at) {
-            self.health.queued(now);
+            self.store.waker().wake();
             self.scheduler.changed();
         }
         earlier(sync_at, self.repairs.audit_at(now, period))
     }
 
-    /// Without a permit it writes nothing, and publishes what another instance is writing.
+    fn collect_garbage(&mut self) {
+        let Some(_permit) = self.lease.permit() else { return self.kernel.forget() };
+        if let Err(error) = self.kernel.collect_garbage() {
+            self.meter.cleanup_failed();
+            warn!("cannot remove unused chains, which do no harm: {error}");
+        }
+    }
+
+    /// Without a permit it only plans, while another instance writes. Returns whether it succeeded.
     fn sync(&mut self, permit: Option<&Permit>) -> bool {
         let started = Instant::now();
-        let changes = self.inbox.take();
+        let changes = self.store.take();
         self.meter.taken(&changes);
         let Changes { services, node, service_cidrs, mut problems, slice_versions, .. } = changes;
-        self.health.set_node(node.as_ref());
-        // After the inbox, so that a reload that is missed here leaves its request for a sync.
+        // After the store, so that a reload that is missed here leaves its request for a sync.
         let settings = self.settings.borrow().clone();
         self.scheduler.set_min_period(settings.min_sync_period);
-        self.health.set_sync_period(settings.sync_period);
         let routing = &settings.routing;
         let revisions =
             self.planner.update(routing, node.as_ref(), &service_cidrs, services, &mut problems);
@@ -176,44 +157,36 @@ impl Syncer {
         if permit.is_none_or(Permit::is_first) {
             // What another instance has written is no damage to repair, and must be read back.
             self.kernel.forget();
-            (self.has_synced, self.sysctls) = (false, None);
+            self.sysctls = None;
+            self.origin = if permit.is_some() { Origin::TookOver } else { Origin::Planned };
         }
         if permit.is_none() {
             let planned = self.backlog.committed(Instant::now());
-            self.publish(&planned, slice_versions);
+            self.publish(planned, slice_versions, false);
             return true;
         }
-        match self.write() {
-            Ok(Synced { written, was_full, drift }) => {
-                let committed = self.backlog.committed(Instant::now());
-                if let Some(drift) = drift.filter(|_| self.has_synced) {
-                    self.report_repair(&drift, written, &committed);
-                }
-                self.publish(&committed, slice_versions);
-                self.log(&committed, written, started);
-                self.has_synced = true;
-                let services = committed.len();
-                drop(committed);
-                memory::release_after(services);
-                let new_sysctls =
-                    self.sysctls.replace(settings.conntrack) != Some(settings.conntrack);
-                if new_sysctls {
-                    sysctl::apply(&settings.conntrack);
-                }
-                // After the sysctls: a sweep can miss entries while the hash table is resized.
-                if new_sysctls || was_full {
-                    let plans = self.backlog.plans(&self.planner).into_iter();
-                    // Or the flows of a spared Service would count as those of a deleted one.
-                    let plans = plans.chain(self.backlog.spared());
-                    self.conntrack.take_over(&self.planner, plans.map(|it| it.1.clone()).collect());
-                }
-                true
-            }
+        let Synced { written, was_full, drift } = match self.write() {
+            Ok(synced) => synced,
             Err(error) => {
                 error!("cannot write the rules, and will try again: {error}");
-                false
+                return false;
             }
+        };
+        let committed = self.backlog.committed(Instant::now());
+        let services = committed.len();
+        if let Some(drift) = drift.filter(|_| self.origin == Origin::Updated) {
+            self.report_repair(&drift, written, services);
         }
+        // Before the conntrack cleanup, which can miss entries while the hash table is resized.
+        let new_sysctls = self.sysctls.replace(settings.conntrack) != Some(settings.conntrack);
+        if new_sysctls {
+            sysctl::apply(&settings.conntrack);
+        }
+        self.publish(committed, slice_versions, new_sysctls || was_full);
+        self.log(services, written, started);
+        self.origin = Origin::Updated;
+        memory::release_after(services);
+        true
     }
 
     /// Commits the backlog, but for the Services that the kernel refuses.
@@ -248,11 +221,11 @@ impl Syncer {
         }
     }
 
-    fn report_repair(&mut self, drift: &Drift, written: Written, committed: &[Revision]) {
+    fn report_repair(&mut self, drift: &Drift, written: Written, changed_services: usize) {
         self.repairs.repaired(Instant::now());
         let (operations, wait) = (written.operations, self.repairs.wait());
         // Without a notice, only writes that no change of ours explains are evidence.
-        if operations == 0 || (*drift == Drift::Unheard && !committed.is_empty()) {
+        if operations == 0 || (*drift == Drift::Unheard && changed_services > 0) {
             return debug!("read the tables back after a commit by {drift}");
         }
         self.meter.repaired();
@@ -265,28 +238,36 @@ impl Syncer {
         }
     }
 
-    /// Whatever speaks for the node learns of a change here, once it is in the kernel.
-    fn publish(&mut self, committed: &[Revision], versions: SliceVersions) {
-        self.relay.commit(committed);
-        if self.has_synced {
-            self.conntrack.commit(&self.planner, committed);
-        }
-        let checks = (committed.iter())
-            .map(|it| (it.name.clone(), it.new.as_ref().and_then(|plan| plan.health_check())));
-        self.health.commit(self.planner.host(), checks);
-        self.balancers.commit(committed, !self.has_synced);
-        let refused = self.backlog.refused();
-        let set_aside = refused.len();
-        self.committed.commit(self.planner.host(), committed, refused, versions);
-        self.meter.commit(committed);
-        self.meter.refused(set_aside);
-        self.health.synced();
+    /// Everything that answers for the node learns of a change here.
+    fn publish(
+        &mut self,
+        revisions: Vec<Revision>,
+        versions: SliceVersions,
+        check_all_flows: bool,
+    ) {
+        self.sequence += 1;
+        // Without the spared Services, their flows would count as those of deleted ones.
+        let all_plans = || {
+            let plans = self.backlog.plans(&self.planner).into_iter().chain(self.backlog.spared());
+            plans.map(|(_, plan)| plan.clone()).collect()
+        };
+        let commit = Arc::new(Commit {
+            sequence: self.sequence,
+            origin: self.origin,
+            host: self.planner.host().clone(),
+            changes: revisions.into_iter().map(Into::into).collect(),
+            refused: self.backlog.refused(),
+            versions,
+            all_plans: check_all_flows.then(all_plans),
+        });
+        self.meter.commit(&commit);
+        self.subscribers.iter().for_each(|subscriber| subscriber.on_commit(&commit));
+        self.store.committed();
     }
 
-    fn log(&self, committed: &[Revision], written: Written, started: Instant) {
-        let (services, took) = (committed.len(), started.elapsed());
-        let Written { operations, commits, longest_commit } = written;
-        if !self.has_synced || self.scheduler.is_retrying() {
+    fn log(&self, services: usize, written: Written, started: Instant) {
+        let (Written { operations, commits, longest_commit }, took) = (written, started.elapsed());
+        if self.origin == Origin::TookOver || self.scheduler.is_retrying() {
             info!(services, operations, commits, ?longest_commit, ?took, "the rules are in force");
         } else {
             debug!(services, operations, commits, ?longest_commit, ?took, "synced");

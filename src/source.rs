@@ -12,10 +12,10 @@ use sluice_config::Settings;
 pub(crate) use self::api::{ApiSource, SliceNews};
 use self::manifests::ManifestSource;
 use crate::state::progress::Progress;
-use crate::state::store::Inbox;
+use crate::state::store::StoreWriter;
 use crate::telemetry::metrics::Metrics;
 
-/// Fills the [`Inbox`] and keeps it current.
+/// Fills the store and keeps it current.
 pub(crate) enum Source {
     Api(ApiSource),
     Manifests(ManifestSource),
@@ -36,19 +36,19 @@ impl Source {
     }
 
     /// One complete read. Errors are returned, not retried.
-    pub(crate) async fn read_once(self, inbox: &Arc<Inbox>) -> anyhow::Result<()> {
+    pub(crate) async fn read_once(self, store: &StoreWriter) -> anyhow::Result<()> {
         match self {
-            Self::Api(source) => source.read_once(inbox).await,
-            Self::Manifests(source) => source.read_once(Arc::clone(inbox)).await,
+            Self::Api(source) => source.read_once(store).await,
+            Self::Manifests(source) => source.read_once(store.clone()).await,
         }
     }
 
     /// Reads, then follows changes until it is dropped. It returns only a fatal error, such as a
     /// broken manifest at start-up.
-    pub(crate) async fn follow(self, inbox: Arc<Inbox>) -> anyhow::Result<Infallible> {
+    pub(crate) async fn follow(self, store: StoreWriter) -> anyhow::Result<Infallible> {
         match self {
-            Self::Api(source) => source.follow(inbox).await,
-            Self::Manifests(source) => source.follow(inbox).await,
+            Self::Api(source) => source.follow(store).await,
+            Self::Manifests(source) => source.follow(store).await,
         }
     }
 

@@ -1,7 +1,5 @@
 //! `--dry-run`: prints the ruleset that the daemon would write.
 
-use std::sync::Arc;
-
 use anyhow::Context;
 use sluice_config::{Format, Settings};
 use sluice_model::{Changes, Family, Planner};
@@ -11,7 +9,7 @@ use tracing::warn;
 use crate::commands::output::print_with;
 use crate::reconcile::kernel::Kernel;
 use crate::source::Source;
-use crate::state::store::Inbox;
+use crate::state::store::Store;
 
 pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<()> {
     let planner = plan(settings).await?;
@@ -34,9 +32,9 @@ pub(crate) async fn diff(settings: &Settings, format: Format) -> anyhow::Result<
 }
 
 async fn plan(settings: &Settings) -> anyhow::Result<Planner> {
-    let inbox = Arc::new(Inbox::default());
-    Source::open(settings).await?.read_once(&inbox).await?;
-    let Changes { services, node, service_cidrs, mut problems, .. } = inbox.take();
+    let store = Store::default();
+    Source::open(settings).await?.read_once(&store.writer()).await?;
+    let Changes { services, node, service_cidrs, mut problems, .. } = store.take();
     let mut planner = Planner::new(&settings.routing);
     planner.update(&settings.routing, node.as_ref(), &service_cidrs, services, &mut problems);
     problems.iter().for_each(|problem| warn!("{problem}"));

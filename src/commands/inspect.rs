@@ -3,7 +3,6 @@
 mod text;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
@@ -17,7 +16,7 @@ use super::client;
 use crate::commands::output;
 use crate::serve::inspect::{self as serve, view::View};
 use crate::source::Source;
-use crate::state::store::Inbox;
+use crate::state::store::Store;
 
 pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::Result<()> {
     let Inspection { query, output, pid } = inspection;
@@ -51,9 +50,9 @@ fn ask<T: DeserializeOwned>(pid: Option<i32>, path: &str) -> anyhow::Result<T> {
 }
 
 async fn read(settings: &Settings) -> anyhow::Result<View> {
-    let inbox = Arc::new(Inbox::default());
-    Source::open(settings).await?.read_once(&inbox).await?;
-    let Changes { services, node, service_cidrs, .. } = inbox.take();
+    let store = Store::default();
+    Source::open(settings).await?.read_once(&store.writer()).await?;
+    let Changes { services, node, service_cidrs, .. } = store.take();
     let mut planner = Planner::new(&settings.routing);
     planner.update(&settings.routing, node.as_ref(), &service_cidrs, services, &mut Vec::new());
     let host = planner.host().clone();
@@ -62,7 +61,7 @@ async fn read(settings: &Settings) -> anyhow::Result<View> {
         node_addresses: Family::BOTH.iter().filter_map(|&it| host.stacks[it].primary_ip).collect(),
         refused: BTreeMap::new(),
         host: Some(host),
-        problems: inbox.edit(|cluster| cluster.problems().cloned().collect()),
+        problems: store.reader().read(|cluster| cluster.problems().cloned().collect()),
         keeps_up: true,
     })
 }

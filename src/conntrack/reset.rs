@@ -27,7 +27,7 @@ impl Sweeper {
         // The instance that writes now has not seen these endpoints go, so this needs no permit.
         let (now, cpu_before) = (Instant::now(), cpu_time());
         let Some(by) = now.checked_sub(GRACE) else { return };
-        self.dead.reprieve(|name| self.inbox.edit(|cluster| cluster.snapshot(name)), now);
+        self.dead.postpone_listed(|name| self.store.read(|cluster| cluster.snapshot(name)), now);
         if self.dead.since().is_none_or(|since| since > by) {
             return;
         }

@@ -81,13 +81,13 @@ pub(super) async fn answer(parts: &Parts, query: &str, may_wait: bool) -> Respon
             format!("give up to {MOST_QUESTIONS} of q=VERSION,NAMESPACE/SERVICE,ADDRESS:PORT\n");
         return http::text(StatusCode::BAD_REQUEST, usage);
     };
-    let (committed, until) = (parts.committed.watch(), Instant::now() + LONG_POLL);
+    let (committed, until) = (parts.committed.clone(), Instant::now() + LONG_POLL);
     let sweeps = vec![Awaited::default(); questions.len()];
     // Selecting endpoints is costly, so a plan that was found to choose one is not asked again.
     let mut choosing = Vec::from_iter(questions.iter().map(|_| Weak::new()));
     let mut confirms = |index: usize| {
         let question = &questions[index];
-        parts.lease.is_in_charge() && parts.committed.has_reached(question.version) && {
+        parts.is_written() && parts.has_reached(question.version) && {
             let plan = {
                 let state = committed.borrow();
                 if state.refused.contains_key(&question.service) {
@@ -97,7 +97,9 @@ pub(super) async fn answer(parts: &Parts, query: &str, may_wait: bool) -> Respon
             };
             plan.is_none_or(|plan| {
                 let is_chosen = choosing[index].as_ptr() == Arc::as_ptr(&plan)
-                    || plan.standing(question.backend).cluster;
+                    || sluice_model::SelectedPlan::new(plan.clone())
+                        .standing(question.backend)
+                        .cluster;
                 if is_chosen {
                     choosing[index] = Arc::downgrade(&plan);
                 }

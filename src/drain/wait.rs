@@ -14,13 +14,13 @@ use super::protocol::{MOST_QUESTIONS, Question};
 use super::{Outcome, Parts};
 use crate::conntrack::Awaited;
 use crate::serve::balancers::LastResort;
-use crate::state::published::State;
+use crate::state::committed::Committed;
 
 pub(super) struct Wait<'a> {
     parts: &'a Parts,
     hook: &'a Hook,
     started: Instant,
-    committed: watch::Receiver<State>,
+    committed: watch::Receiver<Committed>,
     pod: Option<Arc<Pod>>,
     /// Every endpoint that the pod has been since the hook came. One may have left its slice.
     endpoints: BTreeMap<(Name, Backend), Endpoint>,
@@ -53,7 +53,7 @@ struct Basis {
 }
 
 impl Basis {
-    fn of(service: &Name, state: &State) -> Self {
+    fn of(service: &Name, state: &Committed) -> Self {
         let refused = state.refused.get(service);
         Self { plan: refused.or(state.plans.get(service)).cloned(), is_refused: refused.is_some() }
     }
@@ -72,7 +72,7 @@ impl Endpoint {
 
 impl<'a> Wait<'a> {
     pub(super) fn new(parts: &'a Parts, hook: &'a Hook, started: Instant) -> Self {
-        let mut committed = parts.committed.watch();
+        let mut committed = parts.committed.clone();
         committed.mark_changed();
         let known = |it: &Question| ((it.service.clone(), it.backend), Endpoint::default());
         Self {
@@ -117,11 +117,11 @@ impl<'a> Wait<'a> {
     /// The outcome, or all that stands in its way.
     pub(super) fn check(&mut self, now: Instant) -> Result<Outcome, Vec<Hold>> {
         // The instance that passed the hook on may have been ahead of this one.
-        let is_behind = !self.parts.committed.has_reached(self.hook.known_as_of());
+        let is_behind = !self.parts.has_reached(self.hook.known_as_of());
         self.follow_commit();
         // The hook may well come before the slices change.
         let unmarked = self.endpoints.values().all(|it| it.standing.live);
-        let mut holds = Vec::from_iter((!self.parts.lease.is_in_charge()).then_some(Hold::NoRules));
+        let mut holds = Vec::from_iter((!self.parts.is_written()).then_some(Hold::NoRules));
         if !unmarked {
             holds.extend(is_behind.then_some(Hold::Behind));
             self.endpoints.iter().for_each(|(key, it)| holds.extend(self.holds(key, it)));
@@ -165,8 +165,7 @@ impl<'a> Wait<'a> {
 
     fn udp_flows(&self, service: &Name, endpoint: &Endpoint) -> Option<Hold> {
         // An instance that is not in charge has yet to order its first sweep.
-        let plan =
-            endpoint.basis.as_ref()?.plan.as_ref().filter(|_| self.parts.lease.is_in_charge())?;
+        let plan = endpoint.basis.as_ref()?.plan.as_ref().filter(|_| self.parts.is_written())?;
         let moved = self.parts.udp_sweeps.have_reached(plan, &endpoint.sweep);
         (!moved).then(|| Hold::UdpFlows(service.clone()))
     }
@@ -188,14 +187,14 @@ impl<'a> Wait<'a> {
 
     /// Why the pod might be terminating although the rules do not have it so.
     fn doubt(&mut self) -> Option<Hold> {
-        if self.parts.inbox.stale_since().is_some() {
+        if self.parts.store.stale_since().is_some() {
             self.settled_at = None;
             return Some(Hold::Stale);
         }
-        let version = *self.settled_at.get_or_insert_with(|| self.parts.committed.received());
+        let version = *self.settled_at.get_or_insert_with(|| self.parts.received());
         // A commit since this check began may be the very one that marks it.
-        let current = self.parts.committed.has_reached(version)
-            && !self.committed.has_changed().unwrap_or(false);
+        let current =
+            self.parts.has_reached(version) && !self.committed.has_changed().unwrap_or(false);
         (!current).then_some(Hold::Behind)
     }
 
@@ -204,7 +203,12 @@ impl<'a> Wait<'a> {
             return;
         }
         let (hook, state) = (self.hook, self.committed.borrow_and_update());
-        let refused = Vec::from_iter(state.refused.iter().map(|it| (it.0, it.1.local_endpoints())));
+        let refused = Vec::from_iter(
+            state
+                .refused
+                .iter()
+                .map(|it| (it.0, sluice_model::SelectedPlan::new(it.1.clone()).local_endpoints())),
+        );
         let local = || {
             let services = state.local.iter().chain(refused.iter().map(|(name, all)| (*name, all)));
             services.flat_map(|(name, all)| all.iter().map(move |it| (name, it)))
@@ -230,7 +234,11 @@ impl<'a> Wait<'a> {
             if endpoint.basis.as_ref().is_some_and(|it| it.is_same(&basis)) {
                 continue;
             }
-            let standing = basis.plan.as_ref().map(|it| it.standing(*backend)).unwrap_or_default();
+            let standing = basis
+                .plan
+                .as_ref()
+                .map(|it| sluice_model::SelectedPlan::new(it.clone()).standing(*backend))
+                .unwrap_or_default();
             let ask = || {
                 let question = Question { version, service: service.clone(), backend: *backend };
                 self.parts.peers.ask(question)
@@ -239,8 +247,14 @@ impl<'a> Wait<'a> {
             let is_given_up =
                 !(basis.is_refused || standing.live || standing.published || standing.cluster);
             let ticket = is_given_up.then(|| ticket.unwrap_or_else(ask));
-            let last_resort = (basis.plan.as_ref().filter(|_| !basis.is_refused))
-                .and_then(|plan| LastResort::of(plan, *backend, endpoint.last_resort.as_ref()));
+            let last_resort =
+                (basis.plan.as_ref().filter(|_| !basis.is_refused)).and_then(|plan| {
+                    LastResort::of(
+                        &sluice_model::SelectedPlan::new(plan.clone()),
+                        *backend,
+                        endpoint.last_resort.as_ref(),
+                    )
+                });
             let sweep = if standing == endpoint.standing && !basis.is_refused {
                 endpoint.sweep.clone()
             } else {

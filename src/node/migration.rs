@@ -18,6 +18,7 @@ use tracing::{info, warn};
 use crate::http;
 use crate::node::firewall;
 use crate::node::nftables;
+use crate::state::committed::CommittedReader;
 use crate::state::lease::WriteLease;
 
 const PAUSE: Duration = Duration::from_millis(500);
@@ -55,10 +56,10 @@ impl Migration {
     }
 
     /// Waits until our rules are in force and kube-proxy has stopped, and then acts once.
-    pub(crate) async fn finish(mut self, lease: WriteLease) {
+    pub(crate) async fn finish(mut self, lease: WriteLease, committed: CommittedReader) {
         let mut has_warned = false;
         let permit = loop {
-            if lease.is_in_charge() {
+            if committed.borrow().is_written {
                 if !self.kube_proxy_may_run().await {
                     if let Some(permit) = lease.permit() {
                         break permit;

@@ -81,18 +81,18 @@ impl Kernel {
         features::check(self.writer.connection(), &self.families, routing.drain_port.is_some())
     }
 
-    /// From the first sync on, calls `alarm` when the tables [become suspect](Self::is_suspect).
+    /// From the first sync on, calls `alarm` when the tables [may have drifted](Self::has_drift).
     pub(crate) fn watch(&self, alarm: impl Fn() + Send + 'static) -> anyhow::Result<()> {
         self.watch.spawn(alarm).context("cannot start a thread")
     }
 
-    /// Makes the tables suspect if anyone has committed unnoticed. It takes microseconds.
+    /// Finds out whether anyone has committed unnoticed. It takes microseconds.
     pub(crate) fn audit(&mut self) {
         self.watch.audit(self.writer.connection());
     }
 
     /// Whether someone else may have changed the tables since they were read.
-    pub(crate) fn is_suspect(&self) -> bool {
+    pub(crate) fn has_drift(&self) -> bool {
         self.watch.has_drift()
     }
 
@@ -140,7 +140,7 @@ impl Kernel {
             Some(EPERM | EACCES | ENOMEM | ENOBUFS | EAGAIN | EINTR) => false,
             Some(ENOENT | EEXIST | EBUSY) => {
                 self.audit();
-                !self.is_suspect()
+                !self.has_drift()
             }
             _ => true,
         }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use parking_lot::Mutex;
 use sluice_config::Settings;
-use sluice_model::{Family, Name, Revision};
+use sluice_model::{Commit, Family, Name, Origin, ServiceChange};
 use sluice_rules::RecentConnections;
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
@@ -25,7 +25,7 @@ pub(crate) use self::last_resort::{Delay, LastResort};
 pub(crate) use self::probes::Probes;
 use self::signs::Record;
 pub(crate) use self::signs::Sign;
-use crate::state::lease::WriteLease;
+use crate::state::committed::{CommittedReader, Subscriber};
 use crate::telemetry::events::Events;
 use crate::telemetry::metrics::Metrics;
 
@@ -63,39 +63,10 @@ impl Balancers {
         }))
     }
 
-    /// `is_first` for each commit up to the first that this instance has written itself.
-    pub(crate) fn commit(&self, revisions: &[Revision], is_first: bool) {
-        let now = Instant::now();
-        if is_first {
-            self.state.lock().took_over = now;
-        }
-        for Revision { name, old, new } in revisions {
-            if [old, new].into_iter().flatten().all(|it| it.service.health_check_port.is_none()) {
-                continue;
-            }
-            let check = new.as_ref().and_then(|plan| Some((plan, plan.health_check()?)));
-            if check.is_none() {
-                self.probes.forget(name);
-            }
-            // Its balancer may be sending here with good reason, from before what we know.
-            let grace = if is_first || old.is_some() { self.late_after } else { Duration::ZERO };
-            for family in Family::BOTH {
-                let (key, records) = ((name.clone(), family), &mut self.state.lock().records);
-                match check.and_then(|(plan, check)| Some((plan, check.ready_local[family]?))) {
-                    Some((plan, ready)) => (records.entry(key))
-                        .or_insert_with(|| Record::new(now, grace))
-                        .follow(plan, family, ready > 0, now),
-                    None => _ = records.remove(&key),
-                }
-            }
-            self.changed.notify_one();
-        }
-    }
-
     /// Looks for signs of broken balancers; never returns. It sleeps while every health port passes.
     pub(crate) async fn report_signs(
         self: Arc<Self>,
-        lease: WriteLease,
+        committed: CommittedReader,
         events: Arc<Events>,
         metrics: Arc<Metrics>,
     ) {
@@ -103,10 +74,10 @@ impl Balancers {
         Sign::BOTH.into_iter().for_each(|sign| episodes(sign).reset());
         loop {
             let watched = self.watched();
-            if lease.is_in_charge() {
+            if committed.borrow().is_written {
                 for (service, sign, message) in self.new_episodes(&watched) {
                     episodes(sign).inc();
-                    events.balancer_is_broken(sign, &service, &message);
+                    events.balancer_is_broken(sign.reason(), &service, &message);
                 }
             }
             for sign in Sign::BOTH {
@@ -141,5 +112,36 @@ impl Balancers {
             Some((service.clone(), sign, sign.message(service, source, self.late_after)))
         });
         begun.collect()
+    }
+}
+
+impl Subscriber for Balancers {
+    fn on_commit(&self, commit: &Arc<Commit>) {
+        let is_first = commit.origin != Origin::Updated;
+        let now = Instant::now();
+        if is_first {
+            self.state.lock().took_over = now;
+        }
+        for ServiceChange { name, old, new } in &commit.changes {
+            if [old, new].into_iter().flatten().all(|it| it.service.health_check_port.is_none()) {
+                continue;
+            }
+            let check = new.as_ref().and_then(|plan| Some((plan, plan.health_check()?)));
+            if check.is_none() {
+                self.probes.forget(name);
+            }
+            // Its balancer may be sending here with good reason, from before what we know.
+            let grace = if is_first || old.is_some() { self.late_after } else { Duration::ZERO };
+            for family in Family::BOTH {
+                let (key, records) = ((name.clone(), family), &mut self.state.lock().records);
+                match check.and_then(|(plan, check)| Some((plan, check.ready_local[family]?))) {
+                    Some((plan, ready)) => (records.entry(key))
+                        .or_insert_with(|| Record::new(now, grace))
+                        .follow(plan, family, ready > 0, now),
+                    None => _ = records.remove(&key),
+                }
+            }
+            self.changed.notify_one();
+        }
     }
 }

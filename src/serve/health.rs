@@ -13,19 +13,18 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
 use parking_lot::Mutex;
-use sluice_model::{Family, HealthCheck, Host, Name, Node};
+use sluice_model::{Commit, Family, HealthCheck, Host, Name};
 use tokio::sync::{Notify, watch};
 
 use crate::http::{FixedPort, Server};
 use crate::serve::balancers::Probes;
+use crate::state::committed::Subscriber;
 use crate::telemetry::events::Events;
 pub(crate) use answers::NodeProbes;
 use checks::Checks;
 use ports::{Failure, Ports};
-pub(crate) use readiness::Readiness;
-use status::Status;
+pub(crate) use status::Status;
 
 /// How soon an address that could not be bound is tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -33,61 +32,34 @@ const RETRY: Duration = Duration::from_secs(1);
 /// Written by the sync thread, read by the servers.
 pub(crate) struct Health {
     families: Vec<Family>,
-    status: Mutex<Status>,
+    status: Box<dyn Fn() -> Status + Send + Sync>,
     checks: Mutex<Checks>,
     ports_changed: Notify,
     pub(crate) probes: Probes,
 }
 
 impl Health {
-    /// `families` are those that the node routes. Unless it `needs_node`, a node that has no Node
-    /// object is eligible for traffic.
-    pub(crate) fn new(sync_period: Duration, needs_node: bool, families: &[Family]) -> Arc<Self> {
+    /// `families` are those that the node routes.
+    pub(crate) fn new(
+        status: impl Fn() -> Status + Send + Sync + 'static,
+        families: &[Family],
+    ) -> Arc<Self> {
         Arc::new(Self {
             families: families.to_vec(),
-            status: Mutex::new(Status::new(sync_period, needs_node)),
+            status: Box::new(status),
             checks: Mutex::default(),
             ports_changed: Notify::new(),
             probes: Probes::default(),
         })
     }
 
-    /// The oldest change that is not in the kernel has waited since then.
-    pub(crate) fn queued(&self, since: Instant) {
-        self.status.lock().queued(since);
-    }
-
-    /// A sync has succeeded: everything queued is in the kernel.
-    pub(crate) fn synced(&self) {
-        self.status.lock().synced(Timestamp::now());
-    }
-
-    /// The time of the last sync, and since when a change has been waiting.
-    pub(crate) fn progress(&self) -> (Option<Timestamp>, Option<Instant>) {
-        let status = self.status.lock();
-        (status.last_sync, status.waiting_since)
-    }
-
     pub(crate) fn keeps_up(&self) -> bool {
-        self.status.lock().keeps_up(Instant::now())
-    }
-
-    pub(crate) fn set_sync_period(&self, sync_period: Duration) {
-        self.status.lock().set_sync_period(sync_period);
-    }
-
-    /// This machine's Node; `None` if it has not been seen, or is gone.
-    pub(crate) fn set_node(&self, node: Option<&Node>) {
-        self.status.lock().set_node(node);
+        (self.status)().keeps_up(Instant::now())
     }
 
     /// The checks that changed in a commit; `None` removes the Service's port. Counts are in force
     /// on return, and ports open and close shortly after.
-    pub(crate) fn commit(
-        &self,
-        host: &Host,
-        checks: impl IntoIterator<Item = (Name, Option<HealthCheck>)>,
-    ) {
+    fn commit(&self, host: &Host, checks: impl IntoIterator<Item = (Name, Option<HealthCheck>)>) {
         // The caller's iterator may be slow, and probes wait for the lock.
         let changes: Vec<_> = checks.into_iter().collect();
         if self.checks.lock().commit(host, changes) {
@@ -104,6 +76,15 @@ impl Health {
     ) {
         let report = |it: Failure| events.health_port_failed(&it.service, &it.to_string());
         Ports::new(self, server, report).run(addresses).await;
+    }
+}
+
+impl Subscriber for Health {
+    fn on_commit(&self, commit: &Arc<Commit>) {
+        let changes = commit.changes.iter();
+        let checks =
+            changes.map(|it| (it.name.clone(), it.new.as_ref().and_then(|it| it.health_check())));
+        self.commit(&commit.host, checks);
     }
 }
 
@@ -141,9 +122,10 @@ mod tests {
         let address = SocketAddr::new(V4.unspecified(), 10256);
         let squatter = node.netns().run(|| TcpListener::bind(address)).unwrap();
 
-        let health = Health::new(Duration::from_secs(30), false, &Family::BOTH);
-        let (metrics, readiness) = (Metrics::new(&[]), Readiness::default());
-        let probes = NodeProbes { health: health.clone(), metrics, readiness };
+        let (state, read) = watch::channel(Status { node_eligible: true, ..Status::default() });
+        let health = Health::new(move || *read.borrow(), &Family::BOTH);
+        let (metrics, leaving) = (Metrics::new(&[]), CancellationToken::new());
+        let probes = NodeProbes { health, metrics, leaving };
         let serving = probes.serve(Server::new(Arc::default()), Some(address), false);
         let stop = CancellationToken::new();
         let serving = stop.clone().run_until_cancelled_owned(serving);
@@ -156,7 +138,7 @@ mod tests {
         wait_for_eq("/healthz", || status(V4, "/healthz"), Some(503));
         let readyz = node.get(node.at(V4, 10256), "/readyz").unwrap();
         assert_eq!((readyz.status, readyz.body.matches("[-]").count()), (503, 2), "{readyz:?}");
-        health.synced();
+        state.send_modify(|it| it.last_sync = Some(jiff::Timestamp::now()));
         assert_eq!(status(V4, "/readyz"), Some(200));
         assert_eq!(status(V4, "/healthz?verbose"), Some(200));
         assert_eq!(status(V4, "/healthz/"), Some(404));

@@ -19,8 +19,9 @@ use self::view::View;
 use crate::drain::Drain;
 use crate::http::{self, Ends, Handler, Request, Response};
 use crate::serve::health::NodeProbes;
+use crate::state::committed::CommittedReader;
 use crate::state::lease::WriteLease;
-use crate::state::published::Committed;
+use crate::state::store::StoreReader;
 
 pub(crate) const STATUS: &str = "/status";
 const EXPLAIN: &str = "/explain";
@@ -29,7 +30,8 @@ const EXPLAIN: &str = "/explain";
 #[derive(Clone)]
 pub(crate) struct Inspector {
     pub(crate) probes: NodeProbes,
-    pub(crate) committed: Committed,
+    pub(crate) store: StoreReader,
+    pub(crate) committed: CommittedReader,
     pub(crate) lease: WriteLease,
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
     pub(crate) drain: Option<Drain>,
@@ -68,11 +70,10 @@ impl Inspector {
 
     fn view(&self) -> View {
         let (host, plans, refused) = {
-            let state = self.committed.watch();
-            let state = state.borrow();
+            let state = self.committed.borrow();
             (state.host.clone(), state.plans.clone(), state.refused.clone())
         };
-        let problems = self.probes.readiness.inbox.edit(|it| it.problems().cloned().collect());
+        let problems = self.store.read(|it| it.problems().cloned().collect());
         let node_addresses = self.addresses.borrow().clone();
         let keeps_up = self.probes.health.keeps_up();
         View {
@@ -86,8 +87,8 @@ impl Inspector {
     }
 
     fn daemon(&self, view: &View) -> Daemon {
-        let (last_sync, waiting) = self.probes.health.progress();
-        let behind = waiting.into_iter().chain(self.probes.readiness.inbox.stale_since()).min();
+        let (last_sync, waiting) = (self.committed.borrow().last_sync, self.store.waiting_since());
+        let behind = waiting.into_iter().chain(self.store.stale_since()).min();
         let gates = self.drain.as_ref().map(Drain::held).unwrap_or_default();
         Daemon {
             in_sync: view.host.is_some() && behind.is_none() && view.refused.is_empty(),

@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 
 pub(crate) use self::services::ServiceMeter;
 use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
-use crate::state::store::Inbox;
+use crate::state::store::StoreReader;
 use crate::telemetry::metrics::Metrics;
 
 /// The classic format, which every Prometheus reads. OpenMetrics has no place for a gauge and a
@@ -24,7 +24,7 @@ const FORMAT: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4;
 #[derive(Clone)]
 pub(crate) struct Port {
     metrics: Arc<Metrics>,
-    inbox: Arc<Inbox>,
+    store: StoreReader,
     settings: watch::Receiver<Arc<Settings>>,
     /// One scrape at a time, so that many cannot take the CPU from syncs and probes. It holds the meter
     /// of `--service-metrics`.
@@ -34,11 +34,11 @@ pub(crate) struct Port {
 impl Port {
     pub(crate) fn new(
         metrics: Arc<Metrics>,
-        inbox: Arc<Inbox>,
+        store: StoreReader,
         settings: watch::Receiver<Arc<Settings>>,
         services: Option<ServiceMeter>,
     ) -> Self {
-        Self { metrics, inbox, settings, turn: Arc::new(Mutex::new(services)) }
+        Self { metrics, store, settings, turn: Arc::new(Mutex::new(services)) }
     }
 
     /// It returns only if it must not retry a port that is taken.
@@ -51,11 +51,11 @@ impl Port {
     }
 
     async fn scrape(&self) -> anyhow::Result<String> {
-        let (metrics, inbox) = (self.metrics.clone(), self.inbox.clone());
+        let (metrics, store) = (self.metrics.clone(), self.store.clone());
         let mut turn = self.turn.clone().lock_owned().await;
         let render = move || {
-            inbox.edit(|cluster| metrics.read(cluster));
-            let stale = inbox.stale_since().map(|since| since.elapsed());
+            store.read(|cluster| metrics.read(cluster));
+            let stale = store.stale_since().map(|since| since.elapsed());
             let mut text = metrics.render(stale.unwrap_or_default())?;
             turn.iter_mut().try_for_each(|services| services.write(&mut text))?;
             Ok(text)

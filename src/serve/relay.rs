@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use sluice_model::Revision;
+use sluice_model::Commit;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::sleep;
@@ -22,6 +22,7 @@ use tracing::{info, warn};
 
 use self::target::Target;
 use crate::http::{Ends, Listener, Server, Sockets};
+use crate::state::committed::Subscriber;
 use crate::telemetry::logging::Throttle;
 
 /// Open connections, over all ports.
@@ -54,30 +55,6 @@ impl Relay {
             seats,
             warnings: Throttle::default(),
         })
-    }
-
-    /// New connections follow these revisions from now on. Open ones keep their backend.
-    pub(crate) fn commit(&self, revisions: &[Revision]) {
-        let mut state = self.state.lock();
-        let mut before = HashMap::new();
-        for (name, plan) in revisions.iter().filter_map(|it| Some((&it.name, it.old.as_ref()?))) {
-            for (address, _) in Target::all(name, plan) {
-                before.extend(state.targets.remove_entry(&address));
-            }
-        }
-        for (name, plan) in revisions.iter().filter_map(|it| Some((&it.name, it.new.as_ref()?))) {
-            for (address, mut target) in Target::all(name, plan) {
-                match before.remove(&address) {
-                    Some(earlier) => target.inherit(earlier),
-                    None => _ = state.unsettled.insert(address),
-                }
-                state.targets.insert(address, target);
-            }
-        }
-        state.unsettled.extend(before.into_keys());
-        if !state.unsettled.is_empty() {
-            self.changed.notify_one();
-        }
     }
 
     /// Keeps a listener on each address that has a target; never returns.
@@ -150,5 +127,35 @@ impl Relay {
             pipe::relay(client, ends, &service, backend).await;
             drop(seat);
         });
+    }
+}
+
+impl Subscriber for Relay {
+    /// New connections follow this commit from now on. Open ones keep their backend.
+    fn on_commit(&self, commit: &Arc<Commit>) {
+        let mut state = self.state.lock();
+        let mut before = HashMap::new();
+        for (name, plan) in
+            commit.changes.iter().filter_map(|it| Some((&it.name, it.old.as_ref()?)))
+        {
+            for (address, _) in Target::all(name, plan) {
+                before.extend(state.targets.remove_entry(&address));
+            }
+        }
+        for (name, plan) in
+            commit.changes.iter().filter_map(|it| Some((&it.name, it.new.as_ref()?)))
+        {
+            for (address, mut target) in Target::all(name, plan) {
+                match before.remove(&address) {
+                    Some(earlier) => target.inherit(earlier),
+                    None => _ = state.unsettled.insert(address),
+                }
+                state.targets.insert(address, target);
+            }
+        }
+        state.unsettled.extend(before.into_keys());
+        if !state.unsettled.is_empty() {
+            self.changed.notify_one();
+        }
     }
 }

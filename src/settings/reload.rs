@@ -17,20 +17,20 @@ use super::{Configuration, read};
 use crate::node::sysctl;
 use crate::source::Source;
 use crate::source::file_watch::{FileWatch, RESCAN, SETTLE, places_of};
-use crate::state::store::Inbox;
+use crate::state::store::SyncWaker;
 use crate::telemetry::logging;
 
 /// Publishes the settings in force, starting with `settings`, and asks for a sync at each change.
 pub(crate) fn follow(
     configuration: Configuration,
     settings: Settings,
-    inbox: Arc<Inbox>,
+    waker: SyncWaker,
 ) -> anyhow::Result<watch::Receiver<Arc<Settings>>> {
     let (in_force, receiver) = watch::channel(Arc::new(settings));
     // A pipe can be read only once.
     if let Some(path) = configuration.arguments.config().filter(|path| path.is_file()) {
         let (path, runtime) = (path.to_owned(), Handle::current());
-        let reloader = Reloader { configuration, path, in_force, inbox, runtime, missing: false };
+        let reloader = Reloader { configuration, path, in_force, waker, runtime, missing: false };
         let thread = thread::Builder::new().name("config".into());
         thread.spawn(|| reloader.run()).context("cannot start a thread")?;
     }
@@ -41,7 +41,7 @@ struct Reloader {
     configuration: Configuration,
     path: PathBuf,
     in_force: watch::Sender<Arc<Settings>>,
-    inbox: Arc<Inbox>,
+    waker: SyncWaker,
     runtime: Handle,
     /// The file cannot be read, and that has been reported.
     missing: bool,
@@ -114,7 +114,7 @@ impl Reloader {
         let changed = *old != new;
         self.in_force.send_if_modified(|it| *mem::replace(it, Arc::new(new)) != **it);
         if changed {
-            self.inbox.wake();
+            self.waker.wake();
         }
         info!(changed, "reloaded {}", self.path.display());
         Ok(())

@@ -28,7 +28,7 @@ use self::peer_slices::PeerSlices;
 pub(crate) use self::peer_slices::SliceNews;
 use self::reflector::{Reflector, Timing};
 use crate::state::progress::Progress;
-use crate::state::store::Inbox;
+use crate::state::store::{StoreReader, StoreWriter};
 use crate::telemetry::metrics::Metrics;
 
 const STALE_WARNING_INTERVAL: Duration = Duration::from_secs(30);
@@ -68,8 +68,8 @@ impl ApiSource {
         self.client.clone()
     }
 
-    pub(super) async fn read_once(self, inbox: &Arc<Inbox>) -> anyhow::Result<()> {
-        let lists = Kind::ALL.map(|kind| tokio::spawn(self.reflector(kind, inbox).once()));
+    pub(super) async fn read_once(self, store: &StoreWriter) -> anyhow::Result<()> {
+        let lists = Kind::ALL.map(|kind| tokio::spawn(self.reflector(kind, store).once()));
         // In order, so that the same fault always gives the same message.
         for list in lists.map(tokio_util::task::AbortOnDropHandle::new) {
             list.await??;
@@ -77,12 +77,12 @@ impl ApiSource {
         Ok(())
     }
 
-    pub(super) async fn follow(self, inbox: Arc<Inbox>) -> anyhow::Result<Infallible> {
+    pub(super) async fn follow(self, store: StoreWriter) -> anyhow::Result<Infallible> {
         let mut tasks = JoinSet::new();
         for kind in Kind::ALL {
-            tasks.spawn(self.reflector(kind, &inbox).run());
+            tasks.spawn(self.reflector(kind, &store).run());
         }
-        tasks.spawn(warn_while_stale(inbox));
+        tasks.spawn(warn_while_stale(store.reader()));
         let ended = tasks.join_next().await.context("nothing is watched")?;
         ended.context("a watch has crashed")
     }
@@ -96,16 +96,16 @@ impl ApiSource {
         tokio::spawn(Reflector::new(self, PeerSlices { service, tell }).run());
     }
 
-    fn reflector(&self, kind: Kind, inbox: &Arc<Inbox>) -> Reflector<Objects> {
-        Reflector::new(self, Objects::new(self, kind, inbox))
+    fn reflector(&self, kind: Kind, store: &StoreWriter) -> Reflector<Objects> {
+        Reflector::new(self, Objects::new(self, kind, store))
     }
 }
 
 /// Each failure is logged once, so without this a long outage would leave the log quiet.
-async fn warn_while_stale(inbox: Arc<Inbox>) -> Infallible {
+async fn warn_while_stale(store: StoreReader) -> Infallible {
     loop {
         sleep(STALE_WARNING_INTERVAL).await;
-        let stale = inbox.stale_since().map(|since| since.elapsed()).unwrap_or_default();
+        let stale = store.stale_since().map(|since| since.elapsed()).unwrap_or_default();
         if stale >= STALE_WARNING_INTERVAL {
             warn!("the rules may be stale: the API server has not been followed for {stale:.0?}");
         }

@@ -11,7 +11,6 @@ mod yaml;
 
 use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::thread;
 
 use anyhow::Context;
@@ -20,7 +19,7 @@ use tokio::sync::oneshot;
 use self::catalog::Catalog;
 use self::follower::Follower;
 use self::inputs::Inputs;
-use crate::state::store::Inbox;
+use crate::state::store::StoreWriter;
 
 pub(crate) struct ManifestSource {
     inputs: Inputs,
@@ -32,7 +31,7 @@ impl ManifestSource {
         Ok(Self { inputs: Inputs::new(paths)?, node_name: node_name.to_owned() })
     }
 
-    pub(super) async fn read_once(self, inbox: Arc<Inbox>) -> anyhow::Result<()> {
+    pub(super) async fn read_once(self, store: StoreWriter) -> anyhow::Result<()> {
         on_own_thread(move |_| {
             let scan = self.inputs.scan();
             if let Some((_, error)) = scan.failures.into_iter().next() {
@@ -42,15 +41,15 @@ impl ManifestSource {
             for origin in self.inputs.streams().chain(scan.files.into_keys()) {
                 catalog.replace(&origin, parse::read(&origin.path, &self.node_name)?);
             }
-            catalog.publish(&inbox);
+            catalog.publish(&store);
             Ok(())
         })
         .await
     }
 
-    pub(super) async fn follow(self, inbox: Arc<Inbox>) -> anyhow::Result<Infallible> {
+    pub(super) async fn follow(self, store: StoreWriter) -> anyhow::Result<Infallible> {
         on_own_thread(move |abandoned| {
-            let mut follower = Follower::start(self, inbox)?;
+            let mut follower = Follower::start(self, store)?;
             while !abandoned() {
                 follower.wait()?;
                 follower.refresh()?;

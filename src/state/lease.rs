@@ -5,10 +5,13 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
+use super::committed::Publisher;
+
 #[derive(Clone)]
 pub(crate) struct WriteLease {
     state: Arc<watch::Sender<State>>,
     runtime: Handle,
+    publisher: Publisher,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -39,8 +42,8 @@ struct State {
 pub(crate) struct Permit(WriteLease);
 
 impl WriteLease {
-    pub(crate) fn new() -> Self {
-        Self { state: Arc::default(), runtime: Handle::current() }
+    pub(crate) fn new(publisher: Publisher) -> Self {
+        Self { state: Arc::default(), runtime: Handle::current(), publisher }
     }
 
     /// For the sync thread, once the lists are complete. Blocks until it is settled who writes.
@@ -62,12 +65,6 @@ impl WriteLease {
             false
         });
         granted.then(|| Permit(self.clone()))
-    }
-
-    /// Whether the rules in the kernel are the ones that this instance has published.
-    pub(crate) fn is_in_charge(&self) -> bool {
-        let state = self.state.borrow();
-        state.role == Role::Writer && state.first_sync.is_some() && state.has_written
     }
 
     /// Whether another instance writes.
@@ -105,6 +102,7 @@ impl WriteLease {
     pub(crate) async fn resign(&self, role: Role) {
         self.state.send_modify(|state| state.role = role);
         self.until(|state| state.permits == 0).await;
+        self.publisher.revoke();
     }
 
     /// Whether the first sync after [`Self::assume`] succeeds.

@@ -62,14 +62,14 @@ impl Progress {
         self.0.borrow().distrusts_caches
     }
 
-    /// A list is in the inbox. If it came from etcd, `fresh_at` is when it began.
+    /// A list is in the store. If it came from etcd, `fresh_at` is when it began.
     pub(crate) fn listed(&self, resource: &'static str, version: &str, fresh_at: Option<Instant>) {
         let version = version.parse().unwrap_or(0);
         let mark = Mark { seen: version, changed: version, fresh_at, needs_list: false };
         self.0.send_modify(|state| _ = state.marks.insert(resource, mark));
     }
 
-    /// An event is in the inbox, or a bookmark has come.
+    /// An event is in the store, or a bookmark has come.
     pub(crate) fn watched(&self, resource: &'static str, version: &str, changed: bool) {
         self.0.send_modify(|state| {
             let mark = state.marks.entry(resource).or_default();

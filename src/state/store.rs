@@ -1,16 +1,34 @@
-//! Where the sources leave news for the sync thread.
+//! The cluster's objects, between the sources that write them and the sync thread that takes them.
+//!
+//! Each handle allows one thing, so a signature says what a module may touch.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use sluice_model::{Changes, Cluster, Kind};
 
-/// The cluster's objects, shared between the sources and the sync thread.
+/// The handle that takes the changes out. There is one, and it makes the others.
 #[derive(Default)]
-pub(crate) struct Inbox {
+pub(crate) struct Store(Arc<Shared>);
+
+/// Changes the objects.
+#[derive(Clone)]
+pub(crate) struct StoreWriter(Arc<Shared>);
+
+/// Reads the objects, and how far the rules lag behind them.
+#[derive(Clone)]
+pub(crate) struct StoreReader(Arc<Shared>);
+
+/// Asks for a sync although no object has changed.
+#[derive(Clone)]
+pub(crate) struct SyncWaker(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
     state: Mutex<State>,
-    news: Condvar,
+    queued: Condvar,
     /// The kinds that are not being watched, and when each was last known to be current.
     stale: Mutex<BTreeMap<Kind, Instant>>,
 }
@@ -18,63 +36,105 @@ pub(crate) struct Inbox {
 #[derive(Default)]
 struct State {
     cluster: Cluster,
-    /// When the oldest change that the sync thread has not taken arrived.
-    waiting_since: Option<Instant>,
+    /// When the oldest change arrived that has not been taken.
+    queued_since: Option<Instant>,
+    /// When the oldest change arrived that has been taken and not committed.
+    taken_since: Option<Instant>,
 }
 
-impl Inbox {
-    /// Reads or edits the objects, and wakes the sync thread if there is then work for it. All
-    /// that one call does is synced together. Decode first: this holds a lock.
+impl Store {
+    pub(crate) fn writer(&self) -> StoreWriter {
+        StoreWriter(self.0.clone())
+    }
+
+    pub(crate) fn reader(&self) -> StoreReader {
+        StoreReader(self.0.clone())
+    }
+
+    pub(crate) fn waker(&self) -> SyncWaker {
+        SyncWaker(self.0.clone())
+    }
+
+    /// Waits for work until `deadline`, or for ever, and returns whether there is any.
+    pub(crate) fn wait(&self, deadline: Option<Instant>) -> bool {
+        let mut state = self.0.state.lock();
+        let is_idle = |state: &mut State| state.queued_since.is_none();
+        match deadline {
+            Some(deadline) => _ = self.0.queued.wait_while_until(&mut state, is_idle, deadline),
+            None => self.0.queued.wait_while(&mut state, is_idle),
+        }
+        state.queued_since.is_some()
+    }
+
+    /// Takes what has changed. It counts as waiting until [`Self::committed`].
+    pub(crate) fn take(&self) -> Changes {
+        let mut state = self.0.state.lock();
+        let queued_since = state.queued_since.take();
+        state.taken_since = state.taken_since.or(queued_since);
+        state.cluster.take_changes()
+    }
+
+    /// All that was taken has been committed.
+    pub(crate) fn committed(&self) {
+        self.0.state.lock().taken_since = None;
+    }
+}
+
+impl StoreWriter {
+    /// Edits the objects, and wakes the sync thread if there is then work for it. All that one call
+    /// does is synced together. Decode first: this holds a lock.
     pub(crate) fn edit<T>(&self, edit: impl FnOnce(&mut Cluster) -> T) -> T {
-        let mut state = self.state.lock();
+        let mut state = self.0.state.lock();
         let result = edit(&mut state.cluster);
-        if state.waiting_since.is_none() && state.cluster.has_changes() {
-            state.waiting_since = Some(Instant::now());
+        if state.queued_since.is_none() && state.cluster.has_changes() {
+            state.queued_since = Some(Instant::now());
             drop(state);
-            self.news.notify_one();
+            self.0.queued.notify_one();
         }
         result
     }
 
-    /// Asks for a sync although no object has changed. Until all are read, one is yet to come.
-    pub(crate) fn wake(&self) {
-        let mut state = self.state.lock();
-        if state.cluster.is_complete() {
-            state.waiting_since.get_or_insert_with(Instant::now);
-            self.news.notify_one();
-        }
-    }
-
-    /// Waits for work until `deadline`, or for ever, and returns since when it has been waiting.
-    pub(crate) fn wait(&self, deadline: Option<Instant>) -> Option<Instant> {
-        let mut state = self.state.lock();
-        let idle = |state: &mut State| state.waiting_since.is_none();
-        match deadline {
-            Some(deadline) => _ = self.news.wait_while_until(&mut state, idle, deadline),
-            None => self.news.wait_while(&mut state, idle),
-        }
-        state.waiting_since
-    }
-
     /// Changes to `kind` may have been missed from `since` on. The earliest such time counts.
     pub(crate) fn mark_stale(&self, kind: Kind, since: Instant) {
-        self.stale.lock().entry(kind).or_insert(since);
+        self.0.stale.lock().entry(kind).or_insert(since);
     }
 
     /// Changes to `kind` arrive as they are made.
     pub(crate) fn mark_current(&self, kind: Kind) {
-        self.stale.lock().remove(&kind);
+        self.0.stale.lock().remove(&kind);
+    }
+
+    pub(crate) fn reader(&self) -> StoreReader {
+        StoreReader(self.0.clone())
+    }
+}
+
+impl StoreReader {
+    /// Reads the objects as last heard of. This holds a lock.
+    pub(crate) fn read<T>(&self, read: impl FnOnce(&Cluster) -> T) -> T {
+        read(&self.0.state.lock().cluster)
+    }
+
+    /// When the oldest change arrived that is not committed. It does not depend on the sync thread,
+    /// so it also tells when that thread is stuck.
+    pub(crate) fn waiting_since(&self) -> Option<Instant> {
+        let state = self.0.state.lock();
+        state.taken_since.or(state.queued_since)
     }
 
     /// Since when changes in the API server may have been missed; `None` while every watch works.
     pub(crate) fn stale_since(&self) -> Option<Instant> {
-        self.stale.lock().values().min().copied()
+        self.0.stale.lock().values().min().copied()
     }
+}
 
-    /// Takes what has changed.
-    pub(crate) fn take(&self) -> Changes {
-        let mut state = self.state.lock();
-        state.waiting_since = None;
-        state.cluster.take_changes()
+impl SyncWaker {
+    /// Does nothing until every kind has been listed, since the first sync is then still to come.
+    pub(crate) fn wake(&self) {
+        let mut state = self.0.state.lock();
+        if state.cluster.is_complete() {
+            state.queued_since.get_or_insert_with(Instant::now);
+            self.0.queued.notify_one();
+        }
     }
 }

@@ -18,17 +18,17 @@ use tracing::warn;
 use self::limit::Limit;
 use self::notice::{Notice, Topic};
 use self::sender::{Outcome, Sender};
-use crate::serve::balancers::Sign;
-use crate::state::store::Inbox;
 use crate::telemetry::metrics::Metrics;
 
 const QUEUE: usize = 1024;
+
+type UidLookup = dyn Fn(&Name) -> Option<Box<str>> + Send + Sync;
 
 pub(crate) struct Events {
     /// `None` without a cluster.
     queues: Option<Queues>,
     limit: Mutex<Limit>,
-    inbox: Arc<Inbox>,
+    service_uid: Box<UidLookup>,
     metrics: Arc<Metrics>,
 }
 
@@ -44,7 +44,7 @@ impl Events {
     pub(crate) fn start(
         client: Option<kube::Client>,
         node_name: &str,
-        inbox: Arc<Inbox>,
+        service_uid: impl Fn(&Name) -> Option<Box<str>> + Send + Sync + 'static,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
         let queues = client.map(|client| {
@@ -55,7 +55,8 @@ impl Events {
             tokio::spawn(sender.send_our_share(common_queue));
             Queues { own, common }
         });
-        let events = Self { queues, limit: Mutex::default(), inbox, metrics };
+        let service_uid = Box::new(service_uid);
+        let events = Self { queues, limit: Mutex::default(), service_uid, metrics };
         let node = Key { kind: Kind::Node, name: Name::new("", node_name) };
         let note = concat!("Starting sluice ", env!("CARGO_PKG_VERSION"));
         // As in the kubelet's Events, the name stands for the UID; `kubectl describe` expects that.
@@ -75,13 +76,13 @@ impl Events {
     }
 
     /// The load balancer of `service` does not heed its health port on this node.
-    pub(crate) fn balancer_is_broken(&self, sign: Sign, service: &Name, message: &str) {
-        self.warn_of_service(Topic::Balancer(sign), service, message);
+    pub(crate) fn balancer_is_broken(&self, reason: &'static str, service: &Name, message: &str) {
+        self.warn_of_service(Topic::Balancer(reason), service, message);
     }
 
     fn warn_of_service(&self, topic: Topic, service: &Name, message: &str) {
         warn!("{message}");
-        let uid = self.inbox.edit(|cluster| cluster.service(service)?.uid.clone());
+        let uid = (self.service_uid)(service);
         let object = Key { kind: Kind::Service, name: service.clone() };
         self.queue(Notice::new(topic, object, uid, message));
     }

@@ -236,7 +236,7 @@ impl Cluster {
         });
         Changes {
             services: services.collect(),
-            node: self.node.as_ref().map(|(_, node)| node.clone()),
+            node: self.node().cloned(),
             service_cidrs: self.service_cidrs.values().flatten().copied().collect(),
             slice_versions: self.slice_versions,
             ..mem::take(&mut self.pending)
@@ -246,6 +246,11 @@ impl Cluster {
     /// The problems that objects have now.
     pub fn problems(&self) -> impl Iterator<Item = &Problem> {
         self.problems.values().flatten()
+    }
+
+    /// This machine's Node, if it has been seen.
+    pub fn node(&self) -> Option<&Node> {
+        self.node.as_ref().map(|(_, node)| node)
     }
 
     /// A Service as last heard of.

@@ -15,7 +15,8 @@ pub use self::conflict::Conflict;
 pub use self::route::{EndpointUse, Route};
 pub use self::stray::{Cause, Fate, Stray, StrayRoute};
 pub use crate::path::{Client, Verdict};
-use crate::{Destination, Family, Frontend, FrontendKind, Name, Plan};
+use crate::plan::ready_local;
+use crate::{Destination, Family, Frontend, FrontendKind, Name, Plan, PortPlan};
 
 /// One frontend of a Service, as this node routes it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -91,7 +92,8 @@ impl Plan {
                 continue;
             }
             let clients = Client::possible(&self.host.stacks[family], given);
-            for port in self.ports(family) {
+            let ports = self.select(family);
+            for port in &ports {
                 let each = port.frontends.iter();
                 for (frontend, to) in
                     each.flat_map(|&it| doors(it.destination).map(move |to| (it, to)))
@@ -103,7 +105,7 @@ impl Plan {
                         true => continue,
                         false => clients,
                     };
-                    let route = |&client| Route::new(self, &port, frontend, client, given.source);
+                    let route = |&client| Route::new(self, port, frontend, client, given.source);
                     explanations.push(Explanation {
                         service: name.as_str().into(),
                         port_name: port.port.name.to_string(),
@@ -113,7 +115,7 @@ impl Plan {
                         relayed,
                         source_ranges: self.allowed_sources(frontend),
                         affinity_seconds: self.service.affinity.map(Into::into),
-                        health_check: self.health_answer(family, given.keeps_up),
+                        health_check: self.health_answer(&ports, given.keeps_up),
                         routes: clients.iter().map(route).collect(),
                     });
                 }
@@ -122,11 +124,11 @@ impl Plan {
         explanations
     }
 
-    fn health_answer(&self, family: Family, keeps_up: bool) -> Option<HealthAnswer> {
-        let check = self.health_check()?;
-        let local_endpoints = check.ready_local[family]?;
+    fn health_answer(&self, ports: &[PortPlan], keeps_up: bool) -> Option<HealthAnswer> {
+        let port = self.service.health_check_port?;
+        let local_endpoints = ready_local(ports);
         let healthy = keeps_up && local_endpoints > 0;
-        Some(HealthAnswer { port: check.port.get(), healthy, local_endpoints })
+        Some(HealthAnswer { port: port.get(), healthy, local_endpoints })
     }
 }
 

@@ -3,8 +3,11 @@
 mod backoff;
 mod claims;
 mod cluster;
+mod commit;
 mod decode;
+mod distribution;
 pub mod explain;
+mod frontend_index;
 mod host;
 mod name;
 mod net;
@@ -19,9 +22,12 @@ mod standing;
 
 pub use backoff::Backoff;
 pub use cluster::{Changes, Cluster, Content, Listing, SliceVersions, Snapshot, Update};
+pub use commit::{Commit, Origin, SelectedPlan, ServiceChange};
 pub use decode::{
     ApiStatus, Decoded, ListDecoder, ListEnd, StreamError, WatchDecoder, WatchEvent, decode_object,
 };
+pub use distribution::Distribution;
+pub use frontend_index::FrontendIndex;
 pub use host::{
     Host, InterfaceName, MarkBit, NodePortAddresses, NodePortScope, PodDetection, PodMatch,
     Routing, Stack,

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Family, FrontendKind, Host, Plan, Policy, PortPlan, Selection};
+use crate::{Backend, Candidate, Family, FrontendKind, Host, Plan, Policy, PortPlan, Selection};
 
 /// How a frontend treats its clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -105,6 +105,11 @@ impl TrafficPath {
         (self == Self::ExternalLocal).then_some(Policy::Local)
     }
 
+    /// The policies of all its clients.
+    pub fn policies(self) -> impl Iterator<Item = Policy> {
+        [self.main_policy()].into_iter().chain(self.outside_policy())
+    }
+
     /// Takes `client` through the clauses: its policy, and whether it is masqueraded.
     pub(crate) fn follow(self, client: Client, host: &Host, family: Family) -> (Policy, bool) {
         let (mut policy, mut masquerade) = (None, false);
@@ -129,7 +134,7 @@ impl Clients {
 }
 
 impl Plan {
-    /// The way through a frontend of this kind.
+    /// The path through a frontend of this kind.
     pub fn path(&self, kind: FrontendKind) -> TrafficPath {
         match (kind, self.policy(kind)) {
             (FrontendKind::ClusterIp, Policy::Cluster) => TrafficPath::Internal,
@@ -140,7 +145,18 @@ impl Plan {
     }
 }
 
-impl PortPlan<'_> {
+impl PortPlan {
+    /// The listed endpoint with this address and port.
+    pub fn candidate(&self, backend: Backend) -> Option<&Candidate> {
+        let index = self.candidates.binary_search_by_key(&backend, |it| it.backend).ok()?;
+        Some(&self.candidates[index])
+    }
+
+    /// Whether a frontend with this `path` has `backend` selected, for any client.
+    pub fn selects(&self, path: TrafficPath, backend: Backend) -> bool {
+        path.policies().any(|policy| self.selection(policy).contains(backend))
+    }
+
     /// The endpoints in use under `policy`.
     pub fn selection(&self, policy: Policy) -> &Selection {
         match policy {

@@ -10,8 +10,8 @@ use ipnet::IpNet;
 use crate::net::merge;
 use crate::select::candidates;
 use crate::{
-    Candidate, Family, Host, PerFamily, Place, Policy, Protocol, Selection, Service, ServicePort,
-    Slice,
+    Candidate, Family, Host, PerFamily, Place, Policy, Protocol, SelectedPlan, Selection, Service,
+    ServicePort, Slice,
 };
 
 /// What a client connects to.
@@ -102,9 +102,9 @@ pub struct Plan {
 
 /// One port of a Service in one family.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PortPlan<'a> {
+pub struct PortPlan {
     /// The port.
-    pub port: &'a ServicePort,
+    pub port: ServicePort,
     /// The ways to reach it, but for those that another Service has won.
     pub frontends: Vec<Frontend>,
     /// Every listed endpoint, in whatever state.
@@ -116,14 +116,14 @@ pub struct PortPlan<'a> {
 }
 
 impl Plan {
-    /// The Service's ports in `family`; none if it has no ClusterIP there.
-    pub fn ports(&self, family: Family) -> Vec<PortPlan<'_>> {
+    /// The Service's ports in `family`, each with its endpoints selected; none if it has no ClusterIP there.
+    pub fn select(&self, family: Family) -> Vec<PortPlan> {
         let mut ports: Vec<_> = (self.service.ports_in(family).iter())
             .map(|port| {
                 let candidates = candidates(&self.slices, family, port, self.host.zone.as_deref());
                 let (cluster, local) =
                     (Selection::cluster(&candidates), Selection::local(&candidates));
-                PortPlan { port, frontends: Vec::new(), candidates, cluster, local }
+                PortPlan { port: port.clone(), frontends: Vec::new(), candidates, cluster, local }
             })
             .collect();
         for (frontend, index) in self.frontends(family) {
@@ -133,7 +133,7 @@ impl Plan {
     }
 
     /// The frontends that it has not lost, each with the index of its port in the Service. Unlike
-    /// [`Self::ports`] it selects no endpoints.
+    /// [`Self::select`] it selects no endpoints.
     pub fn frontends(&self, family: Family) -> impl Iterator<Item = (Frontend, usize)> {
         let asked = self.service.frontends(family).into_iter();
         asked.filter(|(it, _)| self.lost.binary_search(&it.destination).is_err())
@@ -178,23 +178,28 @@ impl Plan {
         let own = self.service.load_balancer_ips.iter().filter(|_| node_allowed);
         Some(merge(family, ranges.iter().copied().chain(own.map(|&address| address.into()))))
     }
+}
 
+impl SelectedPlan {
     /// What its health port reports, if it has one.
     pub fn health_check(&self) -> Option<HealthCheck> {
         let port = self.service.health_check_port?;
         let ready_local = PerFamily::from_fn(|family| {
-            self.service.cluster_ips[family]?;
-            let mut addresses: Vec<_> = (self.service.ports_in(family).iter())
-                .flat_map(|port| candidates(&self.slices, family, port, None))
-                .filter(|candidate| candidate.node == Place::Here && candidate.conditions.ready)
-                .map(|candidate| candidate.backend.address)
-                .collect();
-            addresses.sort_unstable();
-            addresses.dedup();
-            Some(u32::try_from(addresses.len()).unwrap_or(u32::MAX))
+            self.service.cluster_ips[family].map(|_| ready_local(self.ports(family)))
         });
         Some(HealthCheck { port, ready_local })
     }
+}
+
+/// How many distinct addresses on this node are ready for any of `ports`.
+pub(crate) fn ready_local(ports: &[PortPlan]) -> u32 {
+    let mut addresses: Vec<_> = (ports.iter().flat_map(|port| &port.candidates))
+        .filter(|candidate| candidate.node == Place::Here && candidate.conditions.ready)
+        .map(|candidate| candidate.backend.address)
+        .collect();
+    addresses.sort_unstable();
+    addresses.dedup();
+    u32::try_from(addresses.len()).unwrap_or(u32::MAX)
 }
 
 impl Service {

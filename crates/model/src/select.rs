@@ -1,4 +1,5 @@
-//! Which endpoints of a Service port take new connections.
+//! The first stage of choosing an endpoint: which of a Service port's endpoints the API objects make
+//! eligible. Ready ones come first, and terminating ones that still serve are the fallback.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -61,6 +62,11 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// Whether `backend` is selected.
+    pub fn contains(&self, backend: Backend) -> bool {
+        self.backends.binary_search(&backend).is_ok()
+    }
+
     /// The choice under the Cluster policy.
     pub(crate) fn cluster(candidates: &[Candidate]) -> Self {
         let ready = candidates.iter().filter(|candidate| candidate.conditions.ready);

@@ -1,9 +1,9 @@
-//! Which conntrack entries the committed changes have made wrong.
+//! Which conntrack entries the committed changes have made stale.
 //!
-//! A flow is wrong for a known cause: its endpoint was seen to go, its frontend to open, or its
+//! A flow is stale for a known cause: its endpoint was seen to go, its frontend to open, or its
 //! source ranges to change. Being unknown is not enough, since the flow may be another program's,
 //! or follow a commit that has yet to be reported. Only a take-over, before which anything may have
-//! happened, suspects the unknown.
+//! happened, treats unknown flows as stale.
 
 mod removed;
 
@@ -15,10 +15,11 @@ use ipnet::IpNet;
 
 pub use self::removed::RemovedEndpoints;
 use crate::{
-    Backend, Candidate, Destination, Family, FrontendKind, Host, Plan, PortPlan, Protocol, Revision,
+    Backend, Candidate, Destination, Family, FrontendIndex, FrontendKind, Host, Plan, Protocol,
+    SelectedPlan, ServiceChange,
 };
 
-/// Past this many departures from one frontend, all that does not serve there is suspected. That
+/// Past this many departures from one frontend, every flow to an endpoint that does not serve is stale. That
 /// bounds the memory while sweeps fail.
 const MOST_DEPARTURES: usize = 16_384;
 
@@ -61,30 +62,30 @@ impl Sweep {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Epoch(u64);
 
-/// The clean-up that is owed.
+/// The clean-up that is pending.
 ///
 /// Report each commit with [`revise`](Self::revise). For each sweep that is [`due`](Self::due),
-/// note the [`epoch`](Self::epoch), delete the flows that are [wrong](Self::is_wrong), and then
+/// note the [`epoch`](Self::epoch), delete the flows that are [stale](Self::is_stale), and then
 /// [`clear`](Self::clear) up to that epoch. Commits may be reported at any point in between.
 #[derive(Debug, Default)]
 pub struct StaleFlows {
     epoch: Epoch,
     host: Option<Arc<Host>>,
-    owed: BTreeMap<Sweep, Owed>,
+    pending: BTreeMap<Sweep, PendingSweep>,
     /// The ClusterIPs that another proxy translates, or has done. Kept only during a take-over.
     delegated: Option<HashSet<IpAddr>>,
 }
 
 #[derive(Debug, Default)]
-struct Owed {
-    frontends: HashMap<Destination, Suspect>,
-    /// Since when ClusterIPs that no Service has are suspected. Meanwhile `frontends` is complete.
+struct PendingSweep {
+    frontends: FrontendIndex<StaleFrontend>,
+    /// Since when ClusterIPs that no Service has count as stale. Meanwhile `frontends` is complete.
     orphans: Option<Epoch>,
 }
 
 /// Which flows a frontend may keep.
 #[derive(Debug, Default)]
-struct Terms {
+struct Allowed {
     /// Sorted. Policies and hints only steer new flows, but for UDP under the drain gate.
     serving: Arc<[Backend]>,
     /// `None` if anyone may connect.
@@ -93,8 +94,8 @@ struct Terms {
 
 /// Each cause has the epoch at which it last arose.
 #[derive(Debug, Default)]
-struct Suspect {
-    terms: Terms,
+struct StaleFrontend {
+    allowed: Allowed,
     departed: BTreeMap<Backend, Epoch>,
     /// Endpoints may have gone that `departed` does not name.
     unobserved: Option<Epoch>,
@@ -105,15 +106,15 @@ struct Suspect {
 }
 
 impl StaleFlows {
-    /// Takes in the revisions of one commit.
-    pub fn revise(&mut self, host: &Arc<Host>, revisions: &[Revision]) {
+    /// Takes in the changes of one commit.
+    pub fn revise(&mut self, host: &Arc<Host>, changes: &[ServiceChange]) {
         let before = self.advance(host);
         let now = self.epoch;
-        // A destination can pass from one Service to another, so all revisions count together.
-        let mut old = terms(revisions.iter().filter_map(|it| it.old.as_deref()));
-        let plans = revisions.iter().filter_map(|it| it.new.as_deref());
-        self.note_delegated(plans.clone());
-        for (destination, new) in terms(plans) {
+        // A destination can pass from one Service to another, so all changes count together.
+        let mut old = allowed(changes.iter().filter_map(|it| it.old.as_ref()));
+        let plans = changes.iter().filter_map(|it| it.new.as_ref());
+        self.note_delegated(plans.clone().map(|it| &**it));
+        for (destination, new) in allowed(plans) {
             let family = Family::of(destination.address);
             let moved = destination.is_node_port()
                 && (before.as_ref())
@@ -123,7 +124,7 @@ impl StaleFlows {
             self.change(destination, &old.unwrap_or_default(), new, opened.then_some(now));
         }
         for (destination, old) in old {
-            self.change(destination, &old, Terms::default(), None);
+            self.change(destination, &old, Allowed::default(), None);
         }
     }
 
@@ -134,15 +135,17 @@ impl StaleFlows {
         let now = Some(self.epoch);
         self.delegated.get_or_insert_default();
         self.note_delegated(plans.iter().map(Arc::as_ref));
-        for (destination, new) in terms(plans.iter().map(Arc::as_ref)) {
-            let suspect = self.suspect(destination);
-            (suspect.unobserved, suspect.opened, suspect.restricted) = (now, now, now);
-            suspect.terms = new;
+        for (destination, new) in
+            plans.iter().flat_map(|it| allowed([&SelectedPlan::new(it.clone())]))
+        {
+            let frontend = self.frontend(destination);
+            (frontend.unobserved, frontend.opened, frontend.restricted) = (now, now, now);
+            frontend.allowed = new;
         }
         for family in Family::BOTH {
             if !host.stacks[family].service_cidrs.is_empty() {
                 for protocol in Protocol::ALL {
-                    self.owed.entry(Sweep { protocol, family }).or_default().orphans = now;
+                    self.pending.entry(Sweep { protocol, family }).or_default().orphans = now;
                 }
             }
         }
@@ -153,34 +156,31 @@ impl StaleFlows {
         self.epoch
     }
 
-    /// The sweeps that may find a wrong flow.
+    /// The sweeps that may find a stale flow.
     pub fn due(&self) -> impl Iterator<Item = Sweep> {
-        self.owed.keys().copied()
+        self.pending.keys().copied()
     }
 
-    /// How many frontends have flows that may be wrong.
+    /// How many frontends have flows that may be stale.
     pub fn frontends(&self) -> usize {
-        self.owed.values().map(|owed| owed.frontends.len()).sum()
+        self.pending.values().map(|pending| pending.frontends.len()).sum()
     }
 
     /// Whether `flow` must go, on a node that has the addresses `own`.
-    pub fn is_wrong(&self, flow: &Flow, own: &BTreeSet<IpAddr>) -> bool {
-        let Destination { address, protocol, port } = flow.destination;
+    pub fn is_stale(&self, flow: &Flow, own: &BTreeSet<IpAddr>) -> bool {
+        let Destination { address, protocol, .. } = flow.destination;
         let sweep = Sweep::of(flow.destination);
-        let (Some(owed), Some(host)) = (self.owed.get(&sweep), &self.host) else { return false };
+        let (Some(pending), Some(host)) = (self.pending.get(&sweep), &self.host) else {
+            return false;
+        };
         if protocol == Protocol::Tcp && flow.answered {
             return false;
         }
         let stack = &host.stacks[sweep.family];
-        let node_port = || {
-            let is_open = own.contains(&address) && stack.nodeports.contains(address);
-            let node_port = Destination::node_port(sweep.family, protocol, port);
-            owed.frontends.get(&node_port).filter(|_| is_open)
-        };
-        match owed.frontends.get(&flow.destination).or_else(node_port) {
-            Some(suspect) => suspect.condemns(flow),
+        match pending.frontends.find(flow.destination, host, own) {
+            Some(frontend) => frontend.is_stale(flow),
             None => {
-                owed.orphans.is_some()
+                pending.orphans.is_some()
                     && flow.is_translated()
                     && stack.service_cidrs.iter().any(|range| range.contains(&address))
                     && self.delegated.as_ref().is_some_and(|it| !it.contains(&address))
@@ -190,22 +190,23 @@ impl StaleFlows {
 
     /// Forgets what a complete sweep, begun after `swept`, has dealt with.
     pub fn clear(&mut self, sweep: Sweep, swept: Epoch) {
-        let Some(owed) = self.owed.get_mut(&sweep) else { return };
-        owed.orphans.take_if(|since| *since <= swept);
-        owed.frontends.retain(|_, suspect| {
-            suspect.departed.retain(|_, since| *since > swept);
-            let mut is_owed = !suspect.departed.is_empty();
-            for cause in [&mut suspect.unobserved, &mut suspect.opened, &mut suspect.restricted] {
+        let Some(pending) = self.pending.get_mut(&sweep) else { return };
+        pending.orphans.take_if(|since| *since <= swept);
+        pending.frontends.retain(|_, frontend| {
+            frontend.departed.retain(|_, since| *since > swept);
+            let mut is_pending = !frontend.departed.is_empty();
+            for cause in [&mut frontend.unobserved, &mut frontend.opened, &mut frontend.restricted]
+            {
                 cause.take_if(|since| *since <= swept);
-                is_owed |= cause.is_some();
+                is_pending |= cause.is_some();
             }
-            is_owed
+            is_pending
         });
-        owed.frontends.shrink_to_fit();
-        if owed.frontends.is_empty() && owed.orphans.is_none() {
-            self.owed.remove(&sweep);
+        pending.frontends.shrink_to_fit();
+        if pending.frontends.is_empty() && pending.orphans.is_none() {
+            self.pending.remove(&sweep);
         }
-        if self.owed.values().all(|owed| owed.orphans.is_none()) {
+        if self.pending.values().all(|pending| pending.orphans.is_none()) {
             self.delegated = None;
         }
     }
@@ -223,33 +224,39 @@ impl StaleFlows {
         }
     }
 
-    fn change(&mut self, destination: Destination, old: &Terms, new: Terms, opened: Option<Epoch>) {
+    fn change(
+        &mut self,
+        destination: Destination,
+        old: &Allowed,
+        new: Allowed,
+        opened: Option<Epoch>,
+    ) {
         let now = self.epoch;
         let mut departed = old.serving.iter().filter(|it| !new.serves(it)).peekable();
         let restricted = (new.sources.is_some() && new.sources != old.sources).then_some(now);
-        let is_suspected = (self.owed.get(&Sweep::of(destination)))
-            .is_some_and(|owed| owed.frontends.contains_key(&destination));
-        if !is_suspected && opened.or(restricted).is_none() && departed.peek().is_none() {
+        let is_known = (self.pending.get(&Sweep::of(destination)))
+            .is_some_and(|pending| pending.frontends.contains_key(&destination));
+        if !is_known && opened.or(restricted).is_none() && departed.peek().is_none() {
             return;
         }
-        let suspect = self.suspect(destination);
-        suspect.departed.extend(departed.map(|&backend| (backend, now)));
-        if suspect.departed.len() > MOST_DEPARTURES {
-            suspect.departed.clear();
-            suspect.unobserved = Some(now);
+        let frontend = self.frontend(destination);
+        frontend.departed.extend(departed.map(|&backend| (backend, now)));
+        if frontend.departed.len() > MOST_DEPARTURES {
+            frontend.departed.clear();
+            frontend.unobserved = Some(now);
         }
-        suspect.opened = opened.or(suspect.opened);
-        suspect.restricted = restricted.or(suspect.restricted);
-        suspect.terms = new;
+        frontend.opened = opened.or(frontend.opened);
+        frontend.restricted = restricted.or(frontend.restricted);
+        frontend.allowed = new;
     }
 
-    fn suspect(&mut self, destination: Destination) -> &mut Suspect {
-        let owed = self.owed.entry(Sweep::of(destination)).or_default();
-        owed.frontends.entry(destination).or_default()
+    fn frontend(&mut self, destination: Destination) -> &mut StaleFrontend {
+        let pending = self.pending.entry(Sweep::of(destination)).or_default();
+        pending.frontends.entry(destination).or_default()
     }
 }
 
-impl Terms {
+impl Allowed {
     fn serves(&self, backend: &Backend) -> bool {
         self.serving.binary_search(backend).is_ok()
     }
@@ -259,16 +266,16 @@ impl Terms {
     }
 }
 
-impl Suspect {
-    fn condemns(&self, flow: &Flow) -> bool {
+impl StaleFrontend {
+    fn is_stale(&self, flow: &Flow) -> bool {
         // The rules check the source of a flow's first packet only, and one that is never answered
         // would pass for ever. kube-proxy checks each packet until there is an answer.
-        if self.restricted.is_some() && !flow.answered && !self.terms.admits(flow.client) {
+        if self.restricted.is_some() && !flow.answered && !self.allowed.admits(flow.client) {
             return true;
         }
         // Serving comes first because an endpoint on the host network can have the very address and
         // port of its frontend, and then its flows look untranslated.
-        if self.terms.serves(&flow.backend) {
+        if self.allowed.serves(&flow.backend) {
             false
         } else if self.departed.contains_key(&flow.backend) {
             true
@@ -281,7 +288,7 @@ impl Suspect {
     }
 }
 
-fn terms<'a>(plans: impl Iterator<Item = &'a Plan>) -> HashMap<Destination, Terms> {
+fn allowed<'a>(plans: impl IntoIterator<Item = &'a SelectedPlan>) -> HashMap<Destination, Allowed> {
     let mut all = HashMap::new();
     for plan in plans {
         for port in Family::BOTH.into_iter().flat_map(|family| plan.ports(family)) {
@@ -293,8 +300,9 @@ fn terms<'a>(plans: impl Iterator<Item = &'a Plan>) -> HashMap<Destination, Term
                 if !drains {
                     return serving.clone();
                 }
-                let stays =
-                    |it: &&Candidate| !it.conditions.terminating || chooses(plan, &port, kind, it);
+                let stays = |it: &&Candidate| {
+                    !it.conditions.terminating || port.selects(plan.path(kind), it.backend)
+                };
                 alive.clone().filter(stays).map(|candidate| candidate.backend).collect()
             };
             let (internal, external) =
@@ -303,18 +311,11 @@ fn terms<'a>(plans: impl Iterator<Item = &'a Plan>) -> HashMap<Destination, Term
                 let sources = plan.allowed_sources(frontend);
                 let is_internal = frontend.kind == FrontendKind::ClusterIp;
                 let serving = if is_internal { &internal } else { &external };
-                (frontend.destination, Terms { serving: serving.clone(), sources })
+                (frontend.destination, Allowed { serving: serving.clone(), sources })
             }));
         }
     }
     all
-}
-
-/// Whether a frontend of this kind gives `candidate` new flows, from any client.
-fn chooses(plan: &Plan, port: &PortPlan<'_>, kind: FrontendKind, candidate: &Candidate) -> bool {
-    let path = plan.path(kind);
-    let uses = |policy| port.selection(policy).backends.binary_search(&candidate.backend).is_ok();
-    uses(path.main_policy()) || path.outside_policy().is_some_and(uses)
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Backend, Family, Place, Plan, Pod, Policy, Selection};
+use crate::{Backend, Family, Place, Plan, Pod, Policy, SelectedPlan, Selection};
 
 /// An endpoint on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,13 +29,20 @@ pub struct Standing {
 }
 
 impl Plan {
+    /// Whether any of its endpoints is terminating. Far cheaper than selecting them.
+    pub fn has_terminating(&self) -> bool {
+        self.slices.iter().flat_map(|it| &it.endpoints).any(|it| it.conditions.terminating)
+    }
+}
+
+impl SelectedPlan {
     /// Its endpoints on this node, in whatever state.
     pub fn local_endpoints(&self) -> Vec<LocalEndpoint> {
         if !self.slices.iter().flat_map(|it| &it.endpoints).any(|it| it.node == Place::Here) {
             return Vec::new();
         }
         let ports = Family::BOTH.into_iter().flat_map(|family| self.ports(family));
-        let here = ports.flat_map(|port| port.candidates).filter(|it| it.node == Place::Here);
+        let here = ports.flat_map(|port| &port.candidates).filter(|it| it.node == Place::Here);
         let mut backends = Vec::from_iter(here.map(|candidate| candidate.backend));
         backends.sort_unstable();
         backends.dedup();
@@ -47,17 +54,12 @@ impl Plan {
         backends.into_iter().map(with_pod).collect()
     }
 
-    /// Whether any of its endpoints is terminating. Far cheaper than selecting them.
-    pub fn has_terminating(&self) -> bool {
-        self.slices.iter().flat_map(|it| &it.endpoints).any(|it| it.conditions.terminating)
-    }
-
     /// What this node does with `backend`, over all the Service's ports.
     pub fn standing(&self, backend: Backend) -> Standing {
         let mut standing = Standing::default();
-        let has = |selection: &Selection| selection.backends.binary_search(&backend).is_ok();
+        let has = |selection: &Selection| selection.contains(backend);
         for port in self.ports(Family::of(backend.address)) {
-            let Some(listed) = port.candidates.iter().find(|it| it.backend == backend) else {
+            let Some(listed) = port.candidate(backend) else {
                 continue;
             };
             standing.live |= !listed.conditions.terminating;

@@ -1,6 +1,5 @@
 //! The API server or the manifests, and the drain gate's peers.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -11,7 +10,7 @@ use tokio::time::timeout;
 use super::report::{Check, Finding};
 use crate::drain::Peers;
 use crate::source::Source;
-use crate::state::store::Inbox;
+use crate::state::store::Store;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How many peers a message names.
@@ -57,10 +56,10 @@ pub(super) async fn check(settings: &Settings) -> (Vec<Finding>, Vec<Family>) {
 }
 
 async fn read(settings: &Settings) -> anyhow::Result<(Changes, Option<kube::Client>)> {
-    let (source, inbox) = (Source::open(settings).await?, Arc::new(Inbox::default()));
+    let (source, store) = (Source::open(settings).await?, Store::default());
     let client = source.client();
-    source.read_once(&inbox).await?;
-    Ok((inbox.take(), client))
+    source.read_once(&store.writer()).await?;
+    Ok((store.take(), client))
 }
 
 async fn peers(client: kube::Client, service: &Name, port: u16, own: &str) -> Finding {

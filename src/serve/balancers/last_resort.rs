@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use sluice_model::{
-    Backend, Basis, Destination, Family, Frontend, FrontendKind, Name, Plan, Policy,
+    Backend, Basis, Destination, Family, Frontend, FrontendKind, Name, Policy, SelectedPlan,
 };
 
 use super::Balancers;
@@ -37,13 +37,17 @@ pub(crate) enum Delay {
 
 impl LastResort {
     /// `None` if `backend` is not one. `earlier` is what it was under the plan before.
-    pub(crate) fn of(plan: &Plan, backend: Backend, earlier: Option<&Self>) -> Option<Self> {
+    pub(crate) fn of(
+        plan: &SelectedPlan,
+        backend: Backend,
+        earlier: Option<&Self>,
+    ) -> Option<Self> {
         let family = Family::of(backend.address);
-        let frontends: Vec<_> = (plan.ports(family).into_iter())
+        let frontends: Vec<_> = (plan.ports(family).iter())
             .filter(|it| {
                 it.local.basis == Basis::Terminating && it.local.backends.contains(&backend)
             })
-            .flat_map(|port| port.frontends)
+            .flat_map(|port| port.frontends.iter().copied())
             .filter(|frontend| plan.policy(frontend.kind) == Policy::Local)
             .collect();
         (!frontends.is_empty()).then(|| Self {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use sluice_model::{Basis, Destination, Family, FrontendKind, Name, Plan};
+use sluice_model::{Basis, Destination, Family, FrontendKind, Name, SelectedPlan};
 
 use super::arrivals::Seen;
 
@@ -73,12 +73,18 @@ impl Record {
         Self { made, grace, phase, frontends: Vec::new(), sender: None, episode: None }
     }
 
-    pub(super) fn follow(&mut self, plan: &Plan, family: Family, passes: bool, now: Instant) {
+    pub(super) fn follow(
+        &mut self,
+        plan: &SelectedPlan,
+        family: Family,
+        passes: bool,
+        now: Instant,
+    ) {
         if passes {
             *self = Self { phase: Phase::Passing, ..Self::new(self.made, self.grace) };
             return;
         }
-        let mut ports = plan.ports(family);
+        let mut ports = Vec::from_iter(plan.ports(family));
         let drains = ports.iter().any(|port| port.local.basis == Basis::Terminating);
         let emptied = (!drains).then_some(now);
         self.phase = match self.phase {

@@ -9,9 +9,10 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
 use sluice_model::{Family, Name};
+use tokio_util::sync::CancellationToken;
 
 use super::status::Status;
-use super::{Health, Readiness};
+use super::{Health, readiness};
 use crate::http::{self, Ends, Handler, Request, Response};
 use crate::telemetry::metrics::Metrics;
 
@@ -24,16 +25,17 @@ const NEVER: Timestamp = Timestamp::constant(-62_135_596_800, 0);
 pub(crate) struct NodeProbes {
     pub(crate) health: Arc<Health>,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) readiness: Readiness,
+    /// Cancelled when a shutdown begins.
+    pub(crate) leaving: CancellationToken,
 }
 
 impl Handler for NodeProbes {
     async fn answer(&self, request: Request, _: Ends) -> Response {
-        let status = *self.health.status.lock();
+        let status = (self.health.status)();
         let question = match request.uri.path() {
             "/healthz" => Question::Healthz,
             "/livez" => Question::Livez,
-            "/readyz" => return self.readiness.answer(status.last_sync.is_some()),
+            "/readyz" => return readiness::answer(&status, self.leaving.is_cancelled()),
             _ => return http::not_found(),
         };
         let answer =
@@ -52,7 +54,7 @@ pub(super) struct ServiceProbes(pub(super) Arc<Health>);
 
 impl Handler for ServiceProbes {
     async fn answer(&self, _: Request, Ends { local, peer, .. }: Ends) -> Response {
-        let keeps_up = self.0.status.lock().keeps_up(Instant::now());
+        let keeps_up = self.0.keeps_up();
         let checks = self.0.checks.lock();
         match checks.claimants(local.port(), Family::of(local.ip())).next() {
             Some((service, endpoints)) => {

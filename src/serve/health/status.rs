@@ -1,50 +1,53 @@
 //! Whether the proxy keeps up, and whether the node should get traffic.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use sluice_config::Settings;
 use sluice_model::Node;
+use tokio::sync::watch;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Status {
-    patience: Duration,
-    needs_node: bool,
+use crate::state::committed::CommittedReader;
+use crate::state::store::StoreReader;
+
+/// The facts behind every probe's answer.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Status {
+    pub(super) sync_period: Duration,
+    pub(super) has_listed: bool,
+    /// When the oldest change arrived that is not in the kernel.
     pub(super) waiting_since: Option<Instant>,
     pub(super) last_sync: Option<Timestamp>,
     pub(super) node_eligible: bool,
 }
 
 impl Status {
-    pub(super) fn new(sync_period: Duration, needs_node: bool) -> Self {
-        Self {
-            patience: sync_period.saturating_mul(2),
-            needs_node,
-            waiting_since: None,
-            last_sync: None,
-            node_eligible: !needs_node,
+    /// Reads the status anew at each call. It needs nothing of the sync thread, which may be stuck.
+    /// Unless it `needs_node`, a node that has no Node object is eligible for traffic.
+    pub(crate) fn reader(
+        store: StoreReader,
+        committed: CommittedReader,
+        settings: watch::Receiver<Arc<Settings>>,
+        needs_node: bool,
+    ) -> impl Fn() -> Self + Send + Sync + 'static {
+        move || {
+            let (has_listed, node_eligible) =
+                store.read(|it| (it.is_complete(), is_eligible(it.node(), needs_node)));
+            let sync_period = settings.borrow().sync_period;
+            let (waiting_since, last_sync) = (store.waiting_since(), committed.borrow().last_sync);
+            Self { sync_period, has_listed, waiting_since, last_sync, node_eligible }
         }
     }
 
-    pub(super) fn set_sync_period(&mut self, sync_period: Duration) {
-        self.patience = Self::new(sync_period, self.needs_node).patience;
-    }
-
-    pub(super) fn queued(&mut self, since: Instant) {
-        self.waiting_since = Some(self.waiting_since.map_or(since, |earlier| earlier.min(since)));
-    }
-
-    pub(super) fn synced(&mut self, now: Timestamp) {
-        self.waiting_since = None;
-        self.last_sync = Some(now);
-    }
-
-    pub(super) fn set_node(&mut self, node: Option<&Node>) {
-        self.node_eligible = node.map_or(!self.needs_node, |node| !node.leaving);
-    }
-
-    /// Nothing is queued during an outage of the API server, so that does not count: it would take
-    /// every node out of its load balancer at once.
+    /// Whether no change has waited for two sync periods. Nothing waits during an outage of the API
+    /// server, and rightly so: an outage would otherwise take every node out of its load balancer.
     pub(super) fn keeps_up(&self, now: Instant) -> bool {
-        self.waiting_since.is_none_or(|since| now.saturating_duration_since(since) < self.patience)
+        let limit = self.sync_period.saturating_mul(2);
+        self.waiting_since.is_none_or(|since| now.saturating_duration_since(since) < limit)
     }
+}
+
+pub(super) fn is_eligible(node: Option<&Node>, needs_node: bool) -> bool {
+    node.map_or(!needs_node, |node| !node.leaving)
 }

@@ -87,7 +87,7 @@ impl View {
                 }
             }));
             for family in Family::BOTH {
-                for port in plan.ports(family) {
+                for port in plan.select(family) {
                     status.ports += 1;
                     status.endpoints += port.candidates.len();
                     let is_local =

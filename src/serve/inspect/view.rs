@@ -95,13 +95,10 @@ impl View {
             "only the node itself reaches {}; leave out --from",
             to.address
         );
-        // In the order of the rules: addresses first, and then NodePorts.
         let node_port = Destination::node_port(family, to.protocol, to.port);
-        let has_node_ports = self.node_addresses.contains(&to.address)
-            && host.stacks[family].nodeports.contains(to.address);
-        let keys = [Some(to), has_node_ports.then_some(node_port)];
+        let keys = host.frontends_for(to, &self.node_addresses);
         let find = |plans: &[(&Name, &Arc<Plan>)]| {
-            let each = keys.iter().flatten().flat_map(|&key| plans.iter().map(move |it| (key, it)));
+            let each = keys.clone().flat_map(|key| plans.iter().map(move |it| (key, it)));
             each.map(|(key, (name, it))| ((*name).clone(), it.explain(name, |it| it == key, given)))
                 .find(|(_, found)| !found.is_empty())
         };

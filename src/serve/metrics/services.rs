@@ -14,7 +14,7 @@ use sluice_rules::{Counters, Tally};
 use tracing::warn;
 
 use crate::node::memory;
-use crate::state::published::Committed;
+use crate::state::committed::CommittedReader;
 
 const FAMILIES: [(Tally, &str, &str); 2] = [
     (
@@ -41,7 +41,7 @@ struct PortId {
 pub(crate) struct ServiceMeter {
     connection: Connection,
     families: Vec<Family>,
-    committed: Committed,
+    committed: CommittedReader,
     ledger: Ledger,
 }
 
@@ -56,7 +56,7 @@ struct Ledger {
 
 impl ServiceMeter {
     /// Counts from now on. The kernel's counters outlive an instance.
-    pub(crate) fn open(families: &[Family], committed: Committed) -> Result<Self, Error> {
+    pub(crate) fn open(families: &[Family], committed: CommittedReader) -> Result<Self, Error> {
         let mut connection = Connection::open()?;
         let ledger = Ledger { booked: read(&mut connection, families)?, ..Ledger::default() };
         Ok(Self { connection, families: families.to_vec(), committed, ledger })
@@ -66,7 +66,7 @@ impl ServiceMeter {
     pub(super) fn write(&mut self, out: &mut String) -> fmt::Result {
         match read(&mut self.connection, &self.families) {
             Ok(readings) => {
-                let plans = self.committed.watch().borrow().plans.clone();
+                let plans = self.committed.borrow().plans.clone();
                 self.ledger.book(&readings, frontends(&plans, &self.families));
             }
             Err(error) => warn!("cannot read the counters, so the Services' stand still: {error}"),

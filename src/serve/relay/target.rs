@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sluice_model::{Backend, Family, Name, Plan};
+use sluice_model::{Backend, Distribution, Family, Name, Policy, SelectedPlan};
 
 pub(super) struct Target {
     pub(super) service: Name,
-    /// Those of the Cluster policy, as for all traffic from the node. Never empty.
-    backends: Arc<[Backend]>,
+    /// That of the Cluster policy, as for all traffic from the node.
+    backends: Arc<Distribution>,
     affinity: Option<Duration>,
     /// The last choice and its time. For affinity, all of loopback is one client.
     last: Option<(Backend, Instant)>,
@@ -17,7 +17,7 @@ pub(super) struct Target {
 
 impl Target {
     /// The addresses on which a Service is to be relayed.
-    pub(super) fn all(service: &Name, plan: &Plan) -> Vec<(SocketAddr, Self)> {
+    pub(super) fn all(service: &Name, plan: &SelectedPlan) -> Vec<(SocketAddr, Self)> {
         let mut all = Vec::new();
         let has_node_port = plan.service.ports.iter().any(|port| port.node_port.is_some());
         let affinity = plan.service.affinity.map(|it| Duration::from_secs(it.get().into()));
@@ -29,8 +29,10 @@ impl Target {
                 let mut destinations = port.frontends.iter().map(|it| it.destination);
                 let Some(to) = destinations.find(|to| to.is_node_port()) else { continue };
                 let addresses = plan.relayed_at(to);
-                let backends = Arc::<[_]>::from(port.cluster.backends);
-                all.extend(addresses.iter().filter(|_| !backends.is_empty()).map(|&address| {
+                let Some(backends) = port.distribution(Policy::Cluster).map(Arc::new) else {
+                    continue;
+                };
+                all.extend(addresses.iter().map(|&address| {
                     let (service, backends) = (service.clone(), backends.clone());
                     ((address, to.port).into(), Self { service, backends, affinity, last: None })
                 }));
@@ -45,9 +47,9 @@ impl Target {
 
     pub(super) fn choose(&mut self, now: Instant) -> Backend {
         let pinned = self.last.zip(self.affinity).filter(|((backend, since), timeout)| {
-            now - *since < *timeout && self.backends.binary_search(backend).is_ok()
+            now - *since < *timeout && self.backends.contains(*backend)
         });
-        let random = || self.backends[fastrand::usize(..self.backends.len())];
+        let random = || self.backends.choose(fastrand::usize(..));
         let backend = pinned.map_or_else(random, |((backend, _), _)| backend);
         self.last = Some((backend, now));
         backend

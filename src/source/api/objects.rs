@@ -1,4 +1,4 @@
-//! The objects of one kind that decide the rules, on their way to the inbox.
+//! The objects of one kind that decide the rules, on their way to the store.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,12 +13,12 @@ use super::reflector::Store;
 use super::request::{Answer, Freshness, Query, Resource};
 use crate::node::memory;
 use crate::state::progress::Progress;
-use crate::state::store::Inbox;
+use crate::state::store::StoreWriter;
 
 pub(super) struct Objects {
     kind: Kind,
     node_name: Arc<str>,
-    inbox: Arc<Inbox>,
+    store: StoreWriter,
     progress: Arc<Progress>,
     /// Whether the last list was.
     was_empty: AtomicBool,
@@ -31,11 +31,11 @@ pub(super) struct Staged {
 }
 
 impl Objects {
-    pub(super) fn new(source: &ApiSource, kind: Kind, inbox: &Arc<Inbox>) -> Self {
+    pub(super) fn new(source: &ApiSource, kind: Kind, store: &StoreWriter) -> Self {
         Self {
             kind,
             node_name: Arc::clone(&source.node_name),
-            inbox: Arc::clone(inbox),
+            store: store.clone(),
             progress: Arc::clone(&source.progress),
             was_empty: AtomicBool::new(false),
         }
@@ -48,7 +48,7 @@ impl Objects {
     fn stage(&self, items: &mut Vec<Update>, into: &mut Staged) {
         if !items.is_empty() {
             into.count += items.len();
-            self.inbox.edit(|cluster| {
+            self.store.edit(|cluster| {
                 items.drain(..).for_each(|update| cluster.stage(&mut into.listing, update));
             });
         }
@@ -87,7 +87,7 @@ impl Store for Objects {
 
     fn finish_list(&self, staged: Staged, version: &str, fresh_at: Option<Instant>) {
         let Staged { listing, count, started } = staged;
-        self.inbox.edit(|cluster| {
+        self.store.edit(|cluster| {
             cluster.finish(listing);
             if self.kind == Kind::EndpointSlice {
                 cluster.slices_listed_at(version.parse().unwrap_or(0));
@@ -118,7 +118,7 @@ impl Store for Objects {
                 };
                 let changed = update.is_some();
                 if let Some(update) = update {
-                    self.inbox.edit(|cluster| cluster.apply(update));
+                    self.store.edit(|cluster| cluster.apply(update));
                 }
                 if let Some(reached) = resource_version {
                     self.progress.watched(self.plural(), &reached, changed);
@@ -135,14 +135,14 @@ impl Store for Objects {
     }
 
     fn mark_stale(&self, since: Instant) {
-        self.inbox.mark_stale(self.kind, since);
+        self.store.mark_stale(self.kind, since);
     }
 
     fn mark_current(&self) {
-        self.inbox.mark_current(self.kind);
+        self.store.mark_current(self.kind);
     }
 
     fn do_without(&self) {
-        self.inbox.edit(|cluster| cluster.finish(Listing::new(self.kind)));
+        self.store.edit(|cluster| cluster.finish(Listing::new(self.kind)));
     }
 }

@@ -7,7 +7,7 @@ use sluice_model::{Content, Key, Kind, Listing, Update};
 use tracing::warn;
 
 use super::inputs::Origin;
-use crate::state::store::Inbox;
+use crate::state::store::StoreWriter;
 
 #[derive(Default)]
 pub(super) struct Catalog {
@@ -56,14 +56,14 @@ impl Catalog {
     }
 
     /// Hands all changes to the sync thread as one.
-    pub(super) fn publish(&mut self, inbox: &Inbox) {
+    pub(super) fn publish(&mut self, store: &StoreWriter) {
         let changed = mem::take(&mut self.changed);
         let updates: Vec<_> = changed.into_iter().map(|key| self.settle(key)).collect();
         let first = !mem::replace(&mut self.published, true);
         if first && !updates.iter().any(is_service) {
             warn!("the manifests hold no Service with a clusterIP, so there is nothing to route");
         }
-        inbox.edit(|cluster| {
+        store.edit(|cluster| {
             if first {
                 // Empty lists make the store complete; the objects follow under the same lock.
                 Kind::ALL.into_iter().for_each(|kind| cluster.finish(Listing::new(kind)));

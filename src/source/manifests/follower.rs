@@ -4,7 +4,6 @@
 //! is held back for a moment: if a write shows up meanwhile, the result is thrown away.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::thread;
 
 use sluice_model::Update;
@@ -14,11 +13,11 @@ use super::catalog::Catalog;
 use super::inputs::{Origin, Scan, Stamp, Unreadable};
 use super::{ManifestSource, parse};
 use crate::source::file_watch::{FileWatch, RESCAN, SETTLE};
-use crate::state::store::Inbox;
+use crate::state::store::StoreWriter;
 
 pub(super) struct Follower {
     source: ManifestSource,
-    inbox: Arc<Inbox>,
+    store: StoreWriter,
     files: FileWatch,
     catalog: Catalog,
     /// Each file as it was last read, well or not; `None` if it must be read again.
@@ -35,7 +34,7 @@ type Reading = (Origin, Stamp, anyhow::Result<Vec<Update>>);
 
 impl Follower {
     /// Reads everything, and fails if any of it is broken.
-    pub(super) fn start(source: ManifestSource, inbox: Arc<Inbox>) -> anyhow::Result<Self> {
+    pub(super) fn start(source: ManifestSource, store: StoreWriter) -> anyhow::Result<Self> {
         let mut files = FileWatch::new()?;
         files.watch(&source.inputs.scan().places);
         let mut catalog = Catalog::default();
@@ -44,7 +43,7 @@ impl Follower {
         }
         let (known, broken, missing) = Default::default();
         let mut follower =
-            Self { source, inbox, files, catalog, known, broken, missing, started: false };
+            Self { source, store, files, catalog, known, broken, missing, started: false };
         follower.refresh()?;
         while !follower.started {
             follower.wait()?;
@@ -102,7 +101,7 @@ impl Follower {
         }
         self.started |= scan.files.keys().all(|origin| self.known.contains_key(origin));
         if self.started {
-            self.catalog.publish(&self.inbox);
+            self.catalog.publish(&self.store);
         }
         Ok(())
     }

@@ -10,8 +10,6 @@ use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
 use sluice_model::{Key, Kind, Name, Pod, Reason};
 
-use crate::serve::balancers::Sign;
-
 // The API server's limits, in bytes.
 const MAX_NOTE: usize = 1024;
 const MAX_INSTANCE: usize = 128;
@@ -21,7 +19,8 @@ pub(super) enum Topic {
     Starting,
     HealthPort,
     DrainTimeout,
-    Balancer(Sign),
+    /// With the Event's reason.
+    Balancer(&'static str),
     Problem(Reason),
 }
 
@@ -108,7 +107,7 @@ impl Notice {
             Topic::Starting => "Starting".into(),
             Topic::HealthPort => "FailedToStartServiceHealthcheck".into(),
             Topic::DrainTimeout => "DrainTimeout".into(),
-            Topic::Balancer(sign) => sign.reason().into(),
+            Topic::Balancer(reason) => reason.into(),
             Topic::Problem(reason) => reason.to_string(),
         }
     }

@@ -40,6 +40,6 @@ impl Metrics {
 /// The host and port, without any credentials that the URL holds.
 fn host(server: &str) -> Arc<str> {
     let url: Uri = server.parse().unwrap_or_default();
-    let lease = url.authority().map_or("", |lease| lease.as_str());
-    lease.rsplit_once('@').map_or(lease, |(_, host)| host).into()
+    let authority = url.authority().map_or("", |authority| authority.as_str());
+    authority.rsplit_once('@').map_or(authority, |(_, host)| host).into()
 }

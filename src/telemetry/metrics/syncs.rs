@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use prometheus::GaugeVec;
-use sluice_model::{Basis, Changes, Family, Plan, Policy, PortPlan, Reason, Revision};
+use sluice_model::{
+    Basis, Changes, Commit, Family, Plan, Policy, PortPlan, Reason, SelectedPlan, ServiceChange,
+};
 
 use super::{Metrics, label};
 
@@ -52,15 +54,10 @@ impl SyncMeter {
     }
 
     /// Everything taken so far is in the kernel.
-    pub(crate) fn commit(&mut self, committed: &[Revision]) {
-        let (metrics, now) = (&self.metrics, Timestamp::now());
-        metrics.set_to_now(&metrics.last_sync);
-        for (family, time) in mem::take(&mut self.triggers) {
-            // The time is from another machine's clock.
-            let took = now.duration_since(time).as_secs_f64().max(0.0);
-            metrics.programming_duration.with_label_values(&[label(family)]).observe(took);
-        }
-
+    pub(crate) fn commit(&mut self, commit: &Commit) {
+        self.time_changes();
+        let (metrics, committed) = (&self.metrics, &commit.changes);
+        metrics.objects_with(Reason::RulesRefused).set(commit.refused.len() as i64);
         for &family in &metrics.families {
             let stranded = |name, policy: fn(&Plan) -> Policy| {
                 let change = change(committed, |plan| stranded_ports(plan, family, policy(plan)));
@@ -77,6 +74,16 @@ impl SyncMeter {
         metrics.objects_with(Reason::AddressConflict).add(losers);
     }
 
+    fn time_changes(&mut self) {
+        let (metrics, now) = (&self.metrics, Timestamp::now());
+        metrics.set_to_now(&metrics.last_sync);
+        for (family, time) in mem::take(&mut self.triggers) {
+            // The time is from another machine's clock.
+            let took = now.duration_since(time).as_secs_f64().max(0.0);
+            metrics.programming_duration.with_label_values(&[label(family)]).observe(took);
+        }
+    }
+
     /// The sync that is under way has read the tables back.
     pub(crate) fn read_back(&mut self) {
         self.next_is_full = true;
@@ -84,11 +91,6 @@ impl SyncMeter {
 
     pub(crate) fn repaired(&self) {
         self.metrics.repairs.inc();
-    }
-
-    /// So many Services are now set aside.
-    pub(crate) fn refused(&self, services: usize) {
-        self.metrics.objects_with(Reason::RulesRefused).set(services as i64);
     }
 
     pub(crate) fn cleanup_failed(&self) {
@@ -105,32 +107,32 @@ impl Metrics {
     }
 }
 
-/// By how much `revisions` change the sum of `count` over all plans.
-fn change(revisions: &[Revision], count: impl Fn(&Plan) -> usize) -> i64 {
-    let count = |plan: &Option<Arc<Plan>>| plan.as_deref().map_or(0, &count) as i64;
-    revisions.iter().map(|revision| count(&revision.new) - count(&revision.old)).sum()
+/// By how much `changes` change the sum of `count` over all plans.
+fn change(changes: &[ServiceChange], count: impl Fn(&SelectedPlan) -> usize) -> i64 {
+    let count = |plan: &Option<SelectedPlan>| plan.as_ref().map_or(0, &count) as i64;
+    changes.iter().map(|it| count(&it.new) - count(&it.old)).sum()
 }
 
 /// The ports whose traffic under `policy` is dropped, because only other nodes have endpoints.
-fn stranded_ports(plan: &Plan, family: Family, policy: Policy) -> usize {
+fn stranded_ports(plan: &SelectedPlan, family: Family, policy: Policy) -> usize {
     if policy == Policy::Cluster {
         return 0;
     }
-    let ports = plan.ports(family).into_iter();
+    let ports = plan.ports(family).iter();
     ports.filter(|it| it.local.backends.is_empty() && !it.cluster.backends.is_empty()).count()
 }
 
 /// The ports whose traffic under `policy` goes to terminating endpoints.
-fn fallback_ports(plan: &Plan, family: Family, policy: Policy) -> usize {
+fn fallback_ports(plan: &SelectedPlan, family: Family, policy: Policy) -> usize {
     if !plan.has_terminating() {
         return 0;
     }
-    let falls_back = |port: &PortPlan<'_>| {
+    let falls_back = |port: &&PortPlan| {
         let selection = port.selection(policy);
         selection.basis == Basis::Terminating
             && port.frontends.iter().any(|it| plan.policy(it.kind) == policy)
     };
-    plan.ports(family).into_iter().filter(falls_back).count()
+    plan.ports(family).iter().filter(falls_back).count()
 }
 
 #[cfg(test)]
@@ -154,7 +156,7 @@ mod tests {
         assert_eq!(timed("IPv6").get_sample_count(), 0);
         for _ in 0..2 {
             meter.taken(&Changes::default());
-            meter.commit(&[]);
+            meter.time_changes();
             meter.ended(Duration::ZERO, true);
         }
 

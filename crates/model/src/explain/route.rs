@@ -57,7 +57,7 @@ impl Client {
 impl Route {
     pub(super) fn new(
         plan: &Plan,
-        port: &PortPlan<'_>,
+        port: &PortPlan,
         frontend: Frontend,
         client: Client,
         source: Option<IpAddr>,
@@ -65,6 +65,7 @@ impl Route {
         let family = Family::of(frontend.destination.address);
         let (policy, masquerade) = plan.path(frontend.kind).follow(client, plan.host(), family);
         let selection = port.selection(policy);
+        let distribution = port.distribution(policy);
         let barred = (source.zip(plan.allowed_sources(frontend)))
             .is_some_and(|(ip, ranges)| !ranges.iter().any(|range| range.contains(&ip)));
         let (verdict, reason) = match port.verdict(policy) {
@@ -74,7 +75,7 @@ impl Route {
         };
         let judge = |candidate: &Candidate| {
             let backend = candidate.backend;
-            let chosen = selection.backends.binary_search(&backend).is_ok();
+            let chosen = distribution.as_ref().is_some_and(|it| it.contains(backend));
             let reason = match chosen {
                 false => objection(candidate, selection.basis, policy),
                 true if barred => "closed to this source",

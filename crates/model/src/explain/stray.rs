@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{Circumstances, Client};
-use crate::{Destination, Family, Host, Name, Plan, Protocol};
+use crate::{Destination, Family, Host, Name, Plan, Protocol, SelectedPlan};
 
 /// A destination that is no frontend.
 #[derive(Debug, Serialize, Deserialize)]
@@ -133,7 +133,8 @@ impl<'a> Facts<'a> {
             })
         };
         let is_pod = || {
-            let mut endpoints = plans.values().flat_map(|plan| plan.local_endpoints());
+            let mut endpoints =
+                plans.values().flat_map(|plan| SelectedPlan::new(plan.clone()).local_endpoints());
             stack.pod_cidrs.iter().any(|range| range.contains(&address))
                 || endpoints.any(|it| it.backend.address == address)
         };

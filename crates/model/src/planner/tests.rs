@@ -43,7 +43,7 @@ fn set(planner: &mut Planner, name: &str, service: Option<Service>) -> (Vec<Stri
 fn owners(planner: &Planner) -> Vec<(IpAddr, String)> {
     let mut owners = Vec::new();
     for (name, plan) in planner.plans() {
-        let frontends = plan.ports(Family::V4).into_iter().flat_map(|port| port.frontends);
+        let frontends = plan.select(Family::V4).into_iter().flat_map(|port| port.frontends);
         owners.extend(frontends.map(|frontend| (frontend.destination.address, name.to_string())));
     }
     owners.sort();
@@ -93,7 +93,7 @@ fn source_ranges_are_merged_and_hold_even_if_the_address_is_also_an_external_ip(
     let mut planner = Planner::new(&Routing::default());
     set(&mut planner, "web", Some(service));
     let plan = planner.plans()[0].1;
-    let frontends = &plan.ports(Family::V4)[0].frontends;
+    let frontends = &plan.select(Family::V4)[0].frontends;
     let guards: Vec<_> = frontends.iter().map(|&it| (it.kind, plan.allowed_sources(it))).collect();
     let merged = vec!["192.0.2.0/24".parse().unwrap()];
     assert_eq!(

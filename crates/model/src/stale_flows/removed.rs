@@ -8,26 +8,28 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Flow;
-use crate::{Destination, Family, Host, Name, Plan, Protocol, Revision, Snapshot};
+use crate::{
+    Destination, Family, FrontendIndex, Host, Name, Plan, Protocol, ServiceChange, Snapshot,
+};
 
-/// The resets that are owed. There are none unless [`Host::reset_dead_flows`] is set.
+/// The resets that are still to be made. There are none unless [`Host::reset_dead_flows`] is set.
 #[derive(Debug, Default)]
 pub struct RemovedEndpoints {
     host: Option<Arc<Host>>,
     /// When each address left each Service.
     gone: HashMap<Name, HashMap<IpAddr, Instant>>,
     /// The TCP frontends that those Services had.
-    frontends: HashMap<Destination, Name>,
+    frontends: FrontendIndex<Name>,
 }
 
 impl RemovedEndpoints {
-    /// Takes in the revisions of a commit that was made at `now`.
-    pub fn revise(&mut self, host: &Arc<Host>, revisions: &[Revision], now: Instant) {
+    /// Takes in the changes of a commit that was made at `now`.
+    pub fn revise(&mut self, host: &Arc<Host>, changes: &[ServiceChange], now: Instant) {
         if !host.reset_dead_flows {
             return;
         }
         self.host = Some(host.clone());
-        for Revision { name, old, new } in revisions {
+        for ServiceChange { name, old, new } in changes {
             let listed: HashSet<_> = new.iter().flat_map(|plan| addresses(plan)).collect();
             let mut gone = self.gone.remove(name).unwrap_or_default();
             gone.extend(old.iter().flat_map(|plan| addresses(plan)).map(|it| (it, now)));
@@ -41,7 +43,7 @@ impl RemovedEndpoints {
             self.frontends.extend(frontends.map(|destination| (destination, name.clone())));
         }
         // A destination can pass to another Service, which may list the same endpoints.
-        for Revision { name, new, .. } in revisions {
+        for ServiceChange { name, new, .. } in changes {
             for destination in new.iter().flat_map(|plan| tcp_frontends(plan)) {
                 if self.frontends.get(&destination).is_some_and(|owner| owner != name) {
                     self.frontends.remove(&destination);
@@ -50,9 +52,9 @@ impl RemovedEndpoints {
         }
     }
 
-    /// Counts the endpoints that the `latest` news lists as having left only `now`. Commits lag
-    /// behind the news, and omit a Service that the kernel refuses.
-    pub fn reprieve(&mut self, latest: impl Fn(&Name) -> Snapshot, now: Instant) {
+    /// Counts the endpoints that the `latest` objects still list as having left only `now`. Commits
+    /// lag behind the objects, and omit a Service that the kernel refuses.
+    pub fn postpone_listed(&mut self, latest: impl Fn(&Name) -> Snapshot, now: Instant) {
         for (name, gone) in &mut self.gone {
             let Snapshot { service: Some(_), slices } = latest(name) else { continue };
             for endpoint in slices.iter().flat_map(|slice| &slice.endpoints) {
@@ -73,14 +75,8 @@ impl RemovedEndpoints {
 
     /// Whether the endpoint of `flow` has been gone since `by`, on a node with the addresses `own`.
     pub fn is_dead(&self, flow: &Flow, own: &BTreeSet<IpAddr>, by: Instant) -> bool {
-        let Destination { address, protocol, port } = flow.destination;
-        let family = Family::of(address);
-        let node_port = || {
-            let scope = &self.host.as_ref()?.stacks[family].nodeports;
-            let service = self.frontends.get(&Destination::node_port(family, protocol, port));
-            service.filter(|_| own.contains(&address) && scope.contains(address))
-        };
-        let service = self.frontends.get(&flow.destination).or_else(node_port);
+        let service =
+            self.host.as_ref().and_then(|it| self.frontends.find(flow.destination, it, own));
         let left = service.and_then(|it| self.gone.get(it)?.get(&flow.backend.address));
         flow.is_translated() && left.is_some_and(|left| *left <= by)
     }

@@ -104,6 +104,7 @@ impl World {
         let ranges = [IpNet::new_assert(cluster_ip(0), 24)];
         let (routing, changed) = (self.routing.clone(), vec![(name, snapshot)]);
         let revisions = self.planner.update(&routing, Some(&node), &ranges, changed, &mut vec![]);
+        let revisions = Vec::from_iter(revisions.into_iter().map(crate::ServiceChange::from));
         self.stale_flows.revise(self.planner.host(), &revisions);
         self.dead.revise(self.planner.host(), &revisions, Instant::now());
     }
@@ -120,8 +121,8 @@ impl World {
         }
     }
 
-    fn is_wrong(&self, flow: Flow) -> bool {
-        self.stale_flows.is_wrong(&flow, &[lan(1), lan(2)].into())
+    fn is_stale(&self, flow: Flow) -> bool {
+        self.stale_flows.is_stale(&flow, &[lan(1), lan(2)].into())
     }
 }
 
@@ -131,10 +132,10 @@ fn an_endpoint_that_stops_serving_loses_all_but_answered_tcp() {
     world.set(1, Some(service(1)), &[(1, DEAD), (2, DRAINING), (3, READY)]);
     for (protocol, answered_too) in [(Udp, true), (Sctp, true), (Tcp, false)] {
         let to = |backend| flow(protocol, cluster_ip(1), PORT, backend);
-        assert!(world.is_wrong(to(pod(1))));
-        assert_eq!(world.is_wrong(Flow { answered: true, ..to(pod(1)) }), answered_too);
+        assert!(world.is_stale(to(pod(1))));
+        assert_eq!(world.is_stale(Flow { answered: true, ..to(pod(1)) }), answered_too);
         for spared in [pod(2), pod(3), pod(9), Backend { port: 54, ..pod(1) }] {
-            assert!(!world.is_wrong(to(spared)), "{spared}");
+            assert!(!world.is_stale(to(spared)), "{spared}");
         }
     }
 }
@@ -145,9 +146,9 @@ fn under_the_gate_udp_leaves_a_terminating_endpoint_that_is_not_the_last_resort(
     world.routing.drain_port = NonZeroU16::new(10266);
     world.set(1, Some(service(1)), &[(1, READY)]);
     world.set(1, Some(service(1)), &[(1, DRAINING)]);
-    assert!(!world.is_wrong(to_pod(1)));
+    assert!(!world.is_stale(to_pod(1)));
     world.set(1, Some(service(1)), &[(1, DRAINING), (2, READY)]);
-    let wrong = [Udp, Tcp, Sctp].map(|it| world.is_wrong(flow(it, cluster_ip(1), PORT, pod(1))));
+    let wrong = [Udp, Tcp, Sctp].map(|it| world.is_stale(flow(it, cluster_ip(1), PORT, pod(1))));
     assert_eq!(wrong, [true, false, false]);
 }
 
@@ -187,7 +188,7 @@ fn a_change_that_takes_nothing_away_needs_no_sweep() {
 fn a_node_port_is_only_on_the_nodes_node_port_addresses() {
     let mut world = World::swept_with(&[(1, READY)]);
     world.set(1, None, &[]);
-    let wrong = [1, 2, 3].map(|host| world.is_wrong(flow(Udp, lan(host), NODE_PORT, pod(1))));
+    let wrong = [1, 2, 3].map(|host| world.is_stale(flow(Udp, lan(host), NODE_PORT, pod(1))));
     assert_eq!(wrong, [true, false, false]);
 }
 
@@ -202,11 +203,11 @@ fn a_frontend_that_opens_claims_only_flows_that_nobody_translates_or_answers() {
     );
     let direct = |address, port| flow(Udp, address, port, Backend { address, port });
     for (address, port) in [(cluster_ip(2), PORT), (lan(2), NODE_PORT)] {
-        assert!(world.is_wrong(direct(address, port)));
-        assert!(!world.is_wrong(Flow { answered: true, ..direct(address, port) }));
-        assert!(!world.is_wrong(flow(Udp, address, port, pod(9))));
+        assert!(world.is_stale(direct(address, port)));
+        assert!(!world.is_stale(Flow { answered: true, ..direct(address, port) }));
+        assert!(!world.is_stale(flow(Udp, address, port, pod(9))));
     }
-    assert!(!world.is_wrong(direct(pod(7).address, PORT)), "the endpoint is its own frontend");
+    assert!(!world.is_stale(direct(pod(7).address, PORT)), "the endpoint is its own frontend");
 }
 
 #[test]
@@ -215,9 +216,9 @@ fn a_take_over_suspects_the_unknown_but_not_what_is_another_proxys() {
     world.set(2, Some(Service { delegated: true, ..service(2) }), &[]);
     world.restart();
     world.set(4, Some(service(4)), &[(9, READY)]);
-    assert!(!world.is_wrong(to_pod(1)));
+    assert!(!world.is_stale(to_pod(1)));
     let addresses = [cluster_ip(1), cluster_ip(2), cluster_ip(3), cluster_ip(4), lan(9)];
-    let wrong = addresses.map(|address| world.is_wrong(flow(Udp, address, PORT, pod(9))));
+    let wrong = addresses.map(|address| world.is_stale(flow(Udp, address, PORT, pod(9))));
     assert_eq!(wrong, [true, false, true, false, false]);
 }
 
@@ -229,7 +230,7 @@ fn source_ranges_end_the_unanswered_flows_of_those_they_shut_out() {
     let (insider, answered) =
         (Flow { client: lan(101), ..outsider }, Flow { answered: true, ..outsider });
     let verdicts =
-        |world: &World| [outsider, insider, answered, to_pod(1)].map(|it| world.is_wrong(it));
+        |world: &World| [outsider, insider, answered, to_pod(1)].map(|it| world.is_stale(it));
     let mut world = World::new();
     world.set(1, Some(open.clone()), &[(1, READY)]);
     world.clear(world.stale_flows.epoch());
@@ -252,7 +253,7 @@ fn what_is_committed_during_a_sweep_stays_owed() {
     let begun = world.stale_flows.epoch();
     world.set(1, Some(service(1)), &[]);
     world.clear(begun);
-    assert_eq!([1, 2].map(|pod| world.is_wrong(to_pod(pod))), [false, true]);
+    assert_eq!([1, 2].map(|pod| world.is_stale(to_pod(pod))), [false, true]);
 }
 
 proptest! {
@@ -278,25 +279,25 @@ proptest! {
             let edit = |has| Service { external_ips: external_ips(has), ..service(number) };
             world.set(number, external.map(edit), &pods);
             live.clear();
-            for port in world.planner.plans().iter().flat_map(|it| it.1.ports(Family::V4)) {
+            for port in world.planner.plans().iter().flat_map(|it| it.1.select(Family::V4)) {
                 for to in port.frontends.iter().map(|it| it.destination) {
                     let address = if to.is_node_port() { lan(1) } else { to.address };
                     let alive = port.candidates.iter().filter(|it| it.conditions != DEAD);
                     live.extend(alive.map(|it| flow(to.protocol, address, to.port, it.backend)));
                 }
             }
-            prop_assert!(!live.iter().any(|&flow| world.is_wrong(flow)));
+            prop_assert!(!live.iter().any(|&flow| world.is_stale(flow)));
             flows.extend(&live);
             match then {
                 0 => {
                     begun = world.stale_flows.epoch();
-                    flows.retain(|&flow| !world.is_wrong(flow));
+                    flows.retain(|&flow| !world.is_stale(flow));
                 }
                 1 => world.clear(begun),
                 _ => {}
             }
         }
-        flows.retain(|&flow| !world.is_wrong(flow));
+        flows.retain(|&flow| !world.is_stale(flow));
         prop_assert!(flows.iter().all(|flow| live.contains(flow)));
         world.clear(world.stale_flows.epoch());
         prop_assert_eq!(world.stale_flows.due().next(), None);
@@ -314,7 +315,7 @@ fn an_endpoint_that_is_back_in_the_slices_is_spared_before_that_is_committed() {
     world.set(1, Some(service(1)), &[]);
 
     let by = Instant::now();
-    world.dead.reprieve(|_| latest.clone(), by + std::time::Duration::from_secs(1));
+    world.dead.postpone_listed(|_| latest.clone(), by + std::time::Duration::from_secs(1));
     let is_dead =
         |it| world.dead.is_dead(&flow(Tcp, cluster_ip(1), PORT, pod(it)), &BTreeSet::new(), by);
     assert_eq!([1, 2].map(is_dead), [false, true]);

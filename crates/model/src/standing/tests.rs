@@ -24,7 +24,7 @@ fn backend(host: u8) -> Backend {
 }
 
 /// A NodePort Service with endpoint 1 on this node and endpoint 2 on another.
-fn plan(here: Conditions, there: Conditions, edit: fn(&mut Service)) -> Plan {
+fn plan(here: Conditions, there: Conditions, edit: fn(&mut Service)) -> SelectedPlan {
     let (port, protocol) = (NonZeroU16::MIN, Protocol::Tcp);
     let mut service = Service {
         cluster_ips: PerFamily { v4: Some([10, 96, 0, 1].into()), v6: None },
@@ -45,7 +45,8 @@ fn plan(here: Conditions, there: Conditions, edit: fn(&mut Service)) -> Plan {
         local_pods: Box::default(),
     };
     let host = Host::new(&Routing::default(), None, &[]).into();
-    Plan { service: service.into(), slices: [slice.into()].into(), lost: Box::default(), host }
+    let (service, slices) = (service.into(), [slice.into()].into());
+    SelectedPlan::new(Plan { service, slices, lost: Box::default(), host }.into())
 }
 
 #[test]

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use sluice_model::{
-    Backend, Candidate, Family, Frontend, Name, Place, Plan, PortPlan, Protocol, ServicePort,
+    Backend, Candidate, Distribution, Family, Frontend, Name, Place, Plan, PortPlan, Protocol,
+    ServicePort,
 };
 use sluice_netfilter::nft::Verdict;
 
@@ -83,14 +84,15 @@ impl Entry {
     /// Endpoints keep the slots that they have in `held`, as far as they can.
     pub(crate) fn new(
         plan: &Plan,
-        (id, port): (&Arc<PortId>, &PortPlan<'_>),
+        (id, port): (&Arc<PortId>, &PortPlan),
         frontend: Frontend,
         held: &Held,
     ) -> Self {
         let path = plan.path(frontend.kind);
-        let backends = |policy| &port.selection(policy).backends[..];
-        let main = backends(path.main_policy());
-        let local = path.outside_policy().map_or(&[][..], backends);
+        let shares = [Some(path.main_policy()), path.outside_policy()]
+            .map(|policy| port.distribution(policy?));
+        let [main, local] =
+            shares.each_ref().map(|it| it.as_ref().map_or(&[][..], Distribution::backends));
         let fate = match (port.verdict(path.main_policy()), Class::of(main.len())) {
             (sluice_model::Verdict::Reject, _) => Fate::Reject,
             (sluice_model::Verdict::Drop, _) | (_, None) => Fate::Drop,
@@ -179,7 +181,7 @@ pub(crate) enum Listed {
 impl Listed {
     /// Those of one Service, sorted. Endpoints count in any state, so that a change of state
     /// writes nothing here.
-    pub(crate) fn of(plan: &Plan, family: Family, ports: &[PortPlan<'_>]) -> Vec<Self> {
+    pub(crate) fn of(plan: &Plan, family: Family, ports: &[PortPlan]) -> Vec<Self> {
         let own = if plan.service.delegated { Self::Delegated } else { Self::ClusterIp };
         let mut all: Vec<_> = (ports.iter().flat_map(|port| &port.candidates))
             .filter(|candidate| candidate.node != Place::Elsewhere)

@@ -92,12 +92,12 @@ impl Table {
     pub(crate) fn excerpt(&self, revision: &Revision) -> Self {
         let mut copy = Self { slots: self.slots, ..Self::empty(self.family, self.host.clone()) };
         for plan in revision.old.iter().chain(&revision.new) {
-            let ports = plan.ports(self.family);
+            let ports = plan.select(self.family);
             for listed in Listed::of(plan, self.family, &ports) {
                 copy.listed.extend(self.listed.get(&listed).map(|&users| (listed, users)));
             }
             for port in &ports {
-                let id = PortId::new(&revision.name, port.port);
+                let id = PortId::new(&revision.name, &port.port);
                 copy.clients.extend(self.clients.get(&id).map(|&users| (id.clone(), users)));
                 for &frontend in &port.frontends {
                     let to = frontend.destination;
@@ -179,7 +179,7 @@ impl Table {
     ) -> Vec<Dropped> {
         let family = self.family;
         let [(old_ports, old_listed), (new_ports, new_listed)] = [old, new].map(|plan| {
-            let ports = plan.map(|plan| plan.ports(family)).unwrap_or_default();
+            let ports = plan.map(|plan| plan.select(family)).unwrap_or_default();
             let listed = plan.map(|plan| Listed::of(plan, family, &ports)).unwrap_or_default();
             (ports, listed)
         });
@@ -190,7 +190,7 @@ impl Table {
         before.into_iter().for_each(|listed| self.list(listed, step));
         let mut kept = Vec::new();
         for (plan, port) in new.iter().flat_map(|plan| new_ports.iter().map(move |it| (plan, it))) {
-            let id = PortId::new(name, port.port);
+            let id = PortId::new(name, &port.port);
             for &frontend in &port.frontends {
                 let to = frontend.destination;
                 self.set_entry(

@@ -4,6 +4,7 @@ use futures_util::FutureExt;
 use http_body_util::BodyExt;
 use sluice_model::Node;
 
+use super::super::status::is_eligible;
 use super::Question::{Healthz, Livez};
 use super::*;
 
@@ -22,15 +23,14 @@ fn codes(status: &Status, now: Instant) -> [u16; 2] {
     [Healthz, Livez].map(|question| answer(question, status, now).status().as_u16())
 }
 
-fn synced(needs_node: bool) -> Status {
-    let mut status = Status::new(PERIOD, needs_node);
-    status.synced("2030-01-01T00:00:01.25Z".parse().unwrap());
-    status
+fn synced(node_eligible: bool) -> Status {
+    let last_sync = Some("2030-01-01T00:00:01.25Z".parse().unwrap());
+    Status { sync_period: PERIOD, last_sync, node_eligible, ..Status::default() }
 }
 
 #[test]
 fn a_node_without_rules_is_alive_but_gets_no_traffic() {
-    let (status, now) = (Status::new(PERIOD, false), Instant::now());
+    let (status, now) = (Status { last_sync: None, ..synced(true) }, Instant::now());
     assert_eq!(codes(&status, now), [503, 200]);
     assert_eq!(
         body(answer(Healthz, &status, now)),
@@ -40,13 +40,12 @@ fn a_node_without_rules_is_alive_but_gets_no_traffic() {
 
 #[test]
 fn both_fail_once_the_oldest_change_has_waited_two_periods() {
-    let (mut status, start) = (synced(false), Instant::now());
+    let (mut status, start) = (synced(true), Instant::now());
     assert_eq!(codes(&status, start + 100 * PERIOD), [200, 200]);
-    status.queued(start);
-    status.queued(start + PERIOD);
+    status.waiting_since = Some(start);
     assert_eq!(codes(&status, start + 2 * PERIOD - Duration::from_nanos(1)), [200, 200]);
     assert_eq!(codes(&status, start + 2 * PERIOD), [503, 503]);
-    status.synced(Timestamp::UNIX_EPOCH);
+    status.waiting_since = None;
     assert_eq!(codes(&status, start + 2 * PERIOD), [200, 200]);
 }
 
@@ -60,8 +59,7 @@ fn the_node_object_affects_only_healthz() {
         (false, None, 200),
         (false, Some(&leaving), 503),
     ] {
-        let mut status = synced(needs_node);
-        status.set_node(node);
+        let status = synced(is_eligible(node, needs_node));
         assert_eq!(codes(&status, Instant::now()), [healthz, 200], "{needs_node} {node:?}");
     }
 }
@@ -70,7 +68,7 @@ fn the_node_object_affects_only_healthz() {
 fn node_bodies_are_those_of_kube_proxy() {
     let family = r#"{"lastUpdated":"2030-01-01T00:00:01.25Z","healthy":true}"#;
     let rest = format!(r#""healthy":true,"status":{{"IPv4":{family},"IPv6":{family}}}"#);
-    let (status, now) = (synced(true), Instant::now());
+    let (status, now) = (synced(false), Instant::now());
     assert_eq!(
         body(answer(Healthz, &status, now)),
         format!(

@@ -9,6 +9,7 @@ use tempfile::tempdir;
 
 use super::*;
 use crate::source::manifests::inputs::unreadable;
+use crate::state::store::Store;
 
 fn service(name: &str, port: u16) -> String {
     format!(
@@ -25,16 +26,19 @@ fn write(folder: &Path, name: &str, text: &str) -> PathBuf {
 }
 
 fn start(path: &Path) -> anyhow::Result<Follower> {
-    Follower::start(ManifestSource::new(&[path.into()], "node")?, Arc::default())
+    Follower::start(ManifestSource::new(&[path.into()], "node")?, Store::default().writer())
 }
 
 /// Looks at the files once, and gives each changed Service with its port or as gone.
 fn look(follower: &mut Follower) -> Vec<String> {
     follower.refresh().unwrap();
-    let changed = follower.inbox.take().services.into_iter().map(|(name, it)| match it.service {
-        Some(service) => format!("{}:{}", name.name(), service.ports[0].port),
-        None => format!("{}:gone", name.name()),
-    });
+    let changed =
+        follower.store.edit(|it| it.take_changes()).services.into_iter().map(|(name, it)| match it
+            .service
+        {
+            Some(service) => format!("{}:{}", name.name(), service.ports[0].port),
+            None => format!("{}:gone", name.name()),
+        });
     BTreeSet::from_iter(changed).into_iter().collect()
 }
 

@@ -1,0 +1,72 @@
+//! What the sync thread publishes: each [`Commit`], and the state that the commits add up to.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use sluice_model::{Commit, Host, LocalEndpoint, Name, Origin, Plan, ServiceChange, SliceVersions};
+use tokio::sync::watch;
+
+/// A part of the daemon that acts on each commit.
+pub(crate) trait Subscriber: Send + Sync {
+    /// Called on the sync thread, so it must be quick and must not block.
+    fn on_commit(&self, commit: &Arc<Commit>);
+}
+
+/// The sum of the commits so far.
+#[derive(Default)]
+pub(crate) struct Committed {
+    /// Whether this instance has written these rules itself, and no other can have written since.
+    /// If not, they are what it has planned while another writes.
+    pub(crate) is_written: bool,
+    /// When the last commit was made; `None` before the first.
+    pub(crate) last_sync: Option<Timestamp>,
+    /// `None` before the first commit.
+    pub(crate) host: Option<Arc<Host>>,
+    pub(crate) plans: HashMap<Name, Arc<Plan>>,
+    /// The Services that have endpoints on this node. Kept only while the drain gate is on.
+    pub(crate) local: BTreeMap<Name, Vec<LocalEndpoint>>,
+    /// The Services that the kernel refuses, each with the plan that it refuses. For these,
+    /// `plans` lags behind `versions`, or lacks rules that an earlier instance wrote.
+    pub(crate) refused: BTreeMap<Name, Arc<Plan>>,
+    pub(crate) versions: SliceVersions,
+}
+
+/// Reads [`Committed`], and hears of its changes. The sync thread waits while it is borrowed.
+pub(crate) type CommittedReader = watch::Receiver<Committed>;
+
+/// Writes [`Committed`].
+#[derive(Clone, Default)]
+pub(crate) struct Publisher(watch::Sender<Committed>);
+
+impl Publisher {
+    pub(crate) fn reader(&self) -> CommittedReader {
+        self.0.subscribe()
+    }
+
+    /// Another instance is about to write.
+    pub(super) fn revoke(&self) {
+        self.0.send_modify(|state| state.is_written = false);
+    }
+}
+
+impl Subscriber for Publisher {
+    fn on_commit(&self, commit: &Arc<Commit>) {
+        self.0.send_modify(|state| {
+            state.is_written = commit.origin != Origin::Planned;
+            (state.last_sync, state.host) = (Some(Timestamp::now()), Some(commit.host.clone()));
+            (state.refused, state.versions) = (commit.refused.clone(), commit.versions);
+            for ServiceChange { name, new, .. } in &commit.changes {
+                let gated = new.as_ref().filter(|_| commit.host.drain_port.is_some());
+                match gated.map(|plan| plan.local_endpoints()).filter(|it| !it.is_empty()) {
+                    Some(endpoints) => _ = state.local.insert(name.clone(), endpoints),
+                    None => _ = state.local.remove(name),
+                }
+                match new {
+                    Some(new) => _ = state.plans.insert(name.clone(), new.plan().clone()),
+                    None => _ = state.plans.remove(name),
+                }
+            }
+        });
+    }
+}
