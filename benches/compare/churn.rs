@@ -14,9 +14,8 @@ use serde_json::Value;
 use sluice_lab::{Api, Process};
 
 use crate::{
-    prober::{Client, Prober},
+    prober::{Client, LIMIT, Prober},
     samples::Samples,
-    turn::LIMIT,
     usage,
 };
 

@@ -8,22 +8,18 @@ mod churn;
 mod cluster;
 mod connections;
 mod prober;
+mod progress;
 mod report;
 mod samples;
 mod turn;
 mod usage;
 
-use std::{
-    fs,
-    path::Path,
-    sync::LazyLock,
-    time::{Duration, Instant},
-};
+use std::{fs, path::Path, time::Duration};
 
 use clap::{Parser, value_parser};
 use sluice_lab::Population;
 
-use crate::{cluster::Cluster, report::Comparison, turn::Contender};
+use crate::{cluster::Cluster, progress::progress, report::Comparison, turn::Contender};
 
 const CHART: &str = "docs/benchmark.svg";
 
@@ -82,10 +78,4 @@ fn main() {
         progress(&format!("wrote {CHART}"));
     }
     progress("done");
-}
-
-fn progress(news: &str) {
-    static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
-    let seconds = STARTED.elapsed().as_secs();
-    eprintln!("[{}:{:02}] {news}", seconds / 60, seconds % 60);
 }

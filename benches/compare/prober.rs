@@ -10,6 +10,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use sluice_lab::{Family::V4, Node, POD_PORT, Pod};
 use socket2::{Domain, Socket, Type};
 
+/// The longest wait for a proxy to route a Service, follow a change or become idle.
+pub(crate) const LIMIT: Duration = Duration::from_secs(600);
 const PODS: usize = 10;
 
 /// A client pod, and the listeners of the server pods.

@@ -13,14 +13,12 @@ use crate::{
     churn::{self, Churn, Probed},
     cluster::Cluster,
     connections::{Connections, Path},
-    prober::{Client, Prober},
-    progress,
+    prober::{Client, LIMIT, Prober},
+    progress::progress,
     samples::Samples,
     usage,
 };
 
-/// The longest that a proxy may take over anything.
-pub(crate) const LIMIT: Duration = Duration::from_secs(600);
 /// Enough for ten flips a second to be open for twelve seconds each.
 const MOST_PROBED: u32 = 120;
 

@@ -4,6 +4,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
+/// The port of `/healthz` and `/livez`.
+pub const HEALTHZ_PORT: u16 = 10256;
+/// The default port of the drain gate.
+pub const DRAIN_PORT: u16 = 10266;
+
 /// An IP family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Family {

@@ -11,7 +11,7 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::{Answer, Family, Host, runtime, sctp};
+use crate::{Answer, Family, Netns, runtime::runtime, sctp};
 
 /// Listeners on one port, for TCP, UDP and SCTP in both families.
 ///
@@ -24,15 +24,15 @@ pub struct Backend {
 }
 
 impl Backend {
-    pub(crate) fn start(host: &Host, port: u16) -> Self {
+    pub(crate) fn start(netns: &Netns, name: &str, ips: [IpAddr; 2], port: u16) -> Self {
         let connections = CancellationToken::new();
         let mut listeners = JoinSet::new();
         let _context = runtime().enter();
-        for family in Family::ALL {
-            let address = host.at(family, port);
-            let (tcp, udp, sctp) = (host.netns().run(|| bind(address)))
+        for ip in ips {
+            let address = SocketAddr::new(ip, port);
+            let (tcp, udp, sctp) = (netns.run(|| bind(address)))
                 .unwrap_or_else(|error| panic!("cannot listen on {address}: {error}"));
-            let name = || host.name().to_owned();
+            let name = || name.to_owned();
             let register = |socket| UdpSocket::from_std(socket).expect("register a socket");
             let tcp = TcpListener::from_std(tcp).expect("register a socket");
             listeners.spawn(serve_tcp(Acceptor {

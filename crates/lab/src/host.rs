@@ -20,7 +20,7 @@ pub struct Host {
     ips: [IpAddr; 2],
     netns: Netns,
     pub(crate) links: Links,
-    pub(crate) source_ports: Arc<SourcePorts>,
+    source_ports: Arc<SourcePorts>,
 }
 
 impl Host {
@@ -93,7 +93,7 @@ impl Host {
 
     /// Answers probes on `port` of its own addresses, in all protocols.
     pub fn serve(&self, port: u16) -> Backend {
-        Backend::start(self, port)
+        Backend::start(&self.netns, &self.name, self.ips, port)
     }
 
     /// Makes one new connection.
@@ -114,7 +114,12 @@ impl Host {
 
     /// Makes new connections in the background until it is stopped.
     pub fn traffic(&self, probe: Probe) -> Traffic {
-        Traffic::start(self, probe, 1, traffic::PAUSE)
+        self.parallel_traffic(probe, 1, traffic::PAUSE)
+    }
+
+    /// Like [`traffic`](Self::traffic), with several clients that each pause between connections.
+    pub fn parallel_traffic(&self, probe: Probe, clients: usize, pause: Duration) -> Traffic {
+        Traffic::start(&self.netns, &self.source_ports, probe, clients, pause)
     }
 
     /// Opens a TCP or UDP flow for any number of exchanges.
@@ -129,12 +134,12 @@ impl Host {
 
     /// Starts a program here.
     pub fn spawn(&self, command: Command) -> Process {
-        Process::spawn(self, command)
+        Process::spawn(&self.netns, &self.name, command)
     }
 
     /// Runs a program here to its end, with `input` as its standard input.
     pub fn run(&self, command: Command, input: &str) -> Finished {
-        process::run(self, command, input)
+        process::run(&self.netns, &self.name, command, input)
     }
 
     /// Runs an `nft` script, such as `list ruleset`, and returns what it prints. It must succeed.

@@ -34,12 +34,14 @@ mod http;
 mod links;
 mod netns;
 mod objects;
+mod outcome;
 mod population;
 mod probe;
 mod process;
 mod proxy;
 #[cfg(feature = "control-plane")]
 pub mod rollout;
+mod runtime;
 mod sandbox;
 mod sctp;
 mod settle;
@@ -51,7 +53,7 @@ mod usage;
 mod wait;
 
 pub use crate::http::Response;
-pub use addresses::Family;
+pub use addresses::{DRAIN_PORT, Family, HEALTHZ_PORT};
 #[cfg(feature = "control-plane")]
 pub use api::{Api, Method};
 pub use backend::Backend;
@@ -61,10 +63,11 @@ pub use host::Host;
 pub use netns::Netns;
 pub use nix::sys::signal::Signal;
 pub use objects::{Endpoint, Frontend, POD_PORT, SERVICE_PORT, Service};
+pub use outcome::{Answer, Outcome};
 pub use population::Population;
-pub use probe::{Answer, Connection, Outcome, Probe, Protocol};
+pub use probe::{Connection, Probe, Protocol};
 pub use process::{Finished, Process, tool, unprivileged};
-pub use proxy::{DRAIN_PORT, HEALTHZ_PORT, Proxy, ProxyCommand, sluice_binary};
+pub use proxy::{Proxy, ProxyCommand, sluice_binary};
 pub use sandbox::{check_privilege, scratch_dir};
 pub use source::{Manifests, Source, write_atomically};
 pub use stub_api::{ApiFault, StubApi};
@@ -72,13 +75,3 @@ pub use topology::{Lab, Node, Pod};
 pub use traffic::{Tally, Traffic};
 pub use usage::Memory;
 pub use wait::{DEADLINE, wait_for, wait_for_eq, wait_within};
-
-/// Drives backends and netlink sockets. A socket stays in the namespace where it was made, so
-/// these threads serve every host.
-fn runtime() -> &'static tokio::runtime::Runtime {
-    static RUNTIME: std::sync::LazyLock<tokio::runtime::Runtime> = std::sync::LazyLock::new(|| {
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        builder.worker_threads(2).enable_all().build().expect("start the lab's runtime")
-    });
-    &RUNTIME
-}

@@ -14,7 +14,7 @@ use netlink_packet_route::{
 };
 use rtnetlink::{Handle, LinkBridge, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
-use crate::{Netns, runtime};
+use crate::{Netns, runtime::runtime};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Links(Handle);

@@ -1,11 +1,14 @@
 //! Services and EndpointSlices as JSON, complete enough for both the API and manifests.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    ops::Deref,
+};
 
 use serde_json::{Value, json};
 
 use crate::{
-    Family, Host, Node, Protocol,
+    Family, Host, Protocol,
     addresses::{BALANCERS, EXTERNAL, SERVICES},
 };
 
@@ -265,7 +268,10 @@ impl Service {
     }
 
     /// Its slices if it were the headless Service of sluice's pods on `nodes`.
-    pub fn peer_slices<'a>(&self, nodes: impl IntoIterator<Item = &'a Node>) -> Vec<Value> {
+    pub fn peer_slices<'a, N>(&self, nodes: impl IntoIterator<Item = &'a N>) -> Vec<Value>
+    where
+        N: Deref<Target = Host> + 'a,
+    {
         let peers = Vec::from_iter(nodes.into_iter().map(|it| Endpoint::new(it.ips(), it.name())));
         let mut slices = self.slices(&peers);
         for slice in &mut slices {

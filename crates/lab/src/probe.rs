@@ -1,4 +1,4 @@
-//! One new connection, and what became of it.
+//! Opens one new connection to find out which backend answers it.
 
 use std::{
     fmt,
@@ -16,7 +16,7 @@ use nix::{
 };
 use socket2::{Domain, Socket, Type};
 
-use crate::{DEADLINE, Family, sctp};
+use crate::{Answer, DEADLINE, Family, Outcome, outcome::ignore_local_drop, sctp};
 
 /// A transport protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -39,71 +39,6 @@ impl Protocol {
             Self::Tcp => "TCP",
             Self::Udp => "UDP",
             Self::Sctp => "SCTP",
-        }
-    }
-}
-
-/// What a backend said.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Answer {
-    /// The name of its host.
-    pub pod: String,
-    /// The source address that it saw.
-    pub source: IpAddr,
-}
-
-impl Answer {
-    pub(crate) fn to_line(&self) -> String {
-        format!("{} {}\n", self.pod, self.source)
-    }
-
-    pub(crate) fn parse(line: &[u8]) -> io::Result<Self> {
-        let line = String::from_utf8_lossy(line);
-        (line.trim_end().split_once(' '))
-            .and_then(|(pod, source)| Some(Self { pod: pod.into(), source: source.parse().ok()? }))
-            .ok_or_else(|| io::Error::other(format!("not a backend's answer: {line:?}")))
-    }
-}
-
-/// What became of a probe.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Outcome {
-    /// A backend answered.
-    Answered(Answer),
-    /// An ICMP error or a reset answered the first packet.
-    Refused,
-    /// Nothing came back.
-    Silent,
-    /// An open connection was reset or closed.
-    Reset,
-    /// Any other error.
-    Failed(String),
-}
-
-impl Outcome {
-    /// The outcome in which `pod` answers and sees `source`.
-    pub fn answered(pod: &str, source: IpAddr) -> Self {
-        Self::Answered(Answer { pod: pod.into(), source })
-    }
-
-    /// Who answered.
-    pub fn pod(&self) -> Option<&str> {
-        match self {
-            Self::Answered(answer) => Some(&answer.pod),
-            _ => None,
-        }
-    }
-}
-
-impl From<io::Error> for Outcome {
-    fn from(error: io::Error) -> Self {
-        match error.kind() {
-            ErrorKind::ConnectionRefused => Self::Refused,
-            ErrorKind::TimedOut | ErrorKind::WouldBlock => Self::Silent,
-            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof => {
-                Self::Reset
-            }
-            _ => Self::Failed(error.to_string()),
         }
     }
 }
@@ -227,15 +162,6 @@ impl fmt::Display for Probe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} to {}", self.protocol.name(), self.to)?;
         if self.from.is_unspecified() { Ok(()) } else { write!(f, " from {}", self.from) }
-    }
-}
-
-/// A send fails with EPERM when the sender's own rules drop or reject the packet. What comes
-/// back tells the two apart.
-pub(crate) fn ignore_local_drop(sent: io::Result<usize>) -> io::Result<()> {
-    match sent {
-        Err(error) if error.kind() != ErrorKind::PermissionDenied => Err(error),
-        _ => Ok(()),
     }
 }
 

@@ -14,12 +14,15 @@ use std::{
 use nix::{
     errno::Errno,
     libc,
-    sys::{prctl, signal},
+    sys::{
+        prctl,
+        signal::{self, Signal},
+    },
     unistd::{Pid, getpid, getppid},
 };
 use parking_lot::Mutex;
 
-use crate::{Host, Signal, wait_for};
+use crate::{Netns, wait_for};
 
 const LOG_LINES_SHOWN: usize = 60;
 /// Where `tests/run` puts what it fetches.
@@ -76,15 +79,15 @@ pub struct Process {
 }
 
 impl Process {
-    pub(crate) fn spawn(host: &Host, mut command: Command) -> Self {
+    pub(crate) fn spawn(netns: &Netns, host_name: &str, mut command: Command) -> Self {
         let log = Capture::new();
         command.stdin(Stdio::null()).stdout(log.stdio());
-        Self::start(host, command, log)
+        Self::start(netns, host_name, command, log)
     }
 
-    fn start(host: &Host, mut command: Command, log: Capture) -> Self {
+    fn start(netns: &Netns, host_name: &str, mut command: Command, log: Capture) -> Self {
         let program = Path::new(command.get_program()).file_name().unwrap_or_default();
-        let label = format!("{} on {}", program.display(), host.name());
+        let label = format!("{} on {}", program.display(), host_name);
         die_with_parent(command.stderr(log.stdio()));
         // A proxy of the machine's cannot be reached from the lab.
         for variable in ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"] {
@@ -94,7 +97,7 @@ impl Process {
         // The death signal comes when the parent *thread* ends, so each child has its own.
         let (started, child) = mpsc::channel();
         let (parent_thread, dropped) = mpsc::channel();
-        host.netns().thread(move || {
+        netns.thread(move || {
             let _ = started.send(command.spawn());
             let _ = dropped.recv();
         });
@@ -196,11 +199,11 @@ impl Finished {
     }
 }
 
-pub(crate) fn run(host: &Host, mut command: Command, input: &str) -> Finished {
+pub(crate) fn run(netns: &Netns, host_name: &str, mut command: Command, input: &str) -> Finished {
     let (stdin, stdout) = (Capture::new(), Capture::new());
     stdin.0.write_all_at(input.as_bytes(), 0).expect("store a program's input");
     command.stdin(stdin.stdio()).stdout(stdout.stdio());
-    let process = Process::start(host, command, Capture::new());
+    let process = Process::start(netns, host_name, command, Capture::new());
     Finished { status: process.wait(), stdout: stdout.text(), stderr: process.log() }
 }
 

@@ -3,14 +3,9 @@
 use std::{env, ffi::OsString, io, net::SocketAddr, ops::Deref, path::PathBuf, process::Command};
 
 use crate::{
-    Family, Finished, Host, Node, Process, Response, Source, addresses::PODS, unprivileged,
-    wait_for,
+    Family, Finished, HEALTHZ_PORT, Host, Node, Process, Response, Source, addresses::PODS,
+    unprivileged, wait_for,
 };
-
-/// The port of `/healthz` and `/livez`.
-pub const HEALTHZ_PORT: u16 = 10256;
-/// The default port of the drain gate.
-pub const DRAIN_PORT: u16 = 10266;
 
 /// The sluice that Cargo built beside the running program, or the one that `SLUICE_BIN` names.
 #[track_caller]

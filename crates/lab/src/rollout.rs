@@ -160,8 +160,7 @@ impl<'a> Deployment<'a> {
     fn roll_out(&self, round: Round) -> Report {
         let lab = &self.stage.lab;
         let balancer = self.start_balancer();
-        let traffic = Traffic::start(
-            &lab.client,
+        let traffic = lab.client.parallel_traffic(
             Probe::new(Tcp, balancer.address),
             round.clients,
             round.pause,

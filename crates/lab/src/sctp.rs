@@ -13,7 +13,7 @@ use std::{
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::{Answer, Family, Outcome, probe::ignore_local_drop};
+use crate::{Answer, Family, Outcome, outcome::ignore_local_drop};
 
 const INIT: u8 = 1;
 const INIT_ACK: u8 = 2;

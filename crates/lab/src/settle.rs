@@ -5,8 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use parking_lot::Mutex;
 
 use crate::{
-    Backend, Endpoint, Family, Host, Lab, Node, POD_PORT, Probe, Protocol, Service, Source,
-    wait_for,
+    Backend, Endpoint, Family, Host, POD_PORT, Probe, Protocol, Service, Source, wait_for,
 };
 
 /// A Service that moves to a new port for each barrier.
@@ -22,27 +21,22 @@ impl Marker {
         let endpoint = Endpoint::new(host.ips(), host.name());
         Self { port: Mutex::new(0), endpoint, _backend: host.serve(POD_PORT) }
     }
-}
 
-impl Lab {
-    /// Waits until the proxies on `nodes` have committed every Service and slice written to
-    /// `source` so far. After that a test can assert, with no retry that could hide a fault.
-    ///
-    /// It writes the Service `lab-marker`, and leaves it there.
+    /// Moves the Service to its next port, and waits until each of `nodes` routes that port.
     #[track_caller]
-    pub fn settle<'a>(
+    pub(crate) fn advance<'a>(
         &self,
         source: &(impl Source + ?Sized),
-        nodes: impl IntoIterator<Item = &'a Node>,
+        nodes: impl Iterator<Item = &'a Host>,
     ) {
-        let mut port = self.marker.port.lock();
+        let mut port = self.port.lock();
         *port += 1;
         // The port's name joins Service and slices, so an answer shows that both watches, each of
         // which is in order, have come this far.
         let name = format!("marker-{port}");
         let marker = Service::new("lab-marker", 65_000).protocols(&[]);
         let marker = marker.port(&name, Protocol::Tcp, *port, POD_PORT);
-        source.apply_service(&marker, std::slice::from_ref(&self.marker.endpoint));
+        source.apply_service(&marker, std::slice::from_ref(&self.endpoint));
         for node in nodes {
             for family in Family::ALL {
                 let address = SocketAddr::new(marker.cluster_ip(family).ip(), *port);

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::{
-    Backend, DRAIN_PORT, Endpoint, Family, Host, POD_PORT, Response, Service,
+    Backend, DRAIN_PORT, Endpoint, Family, Host, POD_PORT, Response, Service, Source,
     addresses::{BALANCERS, CLIENTS, EXTERNAL, LAN, Range, SERVICES},
     settle::Marker,
 };
@@ -28,7 +28,7 @@ pub struct Lab {
     pub client: Host,
     /// Where a [`ControlPlane`](crate::ControlPlane) runs.
     pub control: Host,
-    pub(crate) marker: Marker,
+    marker: Marker,
     gateway: Host,
 }
 
@@ -73,6 +73,19 @@ impl Lab {
         let node = Node::new(&self.gateway, &format!("node-{number}"), number);
         node.wait_until_reaches(LAN.pair(2));
         node
+    }
+
+    /// Waits until the proxies on `nodes` have committed every Service and slice written to
+    /// `source` so far. After that a test can assert, with no retry that could hide a fault.
+    ///
+    /// It writes the Service `lab-marker`, and leaves it there.
+    #[track_caller]
+    pub fn settle<'a>(
+        &self,
+        source: &(impl Source + ?Sized),
+        nodes: impl IntoIterator<Item = &'a Node>,
+    ) {
+        self.marker.advance(source, nodes.into_iter().map(|node| &node.host));
     }
 
     /// Makes the client reach the addresses of all Services through `node`.

@@ -11,7 +11,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Host, Outcome, Probe, wait_for};
+use crate::{Netns, Outcome, Probe, probe::SourcePorts, wait_for};
 
 /// Keeps the rate below what the conntrack table and the source ports can take.
 pub(crate) const PAUSE: Duration = Duration::from_micros(200);
@@ -70,11 +70,17 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub(crate) fn start(host: &Host, probe: Probe, clients: usize, pause: Duration) -> Self {
+    pub(crate) fn start(
+        netns: &Netns,
+        ports: &Arc<SourcePorts>,
+        probe: Probe,
+        clients: usize,
+        pause: Duration,
+    ) -> Self {
         let (tally, stop) = (Arc::<Mutex<Tally>>::default(), CancellationToken::new());
         let client = |_| {
-            let (shared, stopped, ports) = (tally.clone(), stop.clone(), host.source_ports.clone());
-            host.netns().thread(move || {
+            let (shared, stopped, ports) = (tally.clone(), stop.clone(), ports.clone());
+            netns.thread(move || {
                 let started = Instant::now();
                 while !stopped.is_cancelled() && started.elapsed() < LONGEST_RUN {
                     let outcome = probe.send(|| ports.for_traffic());
