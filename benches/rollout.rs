@@ -6,7 +6,7 @@ use std::{env, thread, time::Duration};
 use sluice_lab::rollout::{
     Case,
     Policy::{Cluster, Local},
-    Report, Round, Setup, Stage,
+    Report, Round, Setup, Testbed,
 };
 
 /// Slow enough that the twelve clients leave the cores idle.
@@ -34,7 +34,7 @@ const ROWS: [Row; 2] = [
 fn main() {
     if !env::args().any(|argument| argument == "--bench") {
         let case = Case { policy: Cluster, replicas: 1 };
-        let reports = Stage::start().play(round(Setup::Gate, &ROWS[0]), &[case], |it| it);
+        let reports = Testbed::start().run(round(Setup::Gate, &ROWS[0]), &[case], |it| it);
         return println!("{case}: {}", cell(&reports[0]));
     }
     let setups: [fn(&Row) -> Setup; 3] = [
@@ -43,15 +43,15 @@ fn main() {
         |row| Setup::KubeProxy(row.safe_sleep),
     ];
     // All three API servers are up before anything is timed.
-    let stages = setups.map(|setup| (Stage::start(), setup));
+    let testbeds = setups.map(|setup| (Testbed::start(), setup));
     println!("| Nodes | Service | sluice, gate | kube-proxy, no sleep | kube-proxy, safe sleep |");
     println!("|---|---|---|---|---|");
     for row in &ROWS {
         let cases = [(Cluster, 1), (Cluster, row.several), (Local, 1), (Local, row.several)]
             .map(|(policy, replicas)| Case { policy, replicas });
         let columns = thread::scope(|scope| {
-            let running = stages.each_ref().map(|(stage, setup)| {
-                scope.spawn(move || stage.play(round(setup(row), row), &cases, |it| it))
+            let running = testbeds.each_ref().map(|(testbed, setup)| {
+                scope.spawn(move || testbed.run(round(setup(row), row), &cases, |it| it))
             });
             running.map(|thread| thread.join().expect("a round"))
         });

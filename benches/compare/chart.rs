@@ -3,7 +3,7 @@
 use crate::{
     churn::CHANGES_A_SECOND,
     report::{COSTS, Comparison, times},
-    turn::Contender,
+    trial::ProxyVariant,
 };
 
 const WIDTH: usize = 760;
@@ -30,14 +30,14 @@ pub(crate) fn draw(comparison: &Comparison) -> String {
     for cost in &COSTS {
         y += LINE + 14;
         shapes.push(text(MARGIN, y, r#"font-weight="bold""#, cost.title));
-        let gain = comparison.gain(cost, Contender::KubeProxy).filter(|&gain| gain > 1.0);
-        let most = comparison.turns.iter().map(cost.of).fold(0.0, f64::max);
-        for turn in &comparison.turns {
+        let gain = comparison.gain(cost, ProxyVariant::KubeProxy).filter(|&gain| gain > 1.0);
+        let most = comparison.trials.iter().map(cost.of).fold(0.0, f64::max);
+        for trial in &comparison.trials {
             y += LINE;
-            let value = (cost.of)(turn);
+            let value = (cost.of)(trial);
             let length = (value / most * LONGEST_BAR).round().max(1.0) as usize;
             let (mut label, mut class, mut emphasis) = ((cost.show)(value), "peer", "");
-            if turn.contender == Contender::Sluice {
+            if trial.variant == ProxyVariant::Sluice {
                 (class, emphasis) = ("sluice", r#"class="sluice" font-weight="bold""#);
                 // Beside a long bar there is no room.
                 let gain = gain.filter(|_| value < 0.8 * most);
@@ -45,7 +45,7 @@ pub(crate) fn draw(comparison: &Comparison) -> String {
             }
             let top = y - 12;
             shapes.extend([
-                text(MARGIN, y, "", turn.contender.name()),
+                text(MARGIN, y, "", trial.variant.name()),
                 format!(
                     r#"<rect class="{class}" x="{BARS_LEFT}" y="{top}" width="{length}" height="14"/>"#
                 ),

@@ -1,7 +1,7 @@
 //! Changes slices at random moments, and times how soon new connections follow.
 //!
-//! Every other change is a *flip*, which moves a probed Service from one real pod to another. The
-//! rest replace an endpoint of some other Service.
+//! Every other change switches a probed Service from one real pod to another. The rest replace an
+//! endpoint of some other Service.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -20,16 +20,16 @@ use crate::{
 };
 
 pub(crate) const CHANGES_A_SECOND: usize = 20;
-const PATIENCE: Duration = Duration::from_millis(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(5);
 
 /// A Service with one ready endpoint.
 pub(crate) struct Probed {
     pub(crate) address: SocketAddr,
-    /// The pod that it leads to and the slice that says so; then the other pair.
+    /// Two pods, each with a slice in which only it is ready. The first pair is the current one.
     pub(crate) versions: [(IpAddr, Value); 2],
 }
 
-/// All in seconds.
+/// The results of the churn phase, all in seconds.
 pub(crate) struct Churn {
     /// From just before the API request until a new connection reaches the new pod.
     pub(crate) lag: Samples,
@@ -38,15 +38,16 @@ pub(crate) struct Churn {
     pub(crate) cpu_a_minute: f64,
 }
 
-/// A flip that no connection has followed yet.
-struct Flip {
+/// A switch that no connection has followed yet.
+struct Switch {
     service: Probed,
     written: Instant,
     last_probe: Instant,
 }
 
-impl Flip {
-    /// Close probes resolve a fast proxy. Later ones thin out, to leave a slow one its CPU.
+impl Switch {
+    /// Early probes are close together, to time a fast proxy precisely. Later ones are further
+    /// apart, so that they take no CPU from a slow proxy.
     fn next_probe(&self) -> Instant {
         let age = self.last_probe - self.written;
         let gap = match age.as_millis() {
@@ -58,7 +59,7 @@ impl Flip {
     }
 }
 
-/// Flips start only within `window`. The other changes go on until the last flip is followed.
+/// Switches start only within `window`. The other changes go on until the last switch is followed.
 pub(crate) fn run(
     api: &Api,
     prober: &Prober,
@@ -69,19 +70,20 @@ pub(crate) fn run(
 ) -> Churn {
     let (release, idle) = mpsc::channel();
     probed.into_iter().for_each(|service| release.send(service).expect("the receiver is here"));
-    let (announce, flips) = mpsc::channel();
+    let (announce, switches) = mpsc::channel();
     thread::scope(|scope| {
-        let follower = scope.spawn(|| prober.run(move |client| follow(&client, &flips, &release)));
+        let follower =
+            scope.spawn(|| prober.run(move |client| follow(&client, &switches, &release)));
         let (started, cpu_before) = (Instant::now(), usage::cpu_time(proxy));
         let mut moments = moments(started).peekable();
         let mut writes = Vec::new();
         while let Some(moment) = moments.next_if(|&moment| moment < started + window) {
             let service = if writes.len() % 2 == 0 { idle.try_recv().ok() } else { None };
-            let flip = service.map(|mut service| {
+            let switch = service.map(|mut service| {
                 service.versions.swap(0, 1);
                 (service, announce.clone())
             });
-            let slice = match &flip {
+            let slice = match &switch {
                 Some((service, _)) => service.versions[0].1.clone(),
                 None => other_change(),
             };
@@ -89,8 +91,8 @@ pub(crate) fn run(
             // Each write has a thread, so that a slow one does not delay the next.
             writes.push(scope.spawn(move || {
                 let written = Instant::now();
-                if let Some((service, announce)) = flip {
-                    let _ = announce.send(Flip { service, written, last_probe: written });
+                if let Some((service, announce)) = switch {
+                    let _ = announce.send(Switch { service, written, last_probe: written });
                 }
                 api.replace(&slice);
                 written.elapsed().as_secs_f64()
@@ -108,11 +110,11 @@ pub(crate) fn run(
         }
         let writes = writes.into_iter().map(|write| write.join().expect("write a slice"));
         let write = Samples::new(writes);
-        Churn { lag: follower.join().expect("follow the flips"), write, cpu_a_minute }
+        Churn { lag: follower.join().expect("follow the switches"), write, cpu_a_minute }
     })
 }
 
-/// Random within each second, and the same for every proxy.
+/// The times of the changes: random within each second, and the same for every proxy.
 fn moments(start: Instant) -> impl Iterator<Item = Instant> {
     let mut random = fastrand::Rng::with_seed(1);
     (0..).flat_map(move |second| {
@@ -123,27 +125,28 @@ fn moments(start: Instant) -> impl Iterator<Item = Instant> {
     })
 }
 
-/// Probes each flip until it shows, and then releases its Service for another.
-fn follow(client: &Client, flips: &Receiver<Flip>, release: &Sender<Probed>) -> Samples {
-    let (mut open, mut lags) = (Vec::<Flip>::new(), Vec::new());
+/// Probes each switch until a connection reaches the new pod, and then makes its Service
+/// available for another switch.
+fn follow(client: &Client, switches: &Receiver<Switch>, release: &Sender<Probed>) -> Samples {
+    let (mut open, mut lags) = (Vec::<Switch>::new(), Vec::new());
     loop {
-        let Some((due, position)) = open.iter().map(Flip::next_probe).zip(0..).min() else {
-            let Ok(flip) = flips.recv() else { return Samples::new(lags) };
-            open.push(flip);
+        let Some((due, position)) = open.iter().map(Switch::next_probe).zip(0..).min() else {
+            let Ok(switch) = switches.recv() else { return Samples::new(lags) };
+            open.push(switch);
             continue;
         };
-        match flips.recv_timeout(due.saturating_duration_since(Instant::now())) {
-            Ok(flip) => {
-                open.push(flip);
+        match switches.recv_timeout(due.saturating_duration_since(Instant::now())) {
+            Ok(switch) => {
+                open.push(switch);
                 continue;
             }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => sleep_until(due),
         }
-        let Flip { service, written, last_probe } = &mut open[position];
+        let Switch { service, written, last_probe } = &mut open[position];
         let sent = Instant::now();
         assert!(sent - *written < LIMIT, "{} never followed its slice", service.address);
-        let arrival = client.connect(service.address, PATIENCE);
+        let arrival = client.connect(service.address, CONNECT_TIMEOUT);
         if arrival.is_some_and(|arrival| arrival.pod == service.versions[0].0) {
             // The rules changed between the two probes. The middle favours neither a fast proxy
             // nor a slow one.

@@ -48,7 +48,7 @@ impl Cluster {
 
     /// A node that has never had a rule or a conntrack entry.
     pub(crate) fn new_node(&mut self) -> Node {
-        let node = self.lab.extra_node(self.node_numbers.next().expect("too many turns"));
+        let node = self.lab.extra_node(self.node_numbers.next().expect("too many trials"));
         self.api().create(&node.object());
         node
     }

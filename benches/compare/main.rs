@@ -1,7 +1,8 @@
 //! sluice beside the real kube-proxy, timed by packets: `cargo bench --bench compare -- --help`.
 //!
-//! The proxies take turns on one API server, each on a new node. Progress goes to standard error
-//! and the tables to standard output. What cannot be measured ends the run with a panic.
+//! The proxies run one after another against one API server, each on a new node. Progress goes to
+//! standard error and the tables to standard output. A measurement that fails ends the run with a
+//! panic.
 
 mod chart;
 mod churn;
@@ -11,7 +12,7 @@ mod prober;
 mod progress;
 mod report;
 mod samples;
-mod turn;
+mod trial;
 mod usage;
 
 use std::{fs, path::Path, time::Duration};
@@ -19,7 +20,7 @@ use std::{fs, path::Path, time::Duration};
 use clap::{Parser, value_parser};
 use sluice_lab::Population;
 
-use crate::{cluster::Cluster, progress::progress, report::Comparison, turn::Contender};
+use crate::{cluster::Cluster, progress::progress, report::Comparison, trial::ProxyVariant};
 
 const CHART: &str = "docs/benchmark.svg";
 
@@ -37,7 +38,7 @@ struct Options {
     window: Option<u64>,
     /// The proxies to measure
     #[arg(long, value_delimiter = ',', default_value = "sluice,kube-proxy,kube-proxy-eager")]
-    proxies: Vec<Contender>,
+    proxies: Vec<ProxyVariant>,
     /// Draw the largest size in docs/benchmark.svg
     #[arg(long)]
     chart: bool,
@@ -62,13 +63,14 @@ fn main() {
         progress(&format!("{population}: creating the objects"));
         cluster.grow_to(services);
         let listing = cluster.time_listing();
-        let turns = options.proxies.iter().map(|&proxy| turn::take(&mut cluster, proxy, window));
-        let mut turns = Vec::from_iter(turns);
+        let trials = options.proxies.iter().map(|&proxy| trial::run(&mut cluster, proxy, window));
+        let mut trials = Vec::from_iter(trials);
         progress(&format!("{population}: new connections"));
-        let paths = Vec::from_iter(turns.iter().map(|turn| &turn.path));
-        let measured = connections::measure(&paths, (window / 15).max(Duration::from_millis(200)));
-        turns.iter_mut().zip(measured).for_each(|(turn, it)| turn.connections = it);
-        let comparison = Comparison { population, window, listing, turns };
+        let datapaths = Vec::from_iter(trials.iter().map(|trial| &trial.datapath));
+        let measured =
+            connections::measure(&datapaths, (window / 15).max(Duration::from_millis(200)));
+        trials.iter_mut().zip(measured).for_each(|(trial, it)| trial.connections = it);
+        let comparison = Comparison { population, window, listing, trials };
         println!("\n{comparison}");
         largest = Some(comparison);
     }

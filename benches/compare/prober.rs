@@ -16,11 +16,11 @@ const PODS: usize = 10;
 
 /// A client pod, and the listeners of the server pods.
 ///
-/// One thread plays both ends. The kernel does the whole handshake within `connect`, so a probe
-/// waits for no other thread to be scheduled.
+/// One thread acts as both client and server. The kernel does the whole handshake within `connect`,
+/// so a probe waits for no other thread to be scheduled.
 pub(crate) struct Prober {
     client: Pod,
-    scout: Pod,
+    start_client: Pod,
     servers: Vec<(Pod, TcpListener)>,
 }
 
@@ -43,7 +43,7 @@ impl Prober {
         };
         Self {
             client: node.pod("client"),
-            scout: node.pod("scout"),
+            start_client: node.pod("start-client"),
             servers: (0..PODS).map(server).collect(),
         }
     }
@@ -52,10 +52,11 @@ impl Prober {
         self.servers.iter().map(|(pod, _)| pod.ip(V4)).collect()
     }
 
-    /// [`run`](Self::run) from another pod. A SYN that meets no rule leaves a conntrack entry, which
-    /// under kube-proxy fails later connections from the same address and port for two minutes.
-    pub(crate) fn scout<T: Send>(&self, work: impl FnOnce(Client) -> T + Send) -> T {
-        self.scout.netns().run(|| work(Client(self)))
+    /// Like [`run`](Self::run), but from another pod. A SYN that meets no rule leaves a conntrack
+    /// entry, which under kube-proxy fails later connections from the same address and port for two
+    /// minutes.
+    pub(crate) fn run_during_start<T: Send>(&self, work: impl FnOnce(Client) -> T + Send) -> T {
+        self.start_client.netns().run(|| work(Client(self)))
     }
 
     pub(crate) fn run<T: Send>(&self, work: impl FnOnce(Client) -> T + Send) -> T {
@@ -65,11 +66,11 @@ impl Prober {
 
 impl Client<'_> {
     /// Opens a connection and resets it, which leaves no socket in TIME_WAIT.
-    pub(crate) fn connect(&self, to: SocketAddr, patience: Duration) -> Option<Arrival> {
+    pub(crate) fn connect(&self, to: SocketAddr, timeout: Duration) -> Option<Arrival> {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None).expect("make a socket");
         socket.set_linger(Some(Duration::ZERO)).expect("set SO_LINGER");
         let sent = Instant::now();
-        socket.connect_timeout(&to.into(), patience).ok()?;
+        socket.connect_timeout(&to.into(), timeout).ok()?;
         let round_trip = sent.elapsed();
 
         let source = socket.local_addr().ok()?.as_socket()?;
@@ -78,7 +79,7 @@ impl Client<'_> {
             servers.iter().map(|(_, listener)| PollFd::new(listener.as_fd(), PollFlags::POLLIN)),
         );
         loop {
-            poll(&mut waiting, PollTimeout::try_from(patience).ok()?).ok()?;
+            poll(&mut waiting, PollTimeout::try_from(timeout).ok()?).ok()?;
             let (pod, listener) = &servers[waiting.iter().position(|it| it.any() == Some(true))?];
             let (stream, peer) = listener.accept().expect("accept a connection");
             // A probe that was given up can arrive late. NAT may have changed the port.

@@ -8,7 +8,7 @@ use crate::{
     churn::CHANGES_A_SECOND,
     connections::Connections,
     samples::Samples,
-    turn::{Contender, Turn},
+    trial::{ProxyVariant, Trial},
 };
 
 pub(crate) struct Comparison {
@@ -16,17 +16,17 @@ pub(crate) struct Comparison {
     pub(crate) window: Duration,
     /// The seconds that listing the objects takes.
     pub(crate) listing: f64,
-    pub(crate) turns: Vec<Turn>,
+    pub(crate) trials: Vec<Trial>,
 }
 
-/// A figure of which less is better.
+/// A measurement for which a lower value is better.
 pub(crate) struct Cost {
     pub(crate) title: &'static str,
-    pub(crate) of: fn(&Turn) -> f64,
+    pub(crate) of: fn(&Trial) -> f64,
     pub(crate) show: fn(f64) -> String,
     /// The gain over kube-proxy to reach at 1,000 x 10, and at 5,000 x 10.
     must_reach: [Option<f64>; 2],
-    /// At 5,000 x 10.
+    /// The long-term target at 5,000 x 10, which a run is not required to reach.
     aim: Aim,
 }
 
@@ -39,35 +39,35 @@ enum Aim {
 pub(crate) const COSTS: [Cost; 5] = [
     Cost {
         title: "Start until Services answer",
-        of: |turn| turn.start,
+        of: |trial| trial.start,
         show: time,
         must_reach: [Some(5.0), Some(30.0)],
         aim: Aim::TimesListing(1.5),
     },
     Cost {
         title: "Slice write to new flow, median",
-        of: |turn| turn.churn.lag.median(),
+        of: |trial| trial.churn.lag.median(),
         show: time,
         must_reach: [Some(50.0), Some(200.0)],
         aim: Aim::SecondsOverWrite(0.003),
     },
     Cost {
         title: "Slice write to new flow, p99",
-        of: |turn| turn.churn.lag.percentile(99),
+        of: |trial| trial.churn.lag.percentile(99),
         show: time,
         must_reach: [None, Some(100.0)],
         aim: Aim::Gain(300.0),
     },
     Cost {
         title: "CPU time a minute",
-        of: |turn| turn.churn.cpu_a_minute,
+        of: |trial| trial.churn.cpu_a_minute,
         show: time,
         must_reach: [Some(20.0), Some(50.0)],
         aim: Aim::Gain(150.0),
     },
     Cost {
         title: "Peak memory",
-        of: |turn| turn.peak_memory as f64,
+        of: |trial| trial.peak_memory as f64,
         show: |bytes| format!("{} MB", digits(bytes / 1e6)),
         must_reach: [Some(8.0), Some(20.0)],
         aim: Aim::Gain(40.0),
@@ -75,23 +75,24 @@ pub(crate) const COSTS: [Cost; 5] = [
 ];
 
 impl Comparison {
-    fn turn(&self, contender: Contender) -> Option<&Turn> {
-        self.turns.iter().find(|turn| turn.contender == contender)
+    fn trial(&self, variant: ProxyVariant) -> Option<&Trial> {
+        self.trials.iter().find(|trial| trial.variant == variant)
     }
 
     /// sluice, and kube-proxy on its defaults.
-    fn rivals(&self) -> Option<(&Turn, &Turn)> {
-        self.turn(Contender::Sluice).zip(self.turn(Contender::KubeProxy))
+    fn sluice_and_kube_proxy(&self) -> Option<(&Trial, &Trial)> {
+        self.trial(ProxyVariant::Sluice).zip(self.trial(ProxyVariant::KubeProxy))
     }
 
     /// How many times less than `peer` sluice costs.
-    pub(crate) fn gain(&self, cost: &Cost, peer: Contender) -> Option<f64> {
-        Some((cost.of)(self.turn(peer)?) / (cost.of)(self.turn(Contender::Sluice)?))
+    pub(crate) fn gain(&self, cost: &Cost, peer: ProxyVariant) -> Option<f64> {
+        Some((cost.of)(self.trial(peer)?) / (cost.of)(self.trial(ProxyVariant::Sluice)?))
     }
 
     /// The columns "Gain", "Must reach" and "Aim".
     fn judge_cost(&self, cost: &Cost) -> [String; 3] {
-        let gains = [Contender::KubeProxy, Contender::KubeProxyEager].map(|it| self.gain(cost, it));
+        let gains =
+            [ProxyVariant::KubeProxy, ProxyVariant::KubeProxyEager].map(|it| self.gain(cost, it));
         let shown = Vec::from_iter(gains.iter().flatten().map(|&gain| times(gain))).join(" / ");
         let (must_reach, aim) = match (self.population.services, self.population.endpoints) {
             (1000, 10) => (cost.must_reach[0], None),
@@ -99,7 +100,7 @@ impl Comparison {
             _ => (None, None),
         };
         let against = |goal: f64| Some(verdict(&format!("{goal}x"), gains[0]? >= goal));
-        let aim = aim.zip(self.turn(Contender::Sluice)).and_then(|(aim, sluice)| {
+        let aim = aim.zip(self.trial(ProxyVariant::Sluice)).and_then(|(aim, sluice)| {
             let (goal, most) = match *aim {
                 Aim::Gain(goal) => return against(goal),
                 Aim::TimesListing(factor) => (format!("{factor}x listing"), factor * self.listing),
@@ -114,7 +115,7 @@ impl Comparison {
 
     /// The same columns for a figure that need only be level with kube-proxy's.
     fn judge_noisy(&self, of: fn(&Connections) -> &[f64], better: Better) -> [String; 3] {
-        let Some((sluice, peer)) = self.rivals() else { return Default::default() };
+        let Some((sluice, peer)) = self.sluice_and_kube_proxy() else { return Default::default() };
         let rounds = of(&sluice.connections).iter().zip(of(&peer.connections));
         let gains = Samples::new(rounds.map(|(sluice, peer)| match better {
             Better::Less => peer / sluice,
@@ -128,7 +129,7 @@ impl Comparison {
     /// What `--service-metrics` adds, if sluice ran with it and without.
     fn cost_of_counting(&self) -> Option<String> {
         let (plain, counting) =
-            (self.turn(Contender::Sluice)?, self.turn(Contender::SluiceCounting)?);
+            (self.trial(ProxyVariant::Sluice)?, self.trial(ProxyVariant::SluiceCounting)?);
         let rounds = counting.connections.round_trip.iter().zip(&plain.connections.round_trip);
         let ratios = Samples::new(rounds.map(|(counting, plain)| counting / plain));
         let (seconds, bytes) = counting.scrape?;
@@ -141,8 +142,8 @@ impl Comparison {
         ))
     }
 
-    fn row(&self, title: &str, cell: impl Fn(&Turn) -> String, judged: [String; 3]) -> String {
-        let cells = Vec::from_iter(self.turns.iter().map(cell).chain(judged));
+    fn row(&self, title: &str, cell: impl Fn(&Trial) -> String, judged: [String; 3]) -> String {
+        let cells = Vec::from_iter(self.trials.iter().map(cell).chain(judged));
         format!("| {title} | {} |", cells.join(" | "))
     }
 
@@ -153,7 +154,7 @@ impl Comparison {
         show: fn(f64) -> String,
         better: Better,
     ) -> String {
-        let cell = |turn: &Turn| show(Samples::new(of(&turn.connections).to_vec()).median());
+        let cell = |trial: &Trial| show(Samples::new(of(&trial.connections).to_vec()).median());
         self.row(title, cell, self.judge_noisy(of, better))
     }
 }
@@ -168,24 +169,24 @@ impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let title = format!("{}, {CHANGES_A_SECOND} slice changes a second", self.population);
         let columns = ["Gain", "Must reach", "Aim"].map(String::from);
-        writeln!(f, "{}", self.row(&title, |turn| turn.contender.name().into(), columns))?;
-        writeln!(f, "|---|{}---|---|", "--:|".repeat(self.turns.len() + 1))?;
+        writeln!(f, "{}", self.row(&title, |trial| trial.variant.name().into(), columns))?;
+        writeln!(f, "|---|{}---|---|", "--:|".repeat(self.trials.len() + 1))?;
         for cost in &COSTS {
-            let cell = |turn: &Turn| {
-                let value = (cost.of)(turn);
-                assert!(value > 0.0, "{}: not measured for {}", cost.title, turn.contender.name());
+            let cell = |trial: &Trial| {
+                let value = (cost.of)(trial);
+                assert!(value > 0.0, "{}: not measured for {}", cost.title, trial.variant.name());
                 (cost.show)(value)
             };
             writeln!(f, "{}", self.row(cost.title, cell, self.judge_cost(cost)))?;
         }
-        let plain = |title, cell: fn(&Turn) -> String| self.row(title, cell, Default::default());
+        let plain = |title, cell: fn(&Trial) -> String| self.row(title, cell, Default::default());
         for row in [
             self.noisy_row("First packet's round trip", |it| &it.round_trip, time, Better::Less),
             self.noisy_row("… direct to a pod", |it| &it.direct_round_trip, time, Better::Less),
             self.noisy_row("Connections a second", |it| &it.per_second, digits, Better::More),
-            plain("API write, median", |turn| time(turn.churn.write.median())),
-            plain("API write, p99", |turn| time(turn.churn.write.percentile(99))),
-            plain("Slice writes timed by packets", |turn| turn.churn.lag.count().to_string()),
+            plain("API write, median", |trial| time(trial.churn.write.median())),
+            plain("API write, p99", |trial| time(trial.churn.write.percentile(99))),
+            plain("Slice writes timed by packets", |trial| trial.churn.lag.count().to_string()),
         ] {
             writeln!(f, "{row}")?;
         }

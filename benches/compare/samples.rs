@@ -1,6 +1,6 @@
 //! Repeated measurements of one quantity.
 
-/// At least one value, in order.
+/// One or more measured values, sorted.
 pub(crate) struct Samples(Vec<f64>);
 
 impl Samples {
@@ -16,7 +16,7 @@ impl Samples {
         self.0.len()
     }
 
-    /// By nearest rank.
+    /// The percentile by the nearest-rank method.
     pub(crate) fn percentile(&self, percent: usize) -> f64 {
         self.0[(self.count() * percent).div_ceil(100) - 1]
     }

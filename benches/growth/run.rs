@@ -10,7 +10,7 @@ use sluice_lab::{
     wait_within,
 };
 
-/// Longer than the default min-sync-period, so that each change comes after a quiet spell.
+/// Longer than the default min-sync-period, so that each change comes after an idle period.
 const QUIET: Duration = Duration::from_millis(15);
 const LONGEST: Duration = Duration::from_secs(300);
 const SAMPLES: u32 = 200;
@@ -23,7 +23,7 @@ struct Run<'a> {
     pods: [Pod; 2],
     /// Moves from one pod to the other.
     probed: Service,
-    flips: usize,
+    switches: usize,
     changes: u32,
     rows: Vec<(&'static str, String)>,
 }
@@ -38,12 +38,12 @@ pub(crate) fn measure(size: Population) -> Vec<(&'static str, String)> {
     api.apply_service(&probed, &[pods[0].ready()]);
     (0..size.services).for_each(|index| api.apply(&[size.service(index), size.slice(index, 0)]));
 
-    let mut run = Run { size, node, api, pods, probed, flips: 0, changes: 0, rows: Vec::new() };
+    let mut run = Run { size, node, api, pods, probed, switches: 0, changes: 0, rows: Vec::new() };
     let proxy = run.start("Start until Services answer");
     run.memory(&proxy);
     run.single_changes(&proxy);
     run.large_service(&proxy);
-    run.storm(&proxy);
+    run.burst(&proxy);
     run.idle(&proxy);
     run.relist(&proxy);
     run.full_conntrack(&proxy);
@@ -65,7 +65,7 @@ impl Run<'_> {
         let started = Instant::now();
         let proxy = self.node.sluice(&self.api).arg("--v=3").spawn();
         wait_for_log(&proxy, "in force", 1);
-        self.wait_for_flip();
+        self.wait_for_switch();
         self.row(label, format!("{:.2} s", started.elapsed().as_secs_f64()));
         proxy
     }
@@ -78,7 +78,7 @@ impl Run<'_> {
     }
 
     fn single_changes(&mut self, proxy: &Proxy) {
-        let latency = self.median_flip();
+        let latency = self.median_switch();
         self.row("Change until a new flow follows it, median", millis(latency));
         let cpu = median((0..SAMPLES).map(|_| {
             let before = proxy.cpu_time();
@@ -107,7 +107,7 @@ impl Run<'_> {
             large.slice(&format!("large-{number}"), Family::V4, &endpoints)
         };
         self.api.apply(&Vec::from_iter((0..50).map(|it| slice(it, 0)).chain([large.object()])));
-        self.flip();
+        self.switch();
         let (logged, before) = (proxy.log().len(), proxy.cpu_time());
         for number in 0..50 {
             sleep(QUIET * 2);
@@ -121,7 +121,7 @@ impl Run<'_> {
         self.row("One endpoint of 5,000 goes", cost);
     }
 
-    fn storm(&mut self, proxy: &Proxy) {
+    fn burst(&mut self, proxy: &Proxy) {
         let (started, before) = (Instant::now(), proxy.cpu_time());
         for count in 1..=20_000 {
             self.replace_a_pod();
@@ -129,7 +129,7 @@ impl Run<'_> {
         }
         let seconds = started.elapsed().as_secs_f64();
         let load = 100.0 * (proxy.cpu_time() - before).as_secs_f64() / seconds;
-        let backlog = self.flip();
+        let backlog = self.switch();
         let (rate, backlog) = (20_000.0 / seconds, millis(backlog));
         self.row(
             "10 s of changes: rate, CPU, lag at the end",
@@ -138,7 +138,7 @@ impl Run<'_> {
     }
 
     fn idle(&mut self, proxy: &Proxy) {
-        // The conntrack sweep that the storm has left waits up to 15 s.
+        // The conntrack cleanup that the burst has caused can wait up to 15 s.
         sleep(Duration::from_secs(17));
         let memory = proxy.memory();
         let endpoints = u64::from(self.size.services * self.size.endpoints);
@@ -168,7 +168,7 @@ impl Run<'_> {
         self.row("Peak memory of a relist, to that before", format!("{growth:.2}x"));
     }
 
-    /// Each flip gives cause for a sweep, since the Service now has a UDP port too.
+    /// Each switch causes a conntrack cleanup, since the Service now has a UDP port too.
     fn full_conntrack(&mut self, proxy: &Proxy) {
         self.probed = self.probed.clone().protocols(&[Protocol::Tcp, Protocol::Udp]);
         self.api.apply(&[self.probed.object()]);
@@ -184,7 +184,7 @@ impl Run<'_> {
             }
         });
         let logged = proxy.log().len();
-        let latency = self.median_flip();
+        let latency = self.median_switch();
         let log = proxy.log();
         let entries = field(&log[logged..], "entries").last().expect("a sweep").to_owned();
         let slowest = (log[logged..].lines().filter(|line| line.contains("synced")))
@@ -204,24 +204,24 @@ impl Run<'_> {
         self.api.apply(&[self.size.slice(index, round + 1)]);
     }
 
-    fn median_flip(&mut self) -> Duration {
+    fn median_switch(&mut self) -> Duration {
         median((0..SAMPLES).map(|_| {
             sleep(QUIET);
-            self.flip()
+            self.switch()
         }))
     }
 
-    fn flip(&mut self) -> Duration {
-        self.flips += 1;
+    fn switch(&mut self) -> Duration {
+        self.switches += 1;
         let started = Instant::now();
-        self.api.set_endpoints(&self.probed, &[self.pods[self.flips % 2].ready()]);
-        self.wait_for_flip();
+        self.api.set_endpoints(&self.probed, &[self.pods[self.switches % 2].ready()]);
+        self.wait_for_switch();
         started.elapsed()
     }
 
-    fn wait_for_flip(&self) {
-        let probe = Probe::new(Protocol::Tcp, self.probed.cluster_ip(Family::V4)).patience(QUIET);
-        let (wanted, started) = (self.pods[self.flips % 2].name(), Instant::now());
+    fn wait_for_switch(&self) {
+        let probe = Probe::new(Protocol::Tcp, self.probed.cluster_ip(Family::V4)).timeout(QUIET);
+        let (wanted, started) = (self.pods[self.switches % 2].name(), Instant::now());
         while self.node.send(probe).pod() != Some(wanted) {
             assert!(started.elapsed() < LONGEST, "no connection has reached {wanted}");
             sleep(started.elapsed() / 20);

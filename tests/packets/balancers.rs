@@ -157,7 +157,7 @@ fn connections_to_a_node_that_never_passed_become_an_event() {
     cluster.apply(&web, &[pod.ready()]);
     assert_eq!(client.probe(Protocol::Tcp, b.at(V4, web.node_port())).pod(), Some("far"));
     let dropped = Probe::new(Protocol::Tcp, a.at(V4, web.node_port()));
-    assert_eq!(client.send(dropped.patience(Duration::from_millis(50))).pod(), None);
+    assert_eq!(client.send(dropped.timeout(Duration::from_millis(50))).pod(), None);
 
     let selector = format!("involvedObject.name={},reason=NonReadyRequests", web.name());
     let list = || api.get(&format!("/api/v1/events?fieldSelector={selector}"))["items"].clone();

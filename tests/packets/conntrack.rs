@@ -135,7 +135,7 @@ fn unanswered_flows_are_routed_afresh() {
     let count = |to: SocketAddr| source_ports(node, &format!("-d {}", to.ip())).len();
     for to in addresses {
         for protocol in Protocol::ALL {
-            let probe = Probe::new(protocol, to).patience(Duration::from_millis(20));
+            let probe = Probe::new(protocol, to).timeout(Duration::from_millis(20));
             assert_eq!(client.send(probe).pod(), None);
         }
         assert_eq!(count(to), 3, "entries for {to}");
@@ -220,7 +220,7 @@ fn a_large_table_is_swept_through_the_kernels_filters() {
                 UdpSocket::bind((family.unspecified(), port)).unwrap().send_to(b"", to).unwrap();
             }
         });
-        node.send(Probe::new(Protocol::Tcp, to).patience(Duration::from_millis(20)));
+        node.send(Probe::new(Protocol::Tcp, to).timeout(Duration::from_millis(20)));
     }
     let count = || Family::ALL.map(|it| source_ports(node, &format!("-r {}", old.ip(it))).len());
     assert_eq!(count(), [usize::from(FLOWS / 2) + 1; 2]);

@@ -16,7 +16,7 @@ use sluice_lab::{
 };
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::support::{Site, Vigil, probe};
+use crate::support::{AvailabilityMonitor, Site, probe};
 
 const STOPPED: &str = "has stopped writing";
 const IN_FORCE: &str = "the rules are in force";
@@ -49,8 +49,8 @@ impl Upgrade {
         daemon
     }
 
-    fn vigil(&self) -> Vigil {
-        Vigil::start(&self.site.lab, &self.web)
+    fn monitor(&self) -> AvailabilityMonitor {
+        AvailabilityMonitor::start(&self.site.lab, &self.web)
     }
 
     /// Makes a change, and asserts that `writer` writes it and none of the `others` does.
@@ -89,20 +89,20 @@ fn upgrades_and_a_rollback_fail_no_connection_and_no_probe() {
         it.site.manifests.apply_service(&service, &[it.site.pods[0].ready()]);
     }
     let mut current = it.start();
-    let vigil = it.vigil();
+    let monitor = it.monitor();
     for _ in 0..2 {
         let old = mem::replace(&mut current, it.start());
         old.wait_for_log(STOPPED);
         it.assert_writer(&current, &[&old]);
         stop(old);
-        vigil.wait_for_more();
+        monitor.wait_for_more();
         assert!(!current.log().contains("cannot listen"));
     }
     let withdrawn = it.start();
     stop(withdrawn);
     wait_for_count(&current, IN_FORCE, 2);
     it.assert_writer(&current, &[]);
-    vigil.assert_nothing_failed();
+    monitor.assert_nothing_failed();
     assert_eq!(it.site.node().nft("list tables"), "table ip sluice\ntable ip6 sluice\n");
 }
 
@@ -115,9 +115,9 @@ fn of_three_the_newest_that_lives_writes() {
     // A process that is killed takes the requests in its hands with it, so no probe runs yet.
     third.kill();
     wait_for_count(&second, IN_FORCE, 2);
-    let vigil = it.vigil();
+    let monitor = it.monitor();
     it.assert_writer(&second, &[&first]);
-    vigil.assert_nothing_failed();
+    monitor.assert_nothing_failed();
 
     // Frozen, the first can only learn from the kernel what the second has written.
     first.signal(Signal::SIGSTOP);
@@ -148,14 +148,14 @@ fn a_frozen_predecessor_is_waited_for_until_it_is_killed() {
     old.kill();
     let _new = it.ready(new);
     assert_eq!(it.pod().as_deref(), Some("two"));
-    it.vigil().assert_nothing_failed();
+    it.monitor().assert_nothing_failed();
 }
 
 #[test]
 fn a_successor_that_cannot_list_leaves_everything_alone() {
     let it = Upgrade::new();
     let (old, node) = (it.start(), it.site.node());
-    let vigil = it.vigil();
+    let monitor = it.monitor();
     let silent = node.netns().run(|| TcpListener::bind((V4.loopback(), 0))).unwrap();
     let master = format!("--master=http://{}", silent.local_addr().unwrap());
     let new = node.sluice_without_source().args([&master, "--bind-address-hard-fail"]).spawn();
@@ -166,7 +166,7 @@ fn a_successor_that_cannot_list_leaves_everything_alone() {
     probe(node, &old, "ready").success();
     it.assert_writer(&old, &[&new]);
     stop(new);
-    vigil.assert_nothing_failed();
+    monitor.assert_nothing_failed();
 }
 
 #[test]
@@ -198,7 +198,7 @@ fn a_rollback_during_an_outage_leaves_no_port_unanswered() {
     // The new one's lists then have a version that the old one's watch of Nodes never reaches.
     it.site.lab.settle(&api, [node]);
     let new = it.ready(it.sluice(&api).arg("--shutdown-timeout=1h").spawn());
-    let vigil = it.vigil();
+    let monitor = it.monitor();
     // It keeps the new one alive, so the old one has to catch up with it, and cannot.
     let relayed = node.connect(Protocol::Tcp, (V4.loopback(), it.web.node_port()).into());
     let mut relayed = relayed.unwrap();
@@ -207,7 +207,7 @@ fn a_rollback_during_an_outage_leaves_no_port_unanswered() {
     api.set_fault(Some(ApiFault::Status(503)));
     new.signal(Signal::SIGTERM);
     new.wait_for_log("the ports are closed");
-    vigil.assert_nothing_failed();
+    monitor.assert_nothing_failed();
     assert!(!new.log().contains(STOPPED), "it has given way to an older view");
 }
 

@@ -78,7 +78,7 @@ impl Scene {
     fn wait_until_current(&self, node: &Node, limit: Duration) {
         let pod = |service: &Service| {
             let probe = Probe::new(Tcp, service.cluster_ip(V4));
-            node.send(probe.patience(Duration::from_millis(200))).pod().map(String::from)
+            node.send(probe.timeout(Duration::from_millis(200))).pod().map(String::from)
         };
         let observe = || (staleness(node), pod(&self.moved), pod(&self.deleted));
         wait_within(limit, "the changes", observe, |it| *it == (0.0, Some("new".into()), None));

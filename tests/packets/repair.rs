@@ -208,7 +208,7 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_holds_up_no_other() {
     wait_for_value(node, REFUSED, 0);
     assert_eq!(weight(), Some(2));
     let probe = Probe::new(Protocol::Tcp, second.cluster_ip(Family::V4));
-    assert_eq!(node.tally(probe.patience(Duration::from_secs(10)), 64).pods(), ["one", "two"]);
+    assert_eq!(node.tally(probe.timeout(Duration::from_secs(10)), 64).pods(), ["one", "two"]);
 }
 
 #[test]

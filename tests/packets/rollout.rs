@@ -5,7 +5,7 @@ use std::time::Duration;
 use sluice_lab::rollout::{
     Case,
     Policy::{Cluster, Local},
-    Report, Round, Setup, Stage,
+    Report, Round, Setup, Testbed,
 };
 
 /// For each of the eight rollouts: 20,000 in all.
@@ -23,19 +23,19 @@ fn round(setup: Setup, slow_node: bool) -> Round {
 
 #[test]
 fn no_connection_fails_with_the_hook_and_some_do_without() {
-    let stage = Stage::start();
+    let testbed = Testbed::start();
     // Each replica takes 10 s beside the slow node, and two cover a pod on either side.
     for (slow_node, several) in [(false, 3), (true, 2)] {
         let cases = [(Cluster, 1), (Cluster, several), (Local, 1), (Local, several)]
             .map(|(policy, replicas)| Case { policy, replicas });
-        stage.play(round(Setup::Gate, slow_node), &cases, |reports| {
+        testbed.run(round(Setup::Gate, slow_node), &cases, |reports| {
             reports.iter().for_each(|report| assert_lossless(report, slow_node));
         });
     }
 
     // The balancer needs two probes to drop the node, so this loss does not hang on a race.
     let unhooked = Round { least_connections: 0, ..round(Setup::NoHook, false) };
-    stage.play(unhooked, &[Case { policy: Local, replicas: 1 }], |reports| {
+    testbed.run(unhooked, &[Case { policy: Local, replicas: 1 }], |reports| {
         println!("no hook: {} failed", reports[0].tally.failures());
         assert_ne!(reports[0].tally.failures(), 0, "the scenario cannot see a loss");
     });

@@ -12,7 +12,7 @@ use sluice_lab::{
     sluice_binary, tool, wait_for,
 };
 
-use crate::support::{Site, Vigil, patient, probe};
+use crate::support::{AvailabilityMonitor, Site, patient, probe};
 
 fn site() -> (Site, Service) {
     let (site, web) = (Site::new(), Service::new("web", 1).external_local());
@@ -43,7 +43,7 @@ fn during_the_delay_only_readiness_fails_and_a_second_signal_ends_it() {
     let proxy = sluice(&site).arg("--shutdown-delay=10m").start();
     let passed = "[+]lists ok\n[+]first-sync ok\n[+]shutdown ok\nreadyz check passed\n";
     assert_eq!(proxy.wait_for_status("/readyz", 200).body, passed);
-    let vigil = Vigil::start(&site.lab, &web);
+    let monitor = AvailabilityMonitor::start(&site.lab, &web);
 
     proxy.signal(Signal::SIGTERM);
     assert!(proxy.wait_for_status("/readyz", 503).body.contains("[-]shutdown"));
@@ -57,7 +57,7 @@ fn during_the_delay_only_readiness_fails_and_a_second_signal_ends_it() {
     client.write_all(b"GET /healthz HTTP/1.1\r\nHost: node\r\n\r\n").unwrap();
     client.read_to_string(&mut answer).unwrap();
     assert!(answer.contains("200 OK") && answer.contains("Connection: close"), "{answer}");
-    vigil.assert_nothing_failed();
+    monitor.assert_nothing_failed();
 
     proxy.signal(Signal::SIGINT);
     assert_exit(&proxy, 1);
@@ -109,14 +109,14 @@ fn as_pid_1_each_instance_gets_its_own_probes_and_signals() {
         site.node().run(nsenter, "").status.success()
     };
     let (old, old_pid) = start("--shutdown-delay=10m");
-    let vigil = Vigil::start(&site.lab, &web);
+    let monitor = AvailabilityMonitor::start(&site.lab, &web);
     let (new, new_pid) = start("--shutdown-delay=0");
     assert!(is_ready(old_pid) && is_ready(new_pid));
 
     kill(old_pid, Signal::SIGTERM).unwrap();
     old.wait_for_log("stopping");
     assert!(!is_ready(old_pid) && is_ready(new_pid));
-    vigil.assert_nothing_failed();
+    monitor.assert_nothing_failed();
     kill(new_pid, Signal::SIGTERM).unwrap();
     assert_exit(&new, 0);
 }

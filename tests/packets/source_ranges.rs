@@ -100,7 +100,7 @@ fn an_edit_neither_stops_a_listed_client_nor_lets_another_in() {
     });
     // A handshake needs no process, so one that is let through is over at once.
     let unlisted = Family::ALL.map(|family| {
-        let probe = Probe::new(Protocol::Tcp, web.load_balancer(family)).patience(Duration::ZERO);
+        let probe = Probe::new(Protocol::Tcp, web.load_balancer(family)).timeout(Duration::ZERO);
         outside.traffic(probe.from(CLIENTS.nth(family, 256)))
     });
     for ranges in edits.iter().cycle().take(40) {

@@ -1,16 +1,16 @@
-//! What the topics have in common.
+//! Fixtures and assertions that several topics use.
 
+mod availability;
 mod changes;
 mod cluster;
 pub(crate) mod matrix;
 mod routes;
 mod site;
 mod tables;
-mod vigil;
 
+pub(crate) use availability::{AvailabilityMonitor, probe};
 pub(crate) use changes::Changes;
 pub(crate) use cluster::{Cluster, proxy};
 pub(crate) use routes::{Expect, assert_routes, patient};
 pub(crate) use site::{Site, service_cidr};
 pub(crate) use tables::Tables;
-pub(crate) use vigil::{Vigil, probe};

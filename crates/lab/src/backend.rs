@@ -90,8 +90,8 @@ impl Acceptor {
     }
 }
 
-/// Closing resets the connections in the queue. They came in time, and on a busy machine the
-/// backend may not have had its turn since.
+/// Closing a listener resets the connections in its accept queue. They arrived before the stop,
+/// and are still queued only because the machine is busy, so they are accepted and served first.
 impl Drop for Acceptor {
     fn drop(&mut self) {
         let _context = runtime().enter();

@@ -101,7 +101,7 @@ impl Host {
         self.send(Probe::new(protocol, to))
     }
 
-    /// Makes one new connection, with a chosen source or patience.
+    /// Makes one new connection, with a chosen source or timeout.
     pub fn send(&self, probe: Probe) -> Outcome {
         self.netns.run(|| probe.send(|| self.source_ports.for_probe()))
     }
@@ -157,7 +157,7 @@ impl Host {
             let probe = Probe::new(Protocol::Udp, SocketAddr::new(peer, CLOSED_PORT));
             wait_for(
                 &format!("{} to reach {peer}", self.name),
-                || self.send(probe.patience(Duration::from_millis(50))),
+                || self.send(probe.timeout(Duration::from_millis(50))),
                 |outcome| *outcome == Outcome::Refused,
             );
         }

@@ -48,7 +48,7 @@ impl Outcome {
         Self::Answered(Answer { pod: pod.into(), source })
     }
 
-    /// Who answered.
+    /// The name of the pod that answered, if one did.
     pub fn pod(&self) -> Option<&str> {
         match self {
             Self::Answered(answer) => Some(&answer.pod),

@@ -43,8 +43,8 @@ impl Protocol {
     }
 }
 
-/// Source ports in strict turn. A port that the kernel picks may have been used a moment ago, and
-/// would then follow its old conntrack entry instead of the rules.
+/// Hands out source ports in sequence. A port that the kernel picks may have been used a moment
+/// ago, and would then follow its old conntrack entry instead of the rules.
 #[derive(Debug, Default)]
 pub(crate) struct SourcePorts {
     probes: AtomicUsize,
@@ -56,8 +56,8 @@ impl SourcePorts {
         Self::next(&self.probes, 11_000..30_000)
     }
 
-    /// Traffic soon comes round its range, so it keeps clear of the entries that probes left while
-    /// there were no rules.
+    /// Traffic soon reuses its ports, so it has a range of its own. Otherwise it would meet the
+    /// conntrack entries that probes left while there were no rules.
     pub(crate) fn for_traffic(&self) -> u16 {
         Self::next(&self.traffic, 32_768..65_535)
     }
@@ -73,7 +73,7 @@ pub struct Probe {
     protocol: Protocol,
     to: SocketAddr,
     from: IpAddr,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Probe {
@@ -81,7 +81,7 @@ impl Probe {
     /// one lost packet shows as [`Outcome::Silent`].
     pub fn new(protocol: Protocol, to: SocketAddr) -> Self {
         let from = Family::of(to.ip()).unspecified();
-        Self { protocol, to, from, patience: Duration::from_millis(900) }
+        Self { protocol, to, from, timeout: Duration::from_millis(900) }
     }
 
     /// Uses another of the host's addresses as the source.
@@ -90,14 +90,14 @@ impl Probe {
     }
 
     /// Sets how long to wait for the first packet back.
-    pub fn patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     pub(crate) fn send(self, port: impl Fn() -> u16) -> Outcome {
         if self.protocol == Protocol::Sctp {
             let from = SocketAddr::new(self.from, port());
-            return sctp::probe(from, self.to, Instant::now() + self.patience)
+            return sctp::probe(from, self.to, Instant::now() + self.timeout)
                 .unwrap_or_else(Outcome::from);
         }
         self.connect(port).map_or_else(|outcome| outcome, |mut connection| connection.exchange())
@@ -110,14 +110,15 @@ impl Probe {
                 // Closing with a reset leaves no TIME_WAIT to use up the source ports.
                 socket.set_linger(Some(Duration::ZERO))?;
                 self.handshake(&socket)?;
-                // The handshake was the kernel's work; the answer must wait for a busy machine.
+                // The kernel completes the handshake at once, but on a busy machine the backend
+                // can take long to answer.
                 socket.set_read_timeout(Some(DEADLINE))?;
                 socket
             }
             Protocol::Udp => {
                 let socket = self.bind(Type::DGRAM, port)?;
                 socket.connect(&self.to.into())?;
-                socket.set_read_timeout(Some(self.patience))?;
+                socket.set_read_timeout(Some(self.timeout))?;
                 socket
             }
             Protocol::Sctp => panic!("the lab's SCTP ends with the INIT ACK; use a probe"),
@@ -142,7 +143,7 @@ impl Probe {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
             _ => {}
         }
-        let deadline = Instant::now() + self.patience;
+        let deadline = Instant::now() + self.timeout;
         loop {
             let late = Instant::now() >= deadline;
             let done = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], 2_u8)? > 0;

@@ -89,12 +89,12 @@ impl Process {
         let program = Path::new(command.get_program()).file_name().unwrap_or_default();
         let label = format!("{} on {}", program.display(), host_name);
         die_with_parent(command.stderr(log.stdio()));
-        // A proxy of the machine's cannot be reached from the lab.
+        // The machine's HTTP proxy cannot be reached from the lab.
         for variable in ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"] {
             command.env_remove(variable);
         }
 
-        // The death signal comes when the parent *thread* ends, so each child has its own.
+        // PR_SET_PDEATHSIG fires when the parent *thread* ends, so each child gets its own thread.
         let (started, child) = mpsc::channel();
         let (parent_thread, dropped) = mpsc::channel();
         netns.thread(move || {

@@ -120,7 +120,7 @@ impl ProxyCommand {
     }
 
     fn finish(mut self) -> (Host, Command) {
-        // When the tests run in a pod, its cluster is none of the lab's business.
+        // When the tests run in a pod, the proxy must not find that pod's cluster.
         for variable in ["KUBECONFIG", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"] {
             if self.command.get_envs().all(|(name, _)| name != variable) {
                 self.command.env_remove(variable);

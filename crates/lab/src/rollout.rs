@@ -45,7 +45,7 @@ pub enum Policy {
 pub struct Case {
     /// Its Service's policy.
     pub policy: Policy,
-    /// From 1 to 3.
+    /// The number of replicas, from 1 to 3.
     pub replicas: usize,
 }
 
@@ -63,9 +63,10 @@ pub struct Round {
     pub setup: Setup,
     /// Whether the second node has a min-sync-period of 10 s, and not the proxy's default.
     pub slow_node: bool,
-    /// For each rollout. On a busy machine one client spends most of its time waiting.
+    /// The number of clients for each rollout. On a busy machine one client spends most of its
+    /// time waiting.
     pub clients: usize,
-    /// Between two connections of one client.
+    /// The pause between two connections of one client.
     pub pause: Duration,
     /// Each rollout waits between its steps until it has seen this many connections in all.
     pub least_connections: usize,
@@ -74,9 +75,9 @@ pub struct Round {
 /// What became of a [`Case`].
 #[derive(Debug)]
 pub struct Report {
-    /// Which one.
+    /// The rollout that this report describes.
     pub case: Case,
-    /// Every connection from before its first step until all was calm after its last.
+    /// Every connection from before its first step until failures had ceased after its last.
     pub tally: Tally,
     /// From the first new pod until the last old one had stopped.
     pub took: Duration,
@@ -85,13 +86,13 @@ pub struct Report {
 }
 
 /// A lab with an API server. Its rounds must all use the same proxy, as the rules stay.
-pub struct Stage {
+pub struct Testbed {
     cluster: ControlPlane,
     lab: Lab,
     next_service: AtomicU16,
 }
 
-impl Stage {
+impl Testbed {
     /// Starts the API server, and lists both nodes as the gate's peers.
     pub fn start() -> Self {
         let lab = Lab::new();
@@ -102,7 +103,7 @@ impl Stage {
 
     /// Starts the proxies, runs `cases` side by side, and gives `judge` the reports while the
     /// proxies' logs can still be shown.
-    pub fn play<T>(&self, round: Round, cases: &[Case], judge: impl FnOnce(Vec<Report>) -> T) -> T {
+    pub fn run<T>(&self, round: Round, cases: &[Case], judge: impl FnOnce(Vec<Report>) -> T) -> T {
         // These come first, so that even the slow node has them in its first sync.
         let deployments = Vec::from_iter(cases.iter().map(|&case| Deployment::create(self, case)));
         let [first, second] = &self.lab.nodes;
@@ -131,7 +132,7 @@ impl Stage {
 }
 
 struct Deployment<'a> {
-    stage: &'a Stage,
+    testbed: &'a Testbed,
     case: Case,
     service: Service,
     /// Each old pod, and the one that replaces it.
@@ -139,26 +140,26 @@ struct Deployment<'a> {
 }
 
 impl<'a> Deployment<'a> {
-    fn create(stage: &'a Stage, case: Case) -> Self {
-        let number = stage.next_service.fetch_add(1, Ordering::Relaxed);
+    fn create(testbed: &'a Testbed, case: Case) -> Self {
+        let number = testbed.next_service.fetch_add(1, Ordering::Relaxed);
         let service = Service::new(&format!("web-{number}"), number).protocols(&[Tcp]).only(V4);
         let service = match case.policy {
             Policy::Cluster => service.exposed(),
             Policy::Local => service.external_local(),
         };
-        let pod = |node: usize, name: String| stage.lab.nodes[node].pod(&name);
+        let pod = |node: usize, name: String| testbed.lab.nodes[node].pod(&name);
         let pods = Vec::from_iter(MOVES[..case.replicas].iter().enumerate().map(
             |(index, &(from, to))| {
                 (pod(from, format!("old-{index}")), pod(to, format!("new-{index}")))
             },
         ));
         let endpoints = Vec::from_iter(pods.iter().map(|(old, _)| old.ready()));
-        stage.cluster.apply_service(&service, &endpoints);
-        Self { stage, case, service, pods }
+        testbed.cluster.apply_service(&service, &endpoints);
+        Self { testbed, case, service, pods }
     }
 
     fn roll_out(&self, round: Round) -> Report {
-        let lab = &self.stage.lab;
+        let lab = &self.testbed.lab;
         let balancer = self.start_balancer();
         let traffic = lab.client.parallel_traffic(
             Probe::new(Tcp, balancer.address),
@@ -184,7 +185,7 @@ impl<'a> Deployment<'a> {
             took = started.elapsed();
             self.publish(step, None);
             let due = (round.least_connections * (step + 1)).div_ceil(self.pods.len());
-            // In small portions, so that only a standstill runs into the deadline.
+            // Each wait is for a small number, so that slow traffic does not reach the deadline.
             while traffic.tally().total() < due {
                 traffic.wait_for_more(CALM);
             }
@@ -193,9 +194,9 @@ impl<'a> Deployment<'a> {
         Report { case: self.case, tally: traffic.stop(), took, replies }
     }
 
-    /// Returns once the old pods can be reached, and the balancer knows where.
+    /// Returns once the old pods can be reached and the load balancer has marked their nodes up.
     fn start_balancer(&self) -> Balancer {
-        let (lab, is_local) = (&self.stage.lab, self.case.policy == Policy::Local);
+        let (lab, is_local) = (&self.testbed.lab, self.case.policy == Policy::Local);
         let health_port = if is_local { self.service.health_port() } else { HEALTHZ_PORT };
         let balancer = Balancer::start(lab, &self.service, health_port);
         for node in &lab.nodes {
@@ -214,7 +215,7 @@ impl<'a> Deployment<'a> {
         let new = self.pods[..=step].iter().map(|(_, new)| new.ready());
         let old = self.pods[step + 1..].iter().map(|(old, _)| old.ready());
         let endpoints = Vec::from_iter(new.chain(leaving).chain(old));
-        self.stage.cluster.set_endpoints(&self.service, &endpoints);
+        self.testbed.cluster.set_endpoints(&self.service, &endpoints);
     }
 }
 

@@ -1,4 +1,4 @@
-//! A barrier: knowing by packets that a proxy has caught up.
+//! Uses packets to find out when a proxy has caught up with its source.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -8,7 +8,7 @@ use crate::{
     Backend, Endpoint, Family, Host, POD_PORT, Probe, Protocol, Service, Source, wait_for,
 };
 
-/// A Service that moves to a new port for each barrier.
+/// A Service that moves to a new port each time a test waits for the proxies.
 #[derive(Debug)]
 pub(crate) struct Marker {
     port: Mutex<u16>,
@@ -40,7 +40,7 @@ impl Marker {
         for node in nodes {
             for family in Family::ALL {
                 let address = SocketAddr::new(marker.cluster_ip(family).ip(), *port);
-                let probe = Probe::new(Protocol::Tcp, address).patience(Duration::from_millis(20));
+                let probe = Probe::new(Protocol::Tcp, address).timeout(Duration::from_millis(20));
                 let what = format!("the proxy on {} to catch up in {}", node.name(), family.name());
                 wait_for(&what, || node.send(probe), |outcome| outcome.pod().is_some());
             }

@@ -16,7 +16,7 @@ use socket2::SockRef;
 
 use crate::{Family, Lab, Source};
 
-/// Lists and watches over plain HTTP, on the lab's control host. It heeds no selector.
+/// Lists and watches over plain HTTP, on the lab's control host. It ignores selectors.
 #[derive(Debug)]
 pub struct StubApi {
     address: SocketAddr,

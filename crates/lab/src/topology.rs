@@ -19,7 +19,7 @@ use crate::{
 /// Two nodes, an outside client and a control-plane host on one link.
 ///
 /// The nodes' default route leads to a gateway that forwards nothing, so a packet that no rule
-/// translates meets silence.
+/// translates gets no answer.
 #[derive(Debug)]
 pub struct Lab {
     /// `node-a` and `node-b`.
@@ -247,7 +247,7 @@ impl Pod {
         self.backend.stop();
     }
 
-    /// Removes its link, so that it vanishes without a word to its clients.
+    /// Removes its link, so that it disappears without closing its connections.
     pub fn unplug(&self) {
         self.node.links.delete(&self.link);
     }

@@ -1,4 +1,4 @@
-//! Many connections, counted.
+//! Makes connections in the background and counts their outcomes.
 
 use std::{
     collections::BTreeMap,

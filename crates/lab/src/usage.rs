@@ -9,11 +9,11 @@ use crate::Process;
 /// Resident memory, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
-    /// All of it.
+    /// The whole resident set.
     pub resident: u64,
     /// The part that is not the program's own file.
     pub anonymous: u64,
-    /// The most that it has been.
+    /// The peak of the resident set.
     pub peak: u64,
 }
 

@@ -13,7 +13,8 @@ use sluice_lab::{Endpoint, Family, Frontend, Host, Lab, Node, Outcome, Pod, Prot
 
 use super::{Expect, routes::observe};
 
-/// Fewer than elsewhere, because each set of endpoints is met by dozens of cases.
+/// Each case makes fewer connections than other tests do, because each set of endpoints is met by
+/// dozens of cases.
 const FEWEST_PROBES: usize = 4;
 const WORKERS: usize = 8;
 
@@ -79,7 +80,7 @@ pub(crate) struct Case<'a> {
     pub(crate) frontend: Frontend,
     pub(crate) protocol: Protocol,
     pub(crate) address: SocketAddr,
-    /// All that it can meet. The differential test holds this against kube-proxy.
+    /// Every outcome that it can have. The differential test checks this against kube-proxy.
     pub(crate) expected: BTreeSet<Outcome>,
 }
 
@@ -229,7 +230,7 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// What each case meets now.
+/// The outcomes that each case has now.
 pub(crate) fn probe(cases: &[Case<'_>]) -> Vec<BTreeSet<Outcome>> {
     let probe = |index: usize| {
         let Case { client, protocol, address, expected, .. } = &cases[index];
@@ -238,7 +239,7 @@ pub(crate) fn probe(cases: &[Case<'_>]) -> Vec<BTreeSet<Outcome>> {
     let (silent, answered): (Vec<_>, Vec<_>) =
         (0..cases.len()).partition(|&index| cases[index].expected.contains(&Outcome::Silent));
     let mut seen = Vec::new();
-    // A silence takes time but no work, so many are awaited at once.
+    // Waiting for a timeout takes no CPU, so many cases run at once.
     for (indices, workers) in [(silent, 200), (answered, WORKERS)] {
         let next = AtomicUsize::new(0);
         let take = || indices.get(next.fetch_add(1, Ordering::Relaxed)).copied();

@@ -46,7 +46,7 @@ impl Expect<'_> {
 /// notices a lost packet: TCP gives up before its second SYN, and the others never repeat.
 pub(crate) fn patient(protocol: Protocol, to: SocketAddr) -> Probe {
     let probe = Probe::new(protocol, to);
-    if protocol == Protocol::Tcp { probe } else { probe.patience(Duration::from_secs(10)) }
+    if protocol == Protocol::Tcp { probe } else { probe.timeout(Duration::from_secs(10)) }
 }
 
 /// Asserts each row of client, frontends and expectation, for traffic that enters at `node`.
@@ -63,10 +63,10 @@ pub(crate) fn assert_routes(node: &Node, service: &Service, rows: &[(&Host, &[Fr
                     let expected = expect.outcomes(client, node, family);
                     checks.push(scope.spawn(move || {
                         let seen = observe(client, protocol, address, &expected, FEWEST_PROBES);
-                        let way =
+                        let connection =
                             format!("{} to {frontend:?} {address}/{protocol:?}", client.name());
                         (seen != expected)
-                            .then(|| format!("{way}: expected {expected:?}, saw {seen:?}"))
+                            .then(|| format!("{connection}: expected {expected:?}, saw {seen:?}"))
                     }));
                 }
             }
@@ -82,7 +82,7 @@ pub(crate) fn assert_routes(node: &Node, service: &Service, rows: &[(&Host, &[Fr
     );
 }
 
-/// What new connections meet. `expected` only says when there is no more to look for.
+/// The outcomes of new connections. `expected` only decides when enough have been made.
 pub(super) fn observe(
     client: &Host,
     protocol: Protocol,

@@ -8,7 +8,7 @@ use super::Tables;
 pub(crate) struct Site {
     pub(crate) lab: Lab,
     pub(crate) manifests: Manifests,
-    /// Two on the node, behind `pod2` and `pod3`, and one on the other.
+    /// Two pods on the first node, behind its links `pod2` and `pod3`, and one on the second.
     pub(crate) pods: [Pod; 3],
 }
 

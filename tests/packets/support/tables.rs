@@ -13,7 +13,7 @@ impl Tables {
         Self::parse(&host.nft("list ruleset"), |_, elements| elements)
     }
 
-    /// What `sluice` compiles from nothing, loaded by `nft` on a host that routes no traffic.
+    /// The tables that `sluice --dry-run` prints, loaded by `nft` on a host that routes no traffic.
     #[track_caller]
     pub(crate) fn compiled(lab: &Lab, sluice: ProxyCommand) -> Self {
         lab.client.nft(&sluice.arg("--dry-run").run("").success());
@@ -23,7 +23,7 @@ impl Tables {
     }
 
     /// Asserts that `node` has these [`compiled`](Self::compiled) tables. It may have more chains
-    /// and sets, since unused ones go late.
+    /// and sets, because the daemon removes unused ones after a delay.
     #[track_caller]
     pub(crate) fn assert_in_force(&self, node: &Host) {
         let mut found = Self::without_history(node);
@@ -59,7 +59,7 @@ impl Tables {
 
     /// Leaves out which endpoint has which slot, and what the packet path notes and counts.
     pub(crate) fn without_history(host: &Host) -> Self {
-        let unseat = |element: &String| {
+        let split_slot = |element: &String| {
             let (key, endpoint) = element.split_once(" : ").expect("an element of a map");
             let (frontend, _slot) = key.rsplit_once(" . ").expect("a frontend and a slot");
             [key.to_owned(), format!("{frontend} : {endpoint}")]
@@ -72,7 +72,7 @@ impl Tables {
                 elements.iter().map(uncounted).collect()
             }
             _ if name.starts_with("map ") && name.ends_with("-backends") => {
-                elements.iter().flat_map(unseat).collect()
+                elements.iter().flat_map(split_slot).collect()
             }
             _ => elements,
         })

@@ -1,4 +1,4 @@
-//! Traffic and a load balancer's probes, kept up while instances come and go.
+//! Keeps up traffic and health checks while instances start and stop, and counts what fails.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -25,7 +25,7 @@ pub(crate) fn probe(node: &Host, daemon: &Proxy, question: &str) -> Finished {
 }
 
 /// Watches a Service with the external policy Local on the first node, and that node's own ports.
-pub(crate) struct Vigil {
+pub(crate) struct AvailabilityMonitor {
     traffic: [Traffic; 2],
     /// How many probes passed, under "200", and how many ended in each other way.
     answers: Arc<Mutex<BTreeMap<String, usize>>>,
@@ -33,7 +33,7 @@ pub(crate) struct Vigil {
     stop: DropGuard,
 }
 
-impl Vigil {
+impl AvailabilityMonitor {
     /// The daemon must have NodePorts on loopback.
     pub(crate) fn start(lab: &Lab, service: &Service) -> Self {
         let node = Host::clone(&lab.nodes[0]);
@@ -66,9 +66,9 @@ impl Vigil {
                 thread::sleep(Duration::from_micros(200));
             }
         });
-        let vigil = Self { traffic, answers, prober, stop: stop.drop_guard() };
-        vigil.wait_for_more();
-        vigil
+        let monitor = Self { traffic, answers, prober, stop: stop.drop_guard() };
+        monitor.wait_for_more();
+        monitor
     }
 
     pub(crate) fn wait_for_more(&self) {

@@ -1,4 +1,4 @@
-//! One proxy's turn: start, then churn.
+//! One trial: a proxy starts on a new node, and then follows a stream of changes.
 
 use std::{
     net::SocketAddr,
@@ -12,18 +12,18 @@ use sluice_lab::{ControlPlane, Node, Process, ProxyCommand, wait_within};
 use crate::{
     churn::{self, Churn, Probed},
     cluster::Cluster,
-    connections::{Connections, Path},
+    connections::{Connections, Datapath},
     prober::{Client, LIMIT, Prober},
     progress::progress,
     samples::Samples,
     usage,
 };
 
-/// Enough for ten flips a second to be open for twelve seconds each.
+/// With ten switches a second, this many Services let each switch take twelve seconds.
 const MOST_PROBED: u32 = 120;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Contender {
+pub(crate) enum ProxyVariant {
     /// On its defaults
     Sluice,
     /// With --service-metrics, scraped after the churn
@@ -34,7 +34,7 @@ pub(crate) enum Contender {
     KubeProxyEager,
 }
 
-impl Contender {
+impl ProxyVariant {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Sluice => "sluice",
@@ -57,23 +57,23 @@ impl Contender {
     }
 }
 
-pub(crate) struct Turn {
-    pub(crate) contender: Contender,
+pub(crate) struct Trial {
+    pub(crate) variant: ProxyVariant,
     /// Seconds until Services answer.
     pub(crate) start: f64,
     pub(crate) churn: Churn,
-    /// In bytes, over the start and the churn.
+    /// The peak resident bytes during the start and the churn.
     pub(crate) peak_memory: u64,
     /// The seconds and bytes of a scrape, if the proxy counts.
     pub(crate) scrape: Option<(f64, usize)>,
-    pub(crate) path: Path,
-    /// Measured when all have had their turn.
+    pub(crate) datapath: Datapath,
+    /// Filled in after the last trial, because all datapaths are measured together.
     pub(crate) connections: Connections,
 }
 
-pub(crate) fn take(cluster: &mut Cluster, contender: Contender, window: Duration) -> Turn {
+pub(crate) fn run(cluster: &mut Cluster, variant: ProxyVariant, window: Duration) -> Trial {
     let population = cluster.population;
-    let say = |news: &str| progress(&format!("{population}: {}: {news}", contender.name()));
+    let say = |message: &str| progress(&format!("{population}: {}: {message}", variant.name()));
     let node = cluster.new_node();
     let prober = Prober::new(&node);
     let pods = prober.pods();
@@ -89,15 +89,16 @@ pub(crate) fn take(cluster: &mut Cluster, contender: Contender, window: Duration
     cluster.replace_all(&Vec::from_iter(probed.iter().map(|it| it.versions[0].1.clone())));
     cluster.api().replace(&cluster.slice_of_pods(wide, &node, &pods));
     let wide_address = cluster.cluster_ip(wide);
-    let mut witnesses = vec![wide_address];
-    witnesses.extend(probed.iter().step_by(8).map(|service| service.address));
+    let mut sampled = vec![wide_address];
+    sampled.extend(probed.iter().step_by(8).map(|service| service.address));
 
     say("starting");
-    let command = contender.command(&node, &cluster.control_plane);
+    let command = variant.command(&node, &cluster.control_plane);
     let started = Instant::now();
     let proxy = command.spawn();
     let ((start, churn, scrape), peak_memory) = usage::with_peak_memory(&proxy, || {
-        let start = prober.scout(|client| time_start(&client, &proxy, &witnesses, started));
+        let start =
+            prober.run_during_start(|client| time_start(&client, &proxy, &sampled, started));
         // The probes would otherwise fill the table that both proxies read.
         node.netns().sysctl(&[("netfilter/nf_conntrack_tcp_timeout_close", "1")]);
         wait_until_idle(&proxy, window);
@@ -106,17 +107,25 @@ pub(crate) fn take(cluster: &mut Cluster, contender: Contender, window: Duration
         let mut others = others.iter().cycle();
         let other_change = || cluster.next_slice(*others.next().expect("a cycle"));
         let churn = churn::run(cluster.api(), &prober, &proxy, probed, other_change, window);
-        (start, churn, (contender == Contender::SluiceCounting).then(|| time_scrape(&node)))
+        (start, churn, (variant == ProxyVariant::SluiceCounting).then(|| time_scrape(&node)))
     });
 
     say(&format!("followed in {:.1} ms", churn.lag.median() * 1e3));
     wait_until_idle(&proxy, window);
     proxy.assert_running();
     drop(proxy);
-    let borrowed = probed_indexes.into_iter().chain([wide]);
-    cluster.replace_all(&Vec::from_iter(borrowed.map(|index| cluster.next_slice(index))));
-    let path = Path { prober, service: wide_address, _node: node };
-    Turn { contender, start, churn, peak_memory, scrape, path, connections: Connections::default() }
+    let modified = probed_indexes.into_iter().chain([wide]);
+    cluster.replace_all(&Vec::from_iter(modified.map(|index| cluster.next_slice(index))));
+    let datapath = Datapath { prober, service: wide_address, _node: node };
+    Trial {
+        variant,
+        start,
+        churn,
+        peak_memory,
+        scrape,
+        datapath,
+        connections: Connections::default(),
+    }
 }
 
 /// The seconds from `started` until every one of `services` has answered, to within 1% or 2 ms.
@@ -143,14 +152,14 @@ fn time_scrape(node: &Node) -> (f64, usize) {
     (Samples::new((0..5).map(once)).median(), bytes)
 }
 
-/// Keeps the work of one phase out of the next.
+/// Waits until the proxy uses almost no CPU, so that one phase does not pay for the one before.
 fn wait_until_idle(proxy: &Process, window: Duration) {
     // At the default window this outlasts kube-proxy's pause between syncs.
-    let spell = (window / 25).min(Duration::from_secs(2));
+    let interval = (window / 25).min(Duration::from_secs(2));
     let used = || {
         let before = usage::cpu_time(proxy);
-        thread::sleep(spell);
+        thread::sleep(interval);
         usage::cpu_time(proxy).saturating_sub(before)
     };
-    wait_within(LIMIT, "the proxy to fall idle", used, |&used| used < spell / 20);
+    wait_within(LIMIT, "the proxy to fall idle", used, |&used| used < interval / 20);
 }
