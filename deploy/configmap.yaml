@@ -4,7 +4,8 @@ metadata:
   name: sluice
   namespace: kube-system
 data:
-  # Every node follows an edit, with no rollout. See docs/configuration.md.
+  # Set clusterCIDR to the pod CIDR. Every node reloads this file after an edit, without a rollout.
+  # See docs/configuration.md.
   config.yaml: |
     apiVersion: kubeproxy.config.k8s.io/v1alpha1
     kind: KubeProxyConfiguration

@@ -9,7 +9,8 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: sluice
-  # The old pod stays, ready to resume, until the new one has worked for this long.
+  # In an upgrade, the old pod stands by until the new one has been ready for this long, and resumes
+  # if the new one fails.
   minReadySeconds: 10
   updateStrategy:
     type: RollingUpdate
@@ -18,7 +19,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: sluice
-      # Otherwise every `kubectl exec` and `kubectl logs` begins with a notice of its choice.
+      # Without this, `kubectl exec` and `kubectl logs` first print which container they chose.
       annotations:
         kubectl.kubernetes.io/default-container: sluice
     spec:
@@ -28,7 +29,8 @@ spec:
       nodeSelector: {kubernetes.io/os: linux}
       tolerations:
         - operator: Exists
-      # Above --shutdown-timeout, which is above the timeout of the drain hooks that it may hold.
+      # Keep this above --shutdown-timeout, and above the timeout of any preStop hook that uses the
+      # drain gate, because sluice answers the waiting hooks before it exits.
       terminationGracePeriodSeconds: 100
       initContainers:
         # Only a privileged container can write the conntrack sysctls.
@@ -39,7 +41,8 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/sluice, readOnly: true}
       containers:
-        # It declares no ports: on the host's network they would keep a second pod off the node.
+        # The container declares no ports. On the host network they would count as host ports, and
+        # the new pod of an upgrade could not be scheduled beside the old one.
         - name: sluice
           image: sluice
           args:
@@ -51,7 +54,7 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-          # During a surge, an HTTP probe could reach the other pod.
+          # Two pods share the host network during an upgrade, so an HTTP probe could reach the wrong one.
           readinessProbe:
             exec: {command: [sluice, probe, ready]}
             periodSeconds: 5
@@ -61,7 +64,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
-          # No limits: a throttled or killed proxy leaves its node with stale rules.
+          # There are no limits, because a throttled or killed proxy leaves its node with outdated rules.
           resources:
             requests: {cpu: 25m, memory: 64Mi}
           securityContext:

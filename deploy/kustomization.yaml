@@ -2,8 +2,8 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [rbac.yaml, configmap.yaml, service.yaml, daemonset.yaml]
 
-# 1. The API server's own address, as https://HOST:PORT. Its Service IP will not do: nothing routes
-#    that on a node until sluice runs.
+# 1. Set the API server's address, as https://HOST:PORT. The ClusterIP of the `kubernetes` Service
+#    does not work, because nothing routes it on a node until sluice runs.
 patches:
   - target: {kind: DaemonSet, name: sluice}
     patch: |
@@ -11,7 +11,7 @@ patches:
         path: /spec/template/spec/containers/0/args/0
         value: --master=<SET_THE_API_SERVER_URL_IN_KUSTOMIZATION_YAML>
 
-# 2. The image that you built. See docs/install.md.
+# 2. Set the image that you built. See docs/install.md.
 images:
   - name: sluice
     newName: localhost/sluice

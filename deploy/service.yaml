@@ -1,4 +1,4 @@
-# The drain gate finds the other nodes through this Service.
+# The drain gate finds sluice on the other nodes through this Service. See docs/draining.md.
 apiVersion: v1
 kind: Service
 metadata:
@@ -8,7 +8,7 @@ metadata:
     app.kubernetes.io/name: sluice
 spec:
   clusterIP: None
-  # A node whose sluice is not ready still routes, so it still has to confirm a drain.
+  # A node's rules keep routing while its sluice pod is not ready, so that node must confirm drains too.
   publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: sluice

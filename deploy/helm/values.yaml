@@ -1,22 +1,23 @@
-# Required: the API server's own address, as https://HOST:PORT. Its Service IP will not do: nothing
-# routes that on a node until sluice runs.
+# Required: the API server's address, as https://HOST:PORT. The ClusterIP of the `kubernetes` Service
+# does not work, because nothing routes it on a node until sluice runs.
 apiServer: ""
 
 image:
   repository: localhost/sluice
-  # The chart's appVersion, if empty.
+  # If this is empty, the chart's appVersion is used.
   tag: ""
 imagePullSecrets: []
 
-# Fields of a KubeProxyConfiguration.
+# Fields of a KubeProxyConfiguration. Set clusterCIDR to the pod CIDR. See docs/configuration.md.
 config:
   clusterCIDR: ""
   mode: nftables
 
-# More flags for the daemon, and for the init container that writes the kernel settings.
+# Extra flags for the daemon, and for the init container that writes the kernel settings.
 extraArgs: []
 
-# How long a pod that is told to stop goes on holding drain hooks. Keep it above their timeout.
+# Sets --shutdown-timeout, and makes the pod's grace period 10 s longer than that. Keep it above the
+# timeout of any preStop hook that uses the drain gate, so that waiting hooks can finish.
 shutdownTimeoutSeconds: 90
 
 nodeSelector:
@@ -25,16 +26,16 @@ nodeSelector:
 resources:
   requests: {cpu: 25m, memory: 64Mi}
 
-# The next two need the Prometheus operator, and the labels by which it selects them.
+# podMonitor and alerts need the Prometheus operator. Give each the labels that the operator selects on.
 podMonitor:
-  # Also opens port 10249 on the node's addresses, unless config.metricsBindAddress is set.
+  # Enabling this also opens port 10249 on the node's addresses, unless config.metricsBindAddress is set.
   enabled: false
   labels: {}
 alerts:
   enabled: false
   labels: {}
 
-# A ConfigMap for Grafana's dashboard sidecar.
+# Creates a ConfigMap for Grafana's dashboard sidecar.
 dashboard:
   enabled: false
   labels:

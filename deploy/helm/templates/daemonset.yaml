@@ -1,6 +1,6 @@
-{{- /* deploy/daemonset.yaml gives the reasons. A test keeps the two alike. */ -}}
+{{- /* The comments in deploy/daemonset.yaml explain these settings. A test checks that the two files agree. */ -}}
 {{- if not (hasPrefix "https://" (toString .Values.apiServer)) }}
-{{- fail "sluice needs the API server's own address, as no Service IP works before it runs: pass --set apiServer=https://HOST:PORT" }}
+{{- fail "sluice needs the API server's own address, because no ClusterIP works until sluice runs: pass --set apiServer=https://HOST:PORT" }}
 {{- end }}
 {{- $image := printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
 apiVersion: apps/v1

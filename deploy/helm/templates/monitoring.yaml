@@ -7,13 +7,13 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{ toJson .Values.podMonitor.labels }}
 spec:
-  # Gives job="sluice", by which the alerts and the dashboard select.
+  # This sets the label job="sluice", which the alerts and the dashboard select on.
   jobLabel: app.kubernetes.io/name
   selector:
     matchLabels:
       app.kubernetes.io/name: sluice
   podMetricsEndpoints:
-    # The pod declares no port, so the target is made from its address.
+    # The pod declares no port, so the scrape target is built from the pod's IP.
     - relabelings:
         - {action: drop, sourceLabels: [__meta_kubernetes_pod_container_init], regex: "true"}
         - sourceLabels: [__meta_kubernetes_pod_ip]
