@@ -20,7 +20,6 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
-pub(crate) use self::gates::Gate;
 use self::gates::Gates;
 use self::hold::Hold;
 use self::hook::Hook;
@@ -131,7 +130,7 @@ impl Drain {
     }
 
     /// The hooks that are held, the oldest first.
-    pub(crate) fn held(&self) -> Vec<Gate> {
+    pub(crate) fn held(&self) -> Vec<sluice_status::status::PendingDrain> {
         self.0.gates.list()
     }
 

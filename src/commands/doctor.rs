@@ -3,28 +3,24 @@
 mod cluster;
 mod leftovers;
 mod network;
-mod report;
 
 use anyhow::ensure;
 use sluice_config::{Format, Settings};
+use sluice_status::doctor::{Check, Finding, Report};
 
-use self::report::{Check, Finding, Report, Status};
 use crate::commands::output;
 use crate::node::firewall;
 use crate::reconcile::kernel::Kernel;
 
 pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<()> {
-    let report = Report { findings: examine(settings).await };
-    output::print(match format {
-        Format::Text => report.text(output::is_coloured()),
-        Format::Json => serde_json::to_string_pretty(&report)? + "\n",
-    })?;
-    let failures = report.findings.iter().filter(|it| it.status == Status::Failure).count();
+    let report = Report { findings: run_checks(settings).await };
+    output::print_answer(&report, format)?;
+    let failures = report.failures();
     ensure!(failures == 0, "{failures} of the checks failed");
     Ok(())
 }
 
-async fn examine(settings: &Settings) -> Vec<Finding> {
+async fn run_checks(settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
     match Kernel::open() {
         Ok(mut kernel) => {
@@ -33,7 +29,8 @@ async fn examine(settings: &Settings) -> Vec<Finding> {
             findings.push(host_firewall());
             findings.extend(leftovers::check(kernel.families(), settings).await);
         }
-        Err(error) => findings.push(Check::Privileges.failure_from(
+        Err(error) => findings.push(failure(
+            Check::Privileges,
             &error,
             "run as root on the node; until then the kernel and its rules cannot be checked",
         )),
@@ -49,20 +46,35 @@ async fn examine(settings: &Settings) -> Vec<Finding> {
 fn features(kernel: &mut Kernel, settings: &Settings) -> Vec<Finding> {
     let remedy = "load the module on the node with modprobe, or use another kernel";
     match kernel.survey_features(&settings.routing) {
-        Ok(doubts) if doubts.is_empty() => vec![Check::Kernel.ok("has all that the rules need")],
-        Ok(doubts) => doubts.into_iter().map(|it| Check::Kernel.warning(it, remedy)).collect(),
-        Err(error) => vec![Check::Kernel.failure_from(&error, remedy)],
+        Ok(warnings) if warnings.is_empty() => {
+            vec![Check::Kernel.ok("the kernel has every feature that the rules need")]
+        }
+        Ok(warnings) => warnings.into_iter().map(|it| Check::Kernel.warning(it, remedy)).collect(),
+        Err(error) => vec![failure(Check::Kernel, &error, remedy)],
     }
 }
 
 fn host_firewall() -> Finding {
     match firewall::dropping_chains() {
         (chains, _) if !chains.is_empty() => Check::Firewall.warning(
-            format!("drops by default in {}", chains.join(", ")),
+            format!("packets are dropped by default in {}", chains.join(", ")),
             "accept Service traffic there (in forward: `ct status dnat accept`) and the health \
              check ports",
         ),
-        (_, Some(error)) => Check::Firewall.unknown(&error),
+        (_, Some(error)) => inconclusive(Check::Firewall, &error),
         _ => Check::Firewall.ok("no input or forward chain drops by default"),
     }
+}
+
+/// sluice's errors give their remedy after a semicolon. `remedy` is for those that have none.
+fn failure(check: Check, error: &anyhow::Error, remedy: &str) -> Finding {
+    let text = format!("{error:#}");
+    let (problem, remedy) = text.split_once("; ").unwrap_or((&text, remedy));
+    check.failure(problem, remedy)
+}
+
+/// A check that could not be made has not passed, so it is a warning.
+fn inconclusive(check: Check, error: &anyhow::Error) -> Finding {
+    let problem = format!("the check could not be made: {error:#}");
+    check.warning(problem, "run as root in the node's own network namespace")
 }

@@ -1,19 +1,15 @@
 //! `sluice explain` and `sluice status`, answered by the daemon or from objects read on the spot.
 
-mod text;
-
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sluice_config::{Format, Inspection, Settings};
+use sluice_config::{Inspection, Settings};
 use sluice_model::{Changes, Family, Planner};
 use tracing::warn;
 
-use self::text::Page;
 use super::client;
-use crate::commands::output;
+use crate::commands::output::print_answer;
 use crate::serve::inspect::{self as serve, view::View};
 use crate::source::Source;
 use crate::state::store::Store;
@@ -26,19 +22,19 @@ pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::
     let view = if has_source { Some(read(settings).await?) } else { None };
     let Some(query) = query else {
         let status = view.map_or_else(|| ask(pid, serve::STATUS), |it| Ok(it.status(None)))?;
-        return print(&status, output, Page::status);
+        return print_answer(&status, output);
     };
     view.iter().flat_map(|it| &it.problems).for_each(|problem| warn!("{problem}"));
     let answer = view.map_or_else(|| ask(pid, &serve::path(&query)), |it| it.explain(&query))?;
-    print(&answer, output, Page::explain)?;
+    print_answer(&answer, output)?;
     ensure!(
         answer.no_frontend.is_none(),
-        "{} is no frontend of any Service; check the port and --protocol, or give NAMESPACE/SERVICE",
+        "{} matches no frontend of any Service; check the port and --protocol, or give NAMESPACE/SERVICE",
         query.target
     );
     ensure!(
         !answer.frontends.is_empty(),
-        "Service {} has lost each such frontend to another; change the address or the port",
+        "each matching frontend of Service {} belongs to another Service; change its address or port",
         query.target
     );
     Ok(())
@@ -46,7 +42,7 @@ pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::
 
 fn ask<T: DeserializeOwned>(pid: Option<i32>, path: &str) -> anyhow::Result<T> {
     serde_json::from_str(&client::ask(pid, path)?)
-        .context("cannot read the daemon's answer; use the binary that it runs")
+        .context("cannot read the daemon's answer; run the same version of sluice as the daemon")
 }
 
 async fn read(settings: &Settings) -> anyhow::Result<View> {
@@ -62,18 +58,6 @@ async fn read(settings: &Settings) -> anyhow::Result<View> {
         refused: BTreeMap::new(),
         host: Some(host),
         problems: store.reader().read(|cluster| cluster.problems().cloned().collect()),
-        keeps_up: true,
+        proxy_healthy: true,
     })
-}
-
-fn print<T: Serialize>(answer: &T, format: Format, write: fn(&mut Page, &T)) -> anyhow::Result<()> {
-    let text = match format {
-        Format::Json => serde_json::to_string_pretty(answer)? + "\n",
-        Format::Text => {
-            let mut page = Page::for_stdout();
-            write(&mut page, answer);
-            page.text
-        }
-    };
-    output::print(text)
 }

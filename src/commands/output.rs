@@ -4,8 +4,21 @@ use std::env;
 use std::io::{self, BufWriter, IsTerminal, Write};
 
 use anyhow::Context;
+use serde::Serialize;
+use sluice_config::Format;
+use sluice_status::ToText;
 
-pub(crate) fn is_coloured() -> bool {
+pub(crate) fn print_answer(
+    answer: &(impl Serialize + ToText),
+    format: Format,
+) -> anyhow::Result<()> {
+    print(match format {
+        Format::Text => answer.to_text(is_coloured()),
+        Format::Json => serde_json::to_string_pretty(answer)? + "\n",
+    })
+}
+
+fn is_coloured() -> bool {
     io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
 }
 

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use sluice_model::{Name, Pod};
+use sluice_status::status::PendingDrain;
 use tokio::sync::watch;
 
 use super::hold::Hold;
@@ -23,17 +23,6 @@ struct Held {
     since: Timestamp,
     pod: Option<Name>,
     holds: Vec<Hold>,
-}
-
-/// A held hook, as `sluice status` shows it.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Gate {
-    /// `None` while no slice names it.
-    pub(crate) pod: Option<String>,
-    pub(crate) address: IpAddr,
-    pub(crate) since: Timestamp,
-    pub(crate) held_by: Vec<String>,
 }
 
 /// Its hook counts as held until it is dropped.
@@ -57,8 +46,8 @@ impl Gates {
     }
 
     /// The oldest first.
-    pub(super) fn list(&self) -> Vec<Gate> {
-        let gate = |it: &Held| Gate {
+    pub(super) fn list(&self) -> Vec<PendingDrain> {
+        let gate = |it: &Held| PendingDrain {
             pod: it.pod.as_ref().map(|name| name.as_str().into()),
             address: it.address,
             since: it.since,

@@ -1,6 +1,6 @@
 //! The daemon's side: `/explain` and `/status` on the control socket.
 
-pub(crate) mod status;
+mod status;
 pub(crate) mod view;
 
 use std::collections::{BTreeSet, HashMap};
@@ -11,10 +11,10 @@ use ::http::{StatusCode, Uri};
 use anyhow::{Context, Error};
 use jiff::Timestamp;
 use sluice_config::Query;
+use sluice_status::status::Daemon;
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
 
-use self::status::Daemon;
 use self::view::View;
 use crate::drain::Drain;
 use crate::http::{self, Ends, Handler, Request, Response};
@@ -75,14 +75,14 @@ impl Inspector {
         };
         let problems = self.store.read(|it| it.problems().cloned().collect());
         let node_addresses = self.addresses.borrow().clone();
-        let keeps_up = self.probes.health.keeps_up();
+        let proxy_healthy = self.probes.health.keeps_up();
         View {
             host,
             plans: plans.into_iter().collect(),
             refused,
             problems,
             node_addresses,
-            keeps_up,
+            proxy_healthy,
         }
     }
 

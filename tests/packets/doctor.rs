@@ -66,7 +66,10 @@ fn faults_are_named_and_left_as_they_are() {
     let site = Site::new();
     let node = site.node();
     let text = doctor(node, &site.manifests, &[]).success();
-    assert!(text.contains("ok       leftovers   nothing of kube-proxy's remains\n"), "{text}");
+    assert!(
+        text.contains("ok       leftovers   kube-proxy has left nothing on this node\n"),
+        "{text}"
+    );
 
     node.netns().sysctl(&[("ipv4/ip_forward", "0")]);
     node.nft(
@@ -109,7 +112,9 @@ fn a_forward_chain_is_named_just_if_it_stops_service_traffic() {
         let outcome = site.lab.client.probe(Protocol::Tcp, web.cluster_ip(family));
         assert_eq!(outcome.pod().is_none(), stops.is_some(), "{rules}: {outcome:?}");
         let found = findings(&doctor(node, &site.manifests, &["-o", "json"]), "firewall");
-        let start = stops.map_or("ok".into(), |it| format!("warning: drops by default in {it} =>"));
+        let start = stops.map_or("ok".into(), |it| {
+            format!("warning: packets are dropped by default in {it} =>")
+        });
         assert!(found.starts_with(&start), "{rules}: {found}");
     };
 

@@ -1,71 +1,31 @@
-//! Where a new connection would go, and why. The serialized form is that of `sluice explain`.
+//! Works out where a new connection would go, and why. The answers are the types of `sluice_status`.
 
 mod conflict;
 mod route;
-mod stray;
+mod unmatched;
 
 use std::collections::BTreeSet;
 use std::iter;
 use std::net::{IpAddr, SocketAddr};
 
-use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use sluice_status::explain::{FrontendRoutes, HealthAnswer};
 
-pub use self::conflict::Conflict;
-pub use self::route::{EndpointUse, Route};
-pub use self::stray::{Cause, Fate, Stray, StrayRoute};
-pub use crate::path::{Client, Verdict};
+pub use self::conflict::conflicts;
+use self::route::route;
+pub use self::unmatched::unmatched;
+use crate::path::Client;
 use crate::plan::ready_local;
 use crate::{Destination, Family, Frontend, FrontendKind, Name, Plan, PortPlan};
 
-/// One frontend of a Service, as this node routes it.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Explanation {
-    /// `namespace/name`.
-    pub service: String,
-    /// The name of the Service's port; may be empty.
-    pub port_name: String,
-    /// `ClusterIP`, `LoadBalancer`, `ExternalIP` or `NodePort`.
-    pub kind: String,
-    /// The address is unspecified for a NodePort, unless that is relayed.
-    pub address: SocketAddr,
-    /// `tcp`, `udp` or `sctp`.
-    pub protocol: String,
-    /// It is a NodePort on loopback, which a relay serves.
-    #[serde(default)]
-    pub relayed: bool,
-    /// Who may connect; `None` if anyone may.
-    pub source_ranges: Option<Vec<IpNet>>,
-    /// The timeout of ClientIP affinity.
-    pub affinity_seconds: Option<u32>,
-    /// The Service's `healthCheckNodePort`.
-    pub health_check: Option<HealthAnswer>,
-    /// One for each kind of client that the source may be.
-    pub routes: Vec<Route>,
-}
-
-/// What a health port says in one family.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct HealthAnswer {
-    /// The port.
-    pub port: u16,
-    /// Whether it answers 200.
-    pub healthy: bool,
-    /// The ready endpoints on this node.
-    pub local_endpoints: u32,
-}
-
-/// What an explanation depends on, apart from the plan.
+/// What an explanation depends on, apart from the plans.
 #[derive(Clone, Copy, Debug)]
-pub struct Circumstances<'a> {
+pub struct Context<'a> {
     /// The client's address, if it is known.
     pub source: Option<IpAddr>,
-    /// The addresses that the node holds.
+    /// The node's own addresses.
     pub node_addresses: &'a BTreeSet<IpAddr>,
-    /// Whether the proxy keeps up. If not, every health port fails.
-    pub keeps_up: bool,
+    /// Whether the proxy is healthy. If it is not, every health check port answers 503.
+    pub proxy_healthy: bool,
 }
 
 impl Plan {
@@ -74,10 +34,10 @@ impl Plan {
         &self,
         name: &Name,
         wanted: impl Fn(Destination) -> bool,
-        given: Circumstances<'_>,
-    ) -> Vec<Explanation> {
+        context: Context<'_>,
+    ) -> Vec<FrontendRoutes> {
         // A frontend's own destination, and those at which it is relayed.
-        let doors = |to: Destination| {
+        let destinations = |to: Destination| {
             let relayed =
                 self.relayed_at(to).iter().map(move |&address| Destination { address, ..to });
             iter::once(to).chain(relayed).filter(|&it| wanted(it))
@@ -85,18 +45,18 @@ impl Plan {
         let mut explanations = Vec::new();
         for family in Family::BOTH {
             // Selecting endpoints is the costly part, and a search asks every plan.
-            let is_wanted = |(it, _): &(Frontend, _)| doors(it.destination).next().is_some();
-            if given.source.is_some_and(|source| Family::of(source) != family)
+            let is_wanted = |(it, _): &(Frontend, _)| destinations(it.destination).next().is_some();
+            if context.source.is_some_and(|source| Family::of(source) != family)
                 || !self.service.frontends(family).iter().any(is_wanted)
             {
                 continue;
             }
-            let clients = Client::possible(&self.host.stacks[family], given);
+            let clients = Client::possible(&self.host.stacks[family], context);
             let ports = self.select(family);
             for port in &ports {
                 let each = port.frontends.iter();
                 for (frontend, to) in
-                    each.flat_map(|&it| doors(it.destination).map(move |to| (it, to)))
+                    each.flat_map(|&it| destinations(it.destination).map(move |to| (it, to)))
                 {
                     // The relay connects from the node, to the endpoints that the node would get.
                     let relayed = to != frontend.destination;
@@ -105,8 +65,8 @@ impl Plan {
                         true => continue,
                         false => clients,
                     };
-                    let route = |&client| Route::new(self, port, frontend, client, given.source);
-                    explanations.push(Explanation {
+                    let route = |&client| route(self, port, frontend, client, context.source);
+                    explanations.push(FrontendRoutes {
                         service: name.as_str().into(),
                         port_name: port.port.name.to_string(),
                         kind: api_name(frontend.kind).into(),
@@ -115,7 +75,7 @@ impl Plan {
                         relayed,
                         source_ranges: self.allowed_sources(frontend),
                         affinity_seconds: self.service.affinity.map(Into::into),
-                        health_check: self.health_answer(&ports, given.keeps_up),
+                        health_check: self.health_answer(&ports, context.proxy_healthy),
                         routes: clients.iter().map(route).collect(),
                     });
                 }
@@ -124,10 +84,10 @@ impl Plan {
         explanations
     }
 
-    fn health_answer(&self, ports: &[PortPlan], keeps_up: bool) -> Option<HealthAnswer> {
+    fn health_answer(&self, ports: &[PortPlan], proxy_healthy: bool) -> Option<HealthAnswer> {
         let port = self.service.health_check_port?;
         let local_endpoints = ready_local(ports);
-        let healthy = keeps_up && local_endpoints > 0;
+        let healthy = proxy_healthy && local_endpoints > 0;
         Some(HealthAnswer { port: port.get(), healthy, local_endpoints })
     }
 }

@@ -1,5 +1,6 @@
 //! Services, EndpointSlices and the choice of endpoints. No socket, no clock and no nftables.
 
+mod address_clause;
 mod backoff;
 mod claims;
 mod cluster;
@@ -20,6 +21,7 @@ mod select;
 mod stale_flows;
 mod standing;
 
+pub use address_clause::{AddressAction, AddressClause, Addresses, Stage};
 pub use backoff::Backoff;
 pub use cluster::{Changes, Cluster, Content, Listing, SliceVersions, Snapshot, Update};
 pub use commit::{Commit, Origin, SelectedPlan, ServiceChange};

@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 use crate::{Family, Name, PerFamily, Protocol};
 
@@ -27,7 +26,7 @@ pub enum Object {
 }
 
 /// Which endpoints may take a Service's traffic.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Policy {
     /// Those on any node.
     #[default]

@@ -1,8 +1,6 @@
 //! The one decision on a new connection: which endpoints serve which client, who is masqueraded,
 //! and what happens when there are none. The rules are a translation of it, and `explain` runs it.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Backend, Candidate, Family, FrontendKind, Host, Plan, Policy, PortPlan, Selection};
 
 /// How a frontend treats its clients.
@@ -19,9 +17,8 @@ pub enum TrafficPath {
 }
 
 /// The kinds of client that the rules tell apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Client {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Client {
     /// What the rules take for a pod.
     Pod,
     /// This node itself.
@@ -55,8 +52,7 @@ pub struct Clause {
 }
 
 /// What becomes of a new connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// It goes to one of the endpoints in use.
     Forward,

@@ -5,25 +5,28 @@ use std::time::Duration;
 use anyhow::Context;
 use sluice_config::Settings;
 use sluice_model::{Changes, Family, Name};
+use sluice_status::doctor::{Check, Finding};
 use tokio::time::timeout;
 
-use super::report::{Check, Finding};
+use super::failure;
 use crate::drain::Peers;
 use crate::source::Source;
 use crate::state::store::Store;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many peers a message names.
-const NAMED: usize = 5;
+const MAX_NAMED_PEERS: usize = 5;
 
 /// Also returns the families in use: those of the ServiceCIDRs and the pod CIDRs, or else IPv4.
 pub(super) async fn check(settings: &Settings) -> (Vec<Finding>, Vec<Family>) {
-    let read = timeout(PATIENCE, read(settings)).await.context("the objects did not arrive");
+    let read = timeout(READ_TIMEOUT, read(settings))
+        .await
+        .with_context(|| format!("the objects did not arrive within {READ_TIMEOUT:?}"));
     let (changes, client) = match read.flatten() {
         Ok(read) => read,
         Err(error) => {
             let remedy = "pass the daemon's own --kubeconfig, --master, --config or -f";
-            return (vec![Check::Source.failure_from(&error, remedy)], vec![Family::V4]);
+            return (vec![failure(Check::Source, &error, remedy)], vec![Family::V4]);
         }
     };
     let Changes { services, node, service_cidrs: mut cidrs, problems, .. } = changes;
@@ -32,8 +35,8 @@ pub(super) async fn check(settings: &Settings) -> (Vec<Finding>, Vec<Family>) {
         vec![Check::Source.ok(format!("Services read from {origin}: {}", services.len()))];
     findings.extend(problems.first().map(|first| {
         Check::Source.warning(
-            format!("faults in objects: {}, such as {first}", problems.len()),
-            "mend the objects; `sluice status` lists them",
+            format!("problems in objects: {}; the first is {first}", problems.len()),
+            "correct the objects; `sluice status` lists them",
         )
     }));
     if node.is_none() && client.is_some() {
@@ -64,16 +67,17 @@ async fn read(settings: &Settings) -> anyhow::Result<(Changes, Option<kube::Clie
 
 async fn peers(client: kube::Client, service: &Name, port: u16, own: &str) -> Finding {
     match Peers::call_roll(client, service, port, own).await {
-        Ok((all, silent)) if silent.is_empty() => {
-            Check::Peers.ok(format!("no Ready node is silent on port {port}, of {all} asked"))
+        Ok((all, unreachable)) if unreachable.is_empty() => {
+            let nodes = if all == 1 { "node" } else { "nodes" };
+            Check::Peers.ok(format!("asked {all} {nodes} on port {port}; every Ready one answered"))
         }
-        Ok((all, silent)) => {
-            let named = silent[..silent.len().min(NAMED)].join(", ");
+        Ok((all, unreachable)) => {
+            let named = unreachable[..unreachable.len().min(MAX_NAMED_PEERS)].join(", ");
             Check::Peers.failure(
-                format!("{} of {all} other nodes do not answer: {named}", silent.len()),
-                format!("open TCP port {port} between the nodes, and check sluice on those"),
+                format!("{} of {all} other nodes do not answer: {named}", unreachable.len()),
+                format!("open TCP port {port} between the nodes, and check that sluice runs on those named"),
             )
         }
-        Err(error) => Check::Peers.failure_from(&error, "check access to the EndpointSlices"),
+        Err(error) => failure(Check::Peers, &error, "check access to the EndpointSlices"),
     }
 }

@@ -5,13 +5,14 @@ use sluice_config::Settings;
 use sluice_model::Family;
 use sluice_netfilter::nft::{Connection, Table};
 use sluice_rules::table;
+use sluice_status::doctor::{Check, Finding};
 
-use super::report::{Check, Finding};
+use super::inconclusive;
 use crate::node::firewall;
 use crate::node::migration::Migration;
 
 /// The kubelet has chains named `KUBE-` too, but not this one.
-const TELLTALE: &str = "KUBE-SERVICES";
+const KUBE_PROXY_CHAIN: &str = "KUBE-SERVICES";
 const CLEANUP: &str = "once kube-proxy has stopped, run `kube-proxy --cleanup` here, or reboot";
 
 pub(super) async fn check(families: &[Family], settings: &Settings) -> Vec<Finding> {
@@ -23,10 +24,12 @@ pub(super) async fn check(families: &[Family], settings: &Settings) -> Vec<Findi
         findings.push(Check::Leftovers.warning("kube-proxy is still running", remedy));
     }
     for search in [nftables, legacy_iptables, ipvs] {
-        findings.extend(search(families).unwrap_or_else(|it| vec![Check::Leftovers.unknown(&it)]));
+        findings.extend(
+            search(families).unwrap_or_else(|it| vec![inconclusive(Check::Leftovers, &it)]),
+        );
     }
     if findings.is_empty() {
-        findings.push(Check::Leftovers.ok("nothing of kube-proxy's remains"));
+        findings.push(Check::Leftovers.ok("kube-proxy has left nothing on this node"));
     }
     findings
 }
@@ -43,7 +46,7 @@ fn nftables(families: &[Family]) -> anyhow::Result<Vec<Finding>> {
         }
         for name in ["nat", "filter"] {
             let found = connection.read_table(Table { name, ..ours })?;
-            if found.is_some_and(|it| it.chains.contains_key(TELLTALE)) {
+            if found.is_some_and(|it| it.chains.contains_key(KUBE_PROXY_CHAIN)) {
                 findings.push(stale_chains(&format!("{ip} {name}")));
             }
         }
@@ -52,7 +55,7 @@ fn nftables(families: &[Family]) -> anyhow::Result<Vec<Finding>> {
 }
 
 fn legacy_iptables(_: &[Family]) -> anyhow::Result<Vec<Finding>> {
-    Ok(firewall::legacy_tables_with(TELLTALE)?.iter().map(|it| stale_chains(it)).collect())
+    Ok(firewall::legacy_tables_with(KUBE_PROXY_CHAIN)?.iter().map(|it| stale_chains(it)).collect())
 }
 
 fn stale_chains(table: &str) -> Finding {
@@ -65,6 +68,8 @@ fn ipvs(_: &[Family]) -> anyhow::Result<Vec<Finding>> {
     let count = (addresses.filter_map(|it| it.address))
         .filter(|it| it.as_sockaddr_in().is_some() || it.as_sockaddr_in6().is_some())
         .count();
-    let message = format!("the node takes the addresses on kube-ipvs0 ({count}) for its own");
+    let message = format!(
+        "Service addresses remain on kube-ipvs0 ({count}), so the node treats them as its own"
+    );
     Ok(Vec::from_iter((count > 0).then(|| Check::Leftovers.warning(message, CLEANUP))))
 }

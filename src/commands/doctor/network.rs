@@ -6,8 +6,9 @@ use anyhow::{Context, bail};
 use futures_util::TryStreamExt;
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};
 use sluice_model::Family;
+use sluice_status::doctor::{Check, Finding};
 
-use super::report::{Check, Finding};
+use super::inconclusive;
 
 fn sysctl(name: &str) -> anyhow::Result<u64> {
     let text = fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")));
@@ -21,11 +22,11 @@ pub(super) fn forwarding(family: Family) -> Finding {
     };
     match sysctl(name) {
         Ok(0) => Check::Forwarding.failure(
-            format!("{name} is 0, so no packet is passed on to a pod"),
+            format!("{name} is 0, so the node forwards no packet to a pod"),
             format!("run `sysctl -w {name}=1`, and keep it in /etc/sysctl.d"),
         ),
         Ok(_) => Check::Forwarding.ok(format!("{name} is on")),
-        Err(error) => Check::Forwarding.unknown(&error),
+        Err(error) => inconclusive(Check::Forwarding, &error),
     }
 }
 
@@ -34,7 +35,7 @@ pub(super) async fn bridges(families: &[Family]) -> Finding {
     let bridges = match bridge_names().await {
         Ok(names) if names.is_empty() => return Check::Bridges.ok("this node has no bridge"),
         Ok(names) => names.join(", "),
-        Err(error) => return Check::Bridges.unknown(&error),
+        Err(error) => return inconclusive(Check::Bridges, &error),
     };
     let names = families.iter().map(|family| match family {
         Family::V4 => "net.bridge.bridge-nf-call-iptables",
@@ -45,8 +46,8 @@ pub(super) async fn bridges(families: &[Family]) -> Finding {
         return Check::Bridges.ok(format!("traffic on {bridges} passes netfilter"));
     }
     Check::Bridges.warning(
-        format!("traffic on {bridges} bypasses netfilter, which breaks Services between its pods"),
-        format!("if pods are on it, run `modprobe br_netfilter; sysctl -w {}=1`", off.join("=1 ")),
+        format!("traffic on {bridges} bypasses netfilter, which breaks Services between pods on one bridge"),
+        format!("if pods are attached to it, run `modprobe br_netfilter; sysctl -w {}=1`", off.join("=1 ")),
     )
 }
 
@@ -76,17 +77,17 @@ fn bridge_name(link: LinkMessage) -> Option<String> {
 
 pub(super) fn conntrack() -> Finding {
     match ["count", "max"].map(|it| sysctl(&format!("net.netfilter.nf_conntrack_{it}"))) {
-        [Ok(count), Ok(max)] => fill(count, max),
+        [Ok(count), Ok(max)] => table_usage(count, max),
         [Err(error), _] | [_, Err(error)] => Check::Conntrack
             .warning(format!("{error:#}"), "run `modprobe nf_conntrack`, or start sluice"),
     }
 }
 
-fn fill(count: u64, max: u64) -> Finding {
+fn table_usage(count: u64, max: u64) -> Finding {
     let Some(percent) = (count * 100).checked_div(max) else {
-        return Check::Conntrack.ok(format!("{count} entries, and no limit"));
+        return Check::Conntrack.ok(format!("the table holds {count} entries and has no limit"));
     };
-    let message = format!("{count} of {max} entries ({percent}%)");
+    let message = format!("the table holds {count} of at most {max} entries ({percent}%)");
     let remedy = "raise --conntrack-max-per-core or net.netfilter.nf_conntrack_max; a full table \
                   drops new connections";
     match percent {
@@ -98,14 +99,15 @@ fn fill(count: u64, max: u64) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::super::report::Status::{Failure, Ok, Warning};
+    use sluice_status::doctor::Severity::{Failure, Ok, Warning};
+
     use super::*;
 
     /// The limit is the machine's, so no test can lower it.
     #[test]
     fn a_filling_table_warns_and_then_fails() {
-        let status = |(count, max)| fill(count, max).status;
-        let fills = [(749, 1000), (750, 1000), (949, 1000), (950, 1000), (1100, 1000), (5, 0)];
-        assert!(fills.map(status) == [Ok, Warning, Warning, Failure, Failure, Ok]);
+        let status = |(count, max)| table_usage(count, max).status;
+        let usages = [(749, 1000), (750, 1000), (949, 1000), (950, 1000), (1100, 1000), (5, 0)];
+        assert!(usages.map(status) == [Ok, Warning, Warning, Failure, Failure, Ok]);
     }
 }

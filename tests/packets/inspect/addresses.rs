@@ -23,23 +23,23 @@ fn refusal(node: &Node, arguments: &[&str]) -> Value {
 }
 
 /// Something must listen at `to`, so that only the rules can refuse or drop.
-fn assert_fate(node: &Node, client: &Host, to: SocketAddr, cause: &str) -> String {
+fn assert_verdict(node: &Node, client: &Host, to: SocketAddr, cause: &str) -> String {
     let from = client.ip(Family::of(to.ip()));
-    let stray = &refusal(node, &[&to.to_string(), "--from", &from.to_string()])["noFrontend"];
-    assert_eq!(stray["cause"], cause, "{stray}");
-    let [route] = &stray["routes"].as_array().unwrap()[..] else { panic!("{stray}") };
+    let unmatched = &refusal(node, &[&to.to_string(), "--from", &from.to_string()])["noFrontend"];
+    assert_eq!(unmatched["cause"], cause, "{unmatched}");
+    let [route] = &unmatched["routes"].as_array().unwrap()[..] else { panic!("{unmatched}") };
     let met = match client.send(Probe::new(Protocol::Tcp, to).from(from)) {
         Outcome::Refused => "reject",
         Outcome::Silent => "drop",
         outcome if outcome.pod().is_some() => "pass",
         outcome => panic!("{to} from {from}: {outcome:?}"),
     };
-    assert_eq!(route["verdict"], met, "{stray}");
+    assert_eq!(route["verdict"], met, "{unmatched}");
     met.into()
 }
 
 #[test]
-fn what_is_no_frontend_meets_the_fate_that_is_told() {
+fn an_unmatched_destination_gets_the_verdict_that_is_explained() {
     const OTHER_PORT: u16 = SERVICE_PORT + 1;
     let site = Site::new();
     let (node, beyond, pod) = (site.node(), &site.lab.nodes[1], &site.pods[0]);
@@ -75,18 +75,19 @@ fn what_is_no_frontend_meets_the_fate_that_is_told() {
     status_in_sync(node);
 
     // In parallel, because each silence takes its time.
-    let fates: BTreeSet<_> = thread::scope(|scope| {
+    let verdicts: BTreeSet<_> = thread::scope(|scope| {
         let checks = targets.map(|(_, ips, port, cause)| {
             let clients = [&**node, &**pod, &site.lab.client];
-            let each = move |ip| clients.map(|it| assert_fate(node, it, (ip, port).into(), cause));
+            let each =
+                move |ip| clients.map(|it| assert_verdict(node, it, (ip, port).into(), cause));
             scope.spawn(move || ips.map(each))
         });
         checks.into_iter().flat_map(|it| it.join().unwrap()).flatten().collect()
     });
-    assert_eq!(Vec::from_iter(fates), ["drop", "pass", "reject"]);
+    assert_eq!(Vec::from_iter(verdicts), ["drop", "pass", "reject"]);
 
     let (gate, _server) = (pod.at(Family::V4, DRAIN_PORT), pod.serve(DRAIN_PORT));
-    assert_eq!(assert_fate(node, &site.pods[1], gate, "drainGate"), "pass");
+    assert_eq!(assert_verdict(node, &site.pods[1], gate, "drainGate"), "pass");
     let routes = &refusal(node, &[&gate.to_string()])["noFrontend"]["routes"];
     assert_eq!([&routes[1]["client"], &routes[1]["verdict"]], ["node", "redirect"]);
     assert_eq!(node.get(gate, "/drain?timeout=0").unwrap().status, 504);
@@ -96,7 +97,7 @@ fn what_is_no_frontend_meets_the_fate_that_is_told() {
     for words in ["Service default/web, which has only 80/", "From a pod     rejected;"] {
         assert!(finished.stdout.contains(words), "{finished:?}");
     }
-    assert!(finished.stderr.contains("is no frontend"), "{finished:?}");
+    assert!(finished.stderr.contains("matches no frontend"), "{finished:?}");
 }
 
 #[test]
@@ -121,8 +122,8 @@ fn a_node_port_on_loopback_is_explained_as_the_relay_serves_it() {
             let all = ask(node, &["explain", &format!("default/{}", service.name())]);
             assert!(all["frontends"].as_array().unwrap().contains(frontend), "{all}");
         }
-        let stray = &refusal(node, &[&at(&web).to_string(), "--protocol=udp"])["noFrontend"];
-        assert!(stray["reason"].as_str().unwrap().contains("only TCP"), "{stray}");
+        let unmatched = &refusal(node, &[&at(&web).to_string(), "--protocol=udp"])["noFrontend"];
+        assert!(unmatched["reason"].as_str().unwrap().contains("only TCP"), "{unmatched}");
         let from = one.ip(family).to_string();
         let finished = sluice(node, &["explain", &at(&web).to_string(), "--from", &from]);
         assert!(finished.stderr.contains("only the node itself"), "{finished:?}");
@@ -188,8 +189,8 @@ fn a_target_that_is_nearly_right_is_understood_or_corrected() {
     status_in_sync(node);
 
     let health = node.at(Family::V4, web.health_port()).to_string();
-    let stray = &refusal(node, &[&health])["noFrontend"];
-    assert_eq!([&stray["cause"], &stray["service"]], ["healthPort", "default/web"]);
+    let unmatched = &refusal(node, &[&health])["noFrontend"];
+    assert_eq!([&unmatched["cause"], &unmatched["service"]], ["healthPort", "default/web"]);
     let mapped = format!("[::ffff:{}]:{SERVICE_PORT}", web.cluster_ip(Family::V4).ip());
     assert_eq!(ask(node, &["explain", &mapped])["frontends"][0]["service"], "default/web");
     for (target, remedy) in

@@ -1,120 +1,125 @@
-//! The way of one kind of client through one frontend.
+//! Follows one kind of client through one frontend.
 
 use std::net::{IpAddr, SocketAddr};
 
-use serde::{Deserialize, Serialize};
+use sluice_status::explain::{self as answer, EndpointUse, Route};
 
-use super::{Circumstances, Client, Verdict};
+use super::Context;
+use crate::path::Client;
 use crate::{
     Basis, Candidate, Family, Frontend, Place, Plan, PodMatch, Policy, PortPlan, Selection, Stack,
+    Verdict,
 };
 
-/// What one kind of client meets.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Route {
-    /// Who connects.
-    pub client: Client,
-    /// The policy that applies to this client.
-    pub policy: Policy,
-    /// What becomes of the connection.
-    pub verdict: Verdict,
-    /// Why, in words.
-    pub reason: String,
-    /// Whether the endpoint sees the node's address. One that reaches itself always does.
-    pub masquerade: bool,
-    /// Every listed endpoint.
-    pub endpoints: Vec<EndpointUse>,
-}
-
-/// Whether an endpoint takes new connections.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct EndpointUse {
-    /// Its address and port.
-    pub address: SocketAddr,
-    /// Whether it is in use.
-    pub used: bool,
-    /// Why, in words.
-    pub reason: String,
-}
-
 impl Client {
-    /// What the source may be. An address does not tell by which interface it comes in.
-    pub(super) fn possible(stack: &Stack, given: Circumstances<'_>) -> &'static [Self] {
-        match (given.source, &stack.pods) {
+    /// The kinds of client that the source may be. Where pods are detected by their interface, an
+    /// address leaves two possibilities.
+    pub(super) fn possible(stack: &Stack, context: Context<'_>) -> &'static [Self] {
+        match (context.source, &stack.pods) {
             (None, None) => &[Self::Node, Self::Outside],
             (None, Some(_)) => &[Self::Pod, Self::Node, Self::Outside],
             (Some(ip), _) if ip.is_loopback() => &[Self::Node],
             (Some(ip), Some(PodMatch::Source(pods))) if pods.iter().any(|it| it.contains(&ip)) => {
                 &[Self::Pod]
             }
-            (Some(ip), _) if given.node_addresses.contains(&ip) => &[Self::Node],
+            (Some(ip), _) if context.node_addresses.contains(&ip) => &[Self::Node],
             (Some(_), None | Some(PodMatch::Source(_))) => &[Self::Outside],
             (Some(_), Some(_)) => &[Self::Pod, Self::Outside],
         }
     }
 }
 
-impl Route {
-    pub(super) fn new(
-        plan: &Plan,
-        port: &PortPlan,
-        frontend: Frontend,
-        client: Client,
-        source: Option<IpAddr>,
-    ) -> Self {
-        let family = Family::of(frontend.destination.address);
-        let (policy, masquerade) = plan.path(frontend.kind).follow(client, plan.host(), family);
-        let selection = port.selection(policy);
-        let distribution = port.distribution(policy);
-        let barred = (source.zip(plan.allowed_sources(frontend)))
-            .is_some_and(|(ip, ranges)| !ranges.iter().any(|range| range.contains(&ip)));
-        let (verdict, reason) = match port.verdict(policy) {
-            _ if barred => (Verdict::Drop, "the source is not in loadBalancerSourceRanges".into()),
-            Verdict::Reject => (Verdict::Reject, "no endpoint serves on any node".into()),
-            verdict => (verdict, grounds(selection, policy)),
+pub(super) fn route(
+    plan: &Plan,
+    port: &PortPlan,
+    frontend: Frontend,
+    client: Client,
+    source: Option<IpAddr>,
+) -> Route {
+    let family = Family::of(frontend.destination.address);
+    let (policy, masquerade) = plan.path(frontend.kind).follow(client, plan.host(), family);
+    let selection = port.selection(policy);
+    let distribution = port.distribution(policy);
+    let is_denied = (source.zip(plan.allowed_sources(frontend)))
+        .is_some_and(|(ip, ranges)| !ranges.iter().any(|range| range.contains(&ip)));
+    let (verdict, reason) = match port.verdict(policy) {
+        _ if is_denied => (Verdict::Drop, "the source is not in loadBalancerSourceRanges".into()),
+        Verdict::Reject => (Verdict::Reject, "no node has a serving endpoint".into()),
+        verdict => (verdict, describe_selection(selection, policy)),
+    };
+    let endpoint_use = |candidate: &Candidate| {
+        let backend = candidate.backend;
+        let chosen = distribution.as_ref().is_some_and(|it| it.contains(backend));
+        let reason = match chosen {
+            false => why_unused(candidate, selection.basis, policy),
+            true if is_denied => "not reachable from this source",
+            true if source == Some(backend.address) => {
+                "the client itself, so the connection is masqueraded"
+            }
+            true if candidate.conditions.ready => "ready",
+            true => "terminating, but still serving",
         };
-        let judge = |candidate: &Candidate| {
-            let backend = candidate.backend;
-            let chosen = distribution.as_ref().is_some_and(|it| it.contains(backend));
-            let reason = match chosen {
-                false => objection(candidate, selection.basis, policy),
-                true if barred => "closed to this source",
-                true if source == Some(backend.address) => "the client itself, so masqueraded",
-                true if candidate.conditions.ready => "ready",
-                true => "terminating, but still serving",
-            };
-            let address = SocketAddr::new(backend.address, backend.port);
-            EndpointUse { address, used: chosen && !barred, reason: reason.into() }
-        };
-        let endpoints = port.candidates.iter().map(judge).collect();
-        let masquerade = masquerade && verdict == Verdict::Forward;
-        Self { client, policy, verdict, reason, masquerade, endpoints }
-    }
+        let address = SocketAddr::new(backend.address, backend.port);
+        EndpointUse { address, used: chosen && !is_denied, reason: reason.into() }
+    };
+    let endpoints = port.candidates.iter().map(endpoint_use).collect();
+    let masquerade = masquerade && verdict == Verdict::Forward;
+    let (client, policy, verdict) = (client.into(), policy.into(), verdict.into());
+    Route { client, policy, verdict, reason, masquerade, endpoints }
 }
 
-fn grounds(selection: &Selection, policy: Policy) -> String {
+fn describe_selection(selection: &Selection, policy: Policy) -> String {
     let count = selection.backends.len();
     let scope = if policy == Policy::Local { " on this node" } else { "" };
     match selection.basis {
         Basis::Ready => format!("{count} ready{scope}"),
-        Basis::NodeHints => format!("{count} ready and hinted for this node"),
-        Basis::ZoneHints => format!("{count} ready and hinted for this node's zone"),
+        Basis::NodeHints => format!("{count} ready, with a topology hint for this node"),
+        Basis::ZoneHints => format!("{count} ready, with a topology hint for this node's zone"),
         Basis::Terminating => {
             format!("no ready endpoint{scope}: falling back to {count} terminating")
         }
-        Basis::Nothing => format!("no endpoint serves{scope}"),
+        Basis::Nothing => format!("there is no serving endpoint{scope}"),
     }
 }
 
 /// Why a selection lacks `candidate`.
-fn objection(candidate: &Candidate, basis: Basis, policy: Policy) -> &'static str {
+fn why_unused(candidate: &Candidate, basis: Basis, policy: Policy) -> &'static str {
     let state = candidate.conditions;
     match basis {
         _ if policy == Policy::Local && candidate.node != Place::Here => "not on this node",
-        Basis::NodeHints if state.ready => "hinted for other nodes",
-        Basis::ZoneHints if state.ready => "hinted for other zones",
+        Basis::NodeHints if state.ready => "its topology hints name other nodes",
+        Basis::ZoneHints if state.ready => "its topology hints name other zones",
         _ if state.terminating && state.serving => "terminating, while others are ready",
         _ if state.terminating => "terminating, and no longer serving",
         _ => "not ready",
+    }
+}
+
+impl From<Client> for answer::Client {
+    fn from(client: Client) -> Self {
+        match client {
+            Client::Pod => Self::Pod,
+            Client::Node => Self::Node,
+            Client::Outside => Self::Outside,
+        }
+    }
+}
+
+impl From<Policy> for answer::Policy {
+    fn from(policy: Policy) -> Self {
+        match policy {
+            Policy::Cluster => Self::Cluster,
+            Policy::Local => Self::Local,
+        }
+    }
+}
+
+impl From<Verdict> for answer::Verdict {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Forward => Self::Forward,
+            Verdict::Reject => Self::Reject,
+            Verdict::Drop => Self::Drop,
+        }
     }
 }

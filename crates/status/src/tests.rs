@@ -1,0 +1,67 @@
+use serde_json::{from_value, json, to_value};
+
+use crate::ToText;
+use crate::doctor::{Check, Report};
+use crate::explain::{Explanation, Verdict};
+
+#[test]
+fn an_explanation_from_a_newer_node_is_read_and_printed() {
+    let known = json!({
+        "frontends": [],
+        "noFrontend": {
+            "address": "10.96.0.1:80", "protocol": "tcp", "cause": "portRange", "service": null,
+            "reason": "in a range",
+            "routes": [
+                {"client": "pod", "verdict": "reject", "reason": "one"},
+                {"client": "gateway", "verdict": "mirror", "reason": "two"},
+            ],
+        },
+        "conflicts": [],
+        "outdated": false,
+    });
+    let mut sent = known.clone();
+    sent["noFrontend"]["newField"] = json!(1);
+
+    let read: Explanation = from_value(sent).unwrap();
+    assert_eq!(read.no_frontend.as_ref().unwrap().routes[0].verdict, Verdict::Reject);
+    assert_eq!(to_value(&read).unwrap(), known);
+    assert_eq!(
+        read.to_text(false),
+        "No frontend    10.96.0.1:80/tcp: in a range\n\
+         From a pod     rejected; one\n\
+         gateway        mirror; two\n"
+    );
+}
+
+#[test]
+fn a_report_from_a_newer_node_is_read_and_printed() {
+    let sent = json!({"findings": [
+        {"check": "failover", "status": "notice", "message": "off"},
+        {"check": "kernel", "status": "failure", "message": "too old", "remedy": "upgrade it"},
+    ]});
+    let read: Report = from_value(sent.clone()).unwrap();
+    assert_eq!((read.failures(), to_value(&read).unwrap()), (1, sent));
+    assert_eq!(
+        Vec::from_iter(read.to_text(false).lines()),
+        [
+            "notice   failover    off",
+            "failure  kernel      too old",
+            "                     remedy: upgrade it",
+        ]
+    );
+}
+
+#[test]
+fn text_from_outside_cannot_control_the_terminal() {
+    let hostile = "\x1b[2J\r\n";
+    let report = Report { findings: vec![Check::Other(hostile.into()).warning(hostile, hostile)] };
+    let route = json!({"client": hostile, "verdict": hostile, "reason": hostile});
+    let explanation: Explanation = from_value(json!({"noFrontend": {
+        "address": "10.96.0.1:80", "protocol": hostile, "cause": hostile, "reason": hostile,
+        "routes": [route],
+    }}))
+    .unwrap();
+    for text in [report.to_text(false), explanation.to_text(false)] {
+        assert_eq!(String::from_iter(text.matches(char::is_control)), "\n\n");
+    }
+}
