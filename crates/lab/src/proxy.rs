@@ -86,6 +86,12 @@ impl ProxyCommand {
         self
     }
 
+    /// Runs another binary, such as an earlier release. Call this before `wrapped_in`, `env` and
+    /// `unprivileged`.
+    pub fn program(self, path: PathBuf) -> Self {
+        Self { command: Command::new(path), ..self }
+    }
+
     /// Runs it through `wrapper`, such as `unshare`. Call this before `env` and `unprivileged`.
     pub fn wrapped_in(mut self, mut wrapper: Command) -> Self {
         wrapper.arg(self.command.get_program());
