@@ -1,12 +1,15 @@
 //! The command line: runs the daemon, or one of the commands that do one thing and exit.
 
+mod cleanup;
 mod client;
 mod daemon_args;
 mod doctor;
 mod dry_run;
+mod init_only;
 mod inspect;
-mod maintenance;
 mod output;
+mod probe;
+mod write_config;
 
 use std::process::ExitCode;
 
@@ -55,11 +58,11 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Action::Diff => block_on(dry_run::diff(&start()?.0, Format::Text)),
         Action::DiffJson => block_on(dry_run::diff(&start()?.0, Format::Json)),
         Action::Doctor(format) => block_on(doctor::run(&start()?.0, format)),
-        Action::Cleanup => start().and_then(|_| maintenance::cleanup()),
-        Action::InitOnly => maintenance::init_only(&start()?.0),
-        Action::WriteConfig(path) => maintenance::write_config(&start()?.0, &path),
+        Action::Cleanup => start().and_then(|_| cleanup::run()),
+        Action::InitOnly => init_only::run(&start()?.0),
+        Action::WriteConfig(path) => write_config::run(&start()?.0, &path),
         Action::Inspect(inspection) => block_on(inspect::run(&start()?.0, inspection)),
-        Action::Probe(probe) => client::probe(probe),
+        Action::Probe(probe) => probe::run(probe),
         Action::Version => output::print(concat!("sluice ", env!("CARGO_PKG_VERSION"), "\n")),
         Action::Completions(script) => output::print(script),
     }

@@ -7,25 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::geteuid;
-use sluice_config::{Probe, Question};
 use socket2::{Domain, Socket, Type};
 
-use crate::commands::output;
 use crate::handover::roster::{self, Door, Group, Id};
 
 const PATIENCE: Duration = Duration::from_secs(10);
-
-/// `sluice probe`.
-pub(crate) fn probe(Probe { question, pid }: Probe) -> anyhow::Result<()> {
-    let (path, quality) = match question {
-        Question::Ready => ("/readyz", "ready"),
-        Question::Live => ("/livez", "live"),
-    };
-    let (code, body) = get(find(pid)?, path).context("the daemon does not answer")?;
-    output::print(format!("{}\n", body.trim_end()))?;
-    ensure!(code == Some(200), "the daemon is not {quality}");
-    Ok(())
-}
 
 /// The daemon's answer at `path`, which may be that it has found nothing. What it says in refusing
 /// becomes the error.
@@ -43,7 +29,7 @@ pub(crate) fn own_daemon() -> Option<i32> {
 }
 
 /// The status, and the body.
-fn get(mut daemon: Socket, path: &str) -> anyhow::Result<(Option<u16>, String)> {
+pub(super) fn get(mut daemon: Socket, path: &str) -> anyhow::Result<(Option<u16>, String)> {
     daemon.set_nonblocking(false)?;
     daemon.set_read_timeout(Some(PATIENCE))?;
     // Version 1.0 rules out chunks and keep-alive, so the body is all that follows the head.
@@ -59,7 +45,7 @@ fn get(mut daemon: Socket, path: &str) -> anyhow::Result<(Option<u16>, String)> 
     Ok((head.split(' ').nth(1).and_then(|code| code.parse().ok()), body.into()))
 }
 
-fn find(wanted: Option<i32>) -> anyhow::Result<Socket> {
+pub(super) fn find(wanted: Option<i32>) -> anyhow::Result<Socket> {
     let daemons = roster::members(Group::Daemons)?.into_iter().filter_map(|id| connect(id).ok());
     // The kernel gives 0 for a process outside our PID namespace.
     let mut found = Vec::from_iter(

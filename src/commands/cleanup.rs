@@ -1,0 +1,38 @@
+//! `--cleanup`: removes sluice's tables.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Context;
+use sluice_netfilter::nft::{Connection, Operation};
+use sluice_rules::table;
+use tracing::{info, warn};
+
+use crate::handover::roster::{self, Group};
+use crate::node::nftables::commit;
+use crate::reconcile::kernel::Kernel;
+
+const PACKETS_UNDER_WAY: Duration = Duration::from_millis(100);
+
+/// Other tables, kube-proxy's included, and the conntrack settings stay.
+pub(crate) fn run() -> anyhow::Result<()> {
+    let kernel = Kernel::open()?;
+    // A packet that meets the deletion of a table finds its maps empty but its sets full, and would
+    // be rejected although another proxy is ready for it. So first no packet is let in.
+    let (mut connection, mut emptied) = (Connection::open()?, Vec::new());
+    for ours in kernel.families().iter().map(|&family| table(family)) {
+        let chains = connection.read_table(ours)?.unwrap_or_default().chains.into_iter();
+        let hooked = chains.filter(|(_, chain)| chain.is_hooked());
+        emptied.extend(hooked.map(|(name, _)| (ours, Operation::SetRules(name.into(), vec![]))));
+    }
+    commit(&mut connection, &emptied).context("cannot remove the rules")?;
+    thread::sleep(PACKETS_UNDER_WAY);
+    let deletions = kernel.families().iter().map(|&family| (table(family), Operation::DeleteTable));
+    commit(&mut connection, &Vec::from_iter(deletions)).context("cannot remove the tables")?;
+    if roster::members(Group::Daemons).is_ok_and(|daemons| !daemons.is_empty()) {
+        warn!("a sluice is running on this node, and writes its tables again; stop it, and repeat");
+    } else {
+        info!("sluice's tables are gone");
+    }
+    Ok(())
+}
