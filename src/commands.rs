@@ -7,6 +7,7 @@ mod doctor;
 mod dry_run;
 mod init_only;
 mod inspect;
+mod objects;
 mod output;
 mod probe;
 mod write_config;
@@ -14,7 +15,7 @@ mod write_config;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use sluice_config::{Action, Arguments, Format};
+use sluice_config::{Action, Arguments};
 use tracing::info;
 
 use crate::daemon;
@@ -36,14 +37,16 @@ pub fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> anyhow::Result<()> {
     let action = arguments.action()?;
-    let is_check = matches!(action, Action::Doctor(_) | Action::Diff | Action::DiffJson);
-    let borrowed = (is_check && !arguments.has_settings()).then(daemon_args::from_daemon).flatten();
-    let (lender, arguments) = borrowed.map_or((None, arguments), |(pid, its)| (Some(pid), its));
+    let is_check = matches!(action, Action::Doctor(_) | Action::Diff(_));
+    let inherited =
+        (is_check && !arguments.has_settings()).then(daemon_args::from_daemon).flatten();
+    let (daemon_pid, arguments) =
+        inherited.map_or((None, arguments), |(pid, its)| (Some(pid), its));
     let start = || {
         let mut configuration = Configuration::read(arguments)?;
         let (settings, remarks) = configuration.settings()?;
         logging::init(&settings);
-        if let Some(pid) = lender {
+        if let Some(pid) = daemon_pid {
             info!("checking with the flags of the daemon, process {pid}");
         }
         configuration.report(remarks);
@@ -55,14 +58,13 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
             block_on(daemon::run(settings, configuration))
         }
         Action::DryRun(format) => block_on(dry_run::run(&start()?.0, format)),
-        Action::Diff => block_on(dry_run::diff(&start()?.0, Format::Text)),
-        Action::DiffJson => block_on(dry_run::diff(&start()?.0, Format::Json)),
+        Action::Diff(format) => block_on(dry_run::diff(&start()?.0, format)),
         Action::Doctor(format) => block_on(doctor::run(&start()?.0, format)),
         Action::Cleanup => start().and_then(|_| cleanup::run()),
         Action::InitOnly => init_only::run(&start()?.0),
         Action::WriteConfig(path) => write_config::run(&start()?.0, &path),
         Action::Inspect(inspection) => block_on(inspect::run(&start()?.0, inspection)),
-        Action::Probe(probe) => probe::run(probe),
+        Action::Probe(probe) => block_on(probe::run(probe)),
         Action::Version => output::print(concat!("sluice ", env!("CARGO_PKG_VERSION"), "\n")),
         Action::Completions(script) => output::print(script),
     }

@@ -17,7 +17,7 @@ use ::http::{HeaderValue, StatusCode};
 use bytes::Bytes;
 use http_body_util::Full;
 
-pub(crate) use client::get;
+pub(crate) use client::{get, get_on};
 pub(crate) use fixed::FixedPort;
 pub(crate) use listener::{ListenError, Listener, Server, wildcard};
 pub(crate) use sockets::Sockets;

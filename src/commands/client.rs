@@ -1,51 +1,44 @@
-//! Finds the daemon of this container, and asks it.
+//! Finds the daemon of this container, and sends requests to its control socket.
 
-use std::fs;
-use std::io::{self, Read, Write};
 use std::time::Duration;
+use std::{fs, io};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
+use http::StatusCode;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::geteuid;
 use socket2::{Domain, Socket, Type};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
 
 use crate::handover::roster::{self, Door, Group, Id};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The daemon's answer at `path`, which may be that it has found nothing. What it says in refusing
-/// becomes the error.
-pub(crate) fn ask(pid: Option<i32>, path: &str) -> anyhow::Result<String> {
-    let (code, body) = get(find(pid)?, path).context("the daemon does not answer")?;
-    ensure!(matches!(code, Some(200 | 404)), "{}", body.trim_end());
-    Ok(body)
+/// Requests `path` from the daemon `pid`, or else from the daemon of this container. Returns the
+/// status and the body.
+pub(super) async fn get(pid: Option<i32>, path: &str) -> anyhow::Result<(StatusCode, String)> {
+    let stream = UnixStream::from_std(find(pid)?.into())?;
+    // A status can list every Service, so its size has no limit.
+    let response =
+        timeout(TIMEOUT, crate::http::get_on(stream, "localhost", path, usize::MAX)).await;
+    let Ok(response) = response else {
+        bail!(
+            "the daemon has not answered within {TIMEOUT:?}; check whether it is frozen or starved of CPU"
+        )
+    };
+    let (head, body) = response.context("the daemon does not answer")?.into_parts();
+    Ok((head.status, String::from_utf8(body.into())?))
 }
 
-/// The daemon's process, if it has our user and our files. Another's flags are not to be trusted: a
-/// kubeconfig can run a program.
+/// The daemon's process ID, if it has the same user and mounts as this process. The flags of any
+/// other process cannot be trusted, because a kubeconfig can run a program.
 pub(crate) fn own_daemon() -> Option<i32> {
     let daemon = getsockopt(&find(None).ok()?, sockopt::PeerCredentials).ok()?;
     (daemon.uid() == geteuid().as_raw() && has_our_mounts(daemon.pid())).then_some(daemon.pid())
 }
 
-/// The status, and the body.
-pub(super) fn get(mut daemon: Socket, path: &str) -> anyhow::Result<(Option<u16>, String)> {
-    daemon.set_nonblocking(false)?;
-    daemon.set_read_timeout(Some(PATIENCE))?;
-    // Version 1.0 rules out chunks and keep-alive, so the body is all that follows the head.
-    daemon.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
-    let mut answer = String::new();
-    match daemon.read_to_string(&mut answer) {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-            bail!("it has been silent for {PATIENCE:?}; see whether it is frozen or starved of CPU")
-        }
-        other => other?,
-    };
-    let (head, body) = answer.split_once("\r\n\r\n").context("it closed the connection")?;
-    Ok((head.split(' ').nth(1).and_then(|code| code.parse().ok()), body.into()))
-}
-
-pub(super) fn find(wanted: Option<i32>) -> anyhow::Result<Socket> {
+fn find(wanted: Option<i32>) -> anyhow::Result<Socket> {
     let daemons = roster::members(Group::Daemons)?.into_iter().filter_map(|id| connect(id).ok());
     // The kernel gives 0 for a process outside our PID namespace.
     let mut found = Vec::from_iter(
@@ -61,7 +54,7 @@ pub(super) fn find(wanted: Option<i32>) -> anyhow::Result<Socket> {
         bail!("several daemons run here, as processes {pids:?}; choose one with --pid");
     }
     let (_, daemon) = found.pop().context(
-        "no daemon is running here; run this in sluice's own container, or on its node with its --pid",
+        "no daemon is running here; run this in sluice's own container, or on its node with --pid",
     )?;
     Ok(daemon)
 }
@@ -72,7 +65,7 @@ fn has_our_mounts(pid: i32) -> bool {
 }
 
 fn connect(id: Id) -> io::Result<(i32, Socket)> {
-    // Not blocking, or another instance that is frozen with a full backlog would hold us up.
+    // A blocking connect would hang on a frozen instance whose backlog is full.
     let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
     socket.connect(&id.address(Door::Control)?)?;
     Ok((getsockopt(&socket, sockopt::PeerCredentials)?.pid(), socket))

@@ -2,14 +2,13 @@
 
 use anyhow::Context;
 use sluice_config::{Format, Settings};
-use sluice_model::{Changes, Family, Planner};
+use sluice_model::{Family, Planner};
 use sluice_rules::Ruleset;
 use tracing::warn;
 
-use crate::commands::output::print_with;
+use super::objects::{self, Planned};
+use super::output::print_with;
 use crate::reconcile::kernel::Kernel;
-use crate::source::Source;
-use crate::state::store::Store;
 
 pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<()> {
     let planner = plan(settings).await?;
@@ -20,7 +19,7 @@ pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<(
     })
 }
 
-/// `--diff`: only what differs from the live tables.
+/// `--diff`: prints only what differs from the live tables.
 pub(crate) async fn diff(settings: &Settings, format: Format) -> anyhow::Result<()> {
     let mut kernel = Kernel::open().context("--diff reads the live tables")?;
     let planner = plan(settings).await?;
@@ -32,11 +31,7 @@ pub(crate) async fn diff(settings: &Settings, format: Format) -> anyhow::Result<
 }
 
 async fn plan(settings: &Settings) -> anyhow::Result<Planner> {
-    let store = Store::default();
-    Source::open(settings).await?.read_once(&store.writer()).await?;
-    let Changes { services, node, service_cidrs, mut problems, .. } = store.take();
-    let mut planner = Planner::new(&settings.routing);
-    planner.update(&settings.routing, node.as_ref(), &service_cidrs, services, &mut problems);
-    problems.iter().for_each(|problem| warn!("{problem}"));
+    let Planned { planner, problems, conflicts } = objects::plan(settings).await?;
+    problems.iter().chain(&conflicts).for_each(|problem| warn!("{problem}"));
     Ok(planner)
 }

@@ -1,18 +1,18 @@
-//! `sluice explain` and `sluice status`, answered by the daemon or from objects read on the spot.
+//! `sluice explain` and `sluice status`, answered by the daemon or from objects that the command reads itself.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
+use http::StatusCode;
 use serde::de::DeserializeOwned;
 use sluice_config::{Inspection, Settings};
-use sluice_model::{Changes, Family, Planner};
+use sluice_model::Family;
 use tracing::warn;
 
 use super::client;
-use crate::commands::output::print_answer;
+use super::objects::{self, Planned};
+use super::output::print_answer;
 use crate::serve::inspect::{self as serve, view::View};
-use crate::source::Source;
-use crate::state::store::Store;
 
 pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::Result<()> {
     let Inspection { query, output, pid } = inspection;
@@ -21,11 +21,17 @@ pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::
         || settings.master.is_some();
     let view = if has_source { Some(read(settings).await?) } else { None };
     let Some(query) = query else {
-        let status = view.map_or_else(|| ask(pid, serve::STATUS), |it| Ok(it.status(None)))?;
+        let status = match view {
+            Some(view) => view.status(None),
+            None => ask(pid, serve::STATUS).await?,
+        };
         return print_answer(&status, output);
     };
     view.iter().flat_map(|it| &it.problems).for_each(|problem| warn!("{problem}"));
-    let answer = view.map_or_else(|| ask(pid, &serve::path(&query)), |it| it.explain(&query))?;
+    let answer = match view {
+        Some(view) => view.explain(&query)?,
+        None => ask(pid, &serve::path(&query)).await?,
+    };
     print_answer(&answer, output)?;
     ensure!(
         answer.no_frontend.is_none(),
@@ -40,24 +46,24 @@ pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::
     Ok(())
 }
 
-fn ask<T: DeserializeOwned>(pid: Option<i32>, path: &str) -> anyhow::Result<T> {
-    serde_json::from_str(&client::ask(pid, path)?)
+async fn ask<T: DeserializeOwned>(pid: Option<i32>, path: &str) -> anyhow::Result<T> {
+    let (code, body) = client::get(pid, path).await?;
+    // A 404 carries the explanation of an address that matches no frontend.
+    ensure!(matches!(code, StatusCode::OK | StatusCode::NOT_FOUND), "{}", body.trim_end());
+    serde_json::from_str(&body)
         .context("cannot read the daemon's answer; run the same version of sluice as the daemon")
 }
 
 async fn read(settings: &Settings) -> anyhow::Result<View> {
-    let store = Store::default();
-    Source::open(settings).await?.read_once(&store.writer()).await?;
-    let Changes { services, node, service_cidrs, .. } = store.take();
-    let mut planner = Planner::new(&settings.routing);
-    planner.update(&settings.routing, node.as_ref(), &service_cidrs, services, &mut Vec::new());
+    // The view finds the conflicts in the plans.
+    let Planned { planner, problems, conflicts: _ } = objects::plan(settings).await?;
     let host = planner.host().clone();
     Ok(View {
         plans: planner.plans().into_iter().map(|(name, it)| (name.clone(), it.clone())).collect(),
         node_addresses: Family::BOTH.iter().filter_map(|&it| host.stacks[it].primary_ip).collect(),
         refused: BTreeMap::new(),
         host: Some(host),
-        problems: store.reader().read(|cluster| cluster.problems().cloned().collect()),
+        problems,
         proxy_healthy: true,
     })
 }

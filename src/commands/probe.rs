@@ -1,18 +1,18 @@
 //! `sluice probe`: asks this container's daemon whether it is ready or live.
 
-use anyhow::{Context, ensure};
-use sluice_config::{Probe, Question};
+use anyhow::ensure;
+use http::StatusCode;
+use sluice_config::{Probe, ProbeKind};
 
-use super::client::{find, get};
-use super::output;
+use super::{client, output};
 
-pub(crate) fn run(Probe { question, pid }: Probe) -> anyhow::Result<()> {
-    let (path, quality) = match question {
-        Question::Ready => ("/readyz", "ready"),
-        Question::Live => ("/livez", "live"),
+pub(crate) async fn run(Probe { kind, pid }: Probe) -> anyhow::Result<()> {
+    let (path, state) = match kind {
+        ProbeKind::Ready => ("/readyz", "ready"),
+        ProbeKind::Live => ("/livez", "live"),
     };
-    let (code, body) = get(find(pid)?, path).context("the daemon does not answer")?;
+    let (code, body) = client::get(pid, path).await?;
     output::print(format!("{}\n", body.trim_end()))?;
-    ensure!(code == Some(200), "the daemon is not {quality}");
+    ensure!(code == StatusCode::OK, "the daemon is not {state}");
     Ok(())
 }

@@ -103,7 +103,8 @@ struct Doctor {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Args)]
 pub struct Probe {
     /// What to ask
-    pub question: Question,
+    #[arg(value_name = "QUESTION")]
+    pub kind: ProbeKind,
     /// The daemon's process, where several are in sight
     #[arg(long)]
     pub pid: Option<i32>,
@@ -111,7 +112,7 @@ pub struct Probe {
 
 /// What a probe asks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Question {
+pub enum ProbeKind {
     /// As /readyz
     Ready,
     /// As /livez
@@ -126,9 +127,7 @@ pub enum Action {
     /// Print the ruleset and exit.
     DryRun(Format),
     /// Print what would change in the live tables and exit.
-    Diff,
-    /// The same, as JSON.
-    DiffJson,
+    Diff(Format),
     /// Check the node and exit.
     Doctor(Format),
     /// Remove our tables and exit.
@@ -206,11 +205,8 @@ impl Arguments {
             return Ok(Action::Version);
         }
         let on = |flag: Option<bool>| flag == Some(true);
-        let dry_run = match (self.diff, self.output.unwrap_or_default()) {
-            (false, format) => Action::DryRun(format),
-            (true, Format::Text) => Action::Diff,
-            (true, Format::Json) => Action::DiffJson,
-        };
+        let format = self.output.unwrap_or_default();
+        let dry_run = if self.diff { Action::Diff(format) } else { Action::DryRun(format) };
         let asked = [
             on(self.dry_run).then_some(("--dry-run", dry_run)),
             on(self.cleanup).then_some(("--cleanup", Action::Cleanup)),

@@ -9,9 +9,9 @@ use sluice_status::doctor::{Check, Finding};
 use tokio::time::timeout;
 
 use super::failure;
+use crate::commands::objects;
 use crate::drain::Peers;
 use crate::source::Source;
-use crate::state::store::Store;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many peers a message names.
@@ -59,10 +59,9 @@ pub(super) async fn check(settings: &Settings) -> (Vec<Finding>, Vec<Family>) {
 }
 
 async fn read(settings: &Settings) -> anyhow::Result<(Changes, Option<kube::Client>)> {
-    let (source, store) = (Source::open(settings).await?, Store::default());
+    let source = Source::open(settings).await?;
     let client = source.client();
-    source.read_once(&store.writer()).await?;
-    Ok((store.take(), client))
+    Ok((objects::read(source).await?, client))
 }
 
 async fn peers(client: kube::Client, service: &Name, port: u16, own: &str) -> Finding {
