@@ -7,8 +7,10 @@ mod client;
 mod connection;
 mod fixed;
 mod listener;
+mod listener_set;
 mod pool;
 mod sockets;
+mod throttle;
 
 use std::net::SocketAddr;
 
@@ -19,8 +21,10 @@ use http_body_util::Full;
 
 pub(crate) use client::{get, get_on};
 pub(crate) use fixed::FixedPort;
-pub(crate) use listener::{ListenError, Listener, Server, wildcard};
+pub(crate) use listener::{ListenError, Server, wildcard};
+pub(crate) use listener_set::{ListenerEvent, ListenerSet};
 pub(crate) use sockets::Sockets;
+pub(crate) use throttle::Throttle;
 
 /// A request's head. Bodies are not read.
 pub(crate) type Request = ::http::request::Parts;

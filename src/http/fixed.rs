@@ -1,21 +1,14 @@
 //! Ports whose address is a setting, and which stay open as long as the daemon runs.
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::future::pending;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use anyhow::bail;
-use futures_util::future::try_join_all;
 use sluice_model::Family;
-use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::sockets::Mode;
-use super::{Handler, Listener, Server, wildcard};
-
-const RETRY: Duration = Duration::from_secs(1);
+use super::{Handler, ListenerEvent, ListenerSet, Server, wildcard};
 
 #[derive(Clone, Copy)]
 pub(crate) struct FixedPort {
@@ -38,40 +31,26 @@ impl FixedPort {
         families: &[Family],
         handler: impl Handler,
     ) -> anyhow::Result<Infallible> {
-        let mut addresses = BTreeSet::from_iter(self.address);
-        if let Some(any) = self.address.filter(|address| address.ip().is_unspecified()) {
-            addresses.extend(families.iter().map(|&it| SocketAddr::new(wildcard(it), any.port())));
-        }
-        let opening = addresses.into_iter().map(|address| self.open(server, address, &handler));
-        let _listeners = try_join_all(opening).await?;
-        pending().await
-    }
-
-    async fn open(
-        self,
-        server: &Server,
-        address: SocketAddr,
-        handler: &impl Handler,
-    ) -> anyhow::Result<Listener> {
-        let Self { paths, flag, .. } = self;
-        let mut reported = false;
+        let Self { paths, flag, address: Some(address), hard_fail } = self else {
+            return pending().await;
+        };
+        let wildcards =
+            families.iter().map(|&it| wildcard(it)).filter(|_| address.ip().is_unspecified());
+        let mut listeners = ListenerSet::http(server.clone(), handler);
+        // Each address is its own owner, so that each failure is logged.
+        listeners.wanted(address.port()).extend(wildcards.chain([address.ip()]).map(|ip| (ip, ip)));
         loop {
-            _ = server.sockets().modes().wait_for(|&mode| mode == Mode::Serving).await;
-            match server.listen(address, handler.clone()) {
-                Ok(listener) => {
-                    info!("serving {paths} on {address}");
-                    return Ok(listener);
-                }
-                Err(error) if self.hard_fail => {
-                    bail!("{flag}: {error}; --bind-address-hard-fail makes this fatal")
-                }
-                Err(_) if reported => {}
-                Err(error) => {
-                    reported = true;
-                    warn!("{flag}: {error}; retrying");
+            for event in listeners.sync().await {
+                match event {
+                    ListenerEvent::Opened(address) => info!("serving {paths} on {address}"),
+                    ListenerEvent::Failed(_, error) if hard_fail => {
+                        bail!("{flag}: {error}; --bind-address-hard-fail makes this fatal")
+                    }
+                    ListenerEvent::Failed(_, error) => warn!("{flag}: {error}; retrying"),
+                    ListenerEvent::Recovered(..) => {}
                 }
             }
-            sleep(RETRY).await;
+            listeners.retry_due().await;
         }
     }
 }

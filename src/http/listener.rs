@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sluice_model::Family;
@@ -18,13 +19,17 @@ use tracing::{debug, warn};
 use super::connection::{TIMEOUTS, serve};
 use super::pool::Pool;
 use super::sockets::{Mode, Sockets};
-use super::{Ends, Handler};
-use crate::telemetry::logging::Throttle;
+use super::{Ends, Handler, Throttle};
 
 /// Over all ports together.
 const CONNECTIONS: u64 = 1024;
 const BACKLOG: i32 = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+
+/// Takes an accepted connection, and a token that is cancelled when the connection should end soon.
+/// The listener accepts the next connection when the returned future has finished.
+pub(super) type OnAccept =
+    Arc<dyn Fn(TcpStream, Ends, CancellationToken) -> BoxFuture<'static, ()> + Send + Sync>;
 
 /// The address that stands for all of a family's.
 pub(crate) fn wildcard(family: Family) -> IpAddr {
@@ -38,7 +43,7 @@ pub(crate) fn wildcard(family: Family) -> IpAddr {
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address}: {cause}{}", remedy(cause))]
 pub(crate) struct ListenError {
-    address: SocketAddr,
+    pub(crate) address: SocketAddr,
     cause: io::Error,
 }
 
@@ -74,7 +79,7 @@ impl Server {
     }
 
     /// Whether it is this instance's turn to open ports.
-    pub(crate) fn may_listen(&self) -> bool {
+    pub(super) fn may_listen(&self) -> bool {
         self.sockets.mode() == Mode::Serving
     }
 
@@ -86,40 +91,25 @@ impl Server {
         tokio::spawn(serve(stream, ends, handler, seat, CancellationToken::new(), TIMEOUTS));
     }
 
-    /// Serves `address`, in its own family alone.
-    pub(crate) fn listen(
-        &self,
-        address: SocketAddr,
-        handler: impl Handler,
-    ) -> Result<Listener, ListenError> {
-        self.listen_beside(&[], address, handler)
-    }
-
-    /// Serves `address` although it overlaps with our `others`, as a wildcard does with every
-    /// address on its port. The kernel gives each connection to the closest match.
-    pub(crate) fn listen_beside(
-        &self,
-        others: &[&Listener],
-        address: SocketAddr,
-        handler: impl Handler,
-    ) -> Result<Listener, ListenError> {
+    /// Answers the HTTP requests of each accepted connection with `handler`.
+    pub(super) fn serve_http(&self, handler: impl Handler) -> OnAccept {
         let server = self.clone();
-        self.open(others, address, move |stream, ends, closing| {
+        Arc::new(move |stream, ends, closing| {
             let (server, handler) = (server.clone(), handler.clone());
-            async move {
+            Box::pin(async move {
                 let seat = server.pool.admit().await;
                 server.sockets.spawn(serve(stream, ends, handler, seat, closing, TIMEOUTS));
-            }
+            })
         })
     }
 
-    /// Gives each connection to `admit`, with a token that is cancelled when it should end soon.
-    /// The next is accepted when that has finished.
-    pub(crate) fn open<Admitted: Future<Output = ()> + Send + 'static>(
+    /// Listens on `address`, in its own family only. It may overlap with our `others`, as a wildcard
+    /// does with every address on its port; the kernel gives each connection to the closest match.
+    pub(super) fn listen(
         &self,
         others: &[&Listener],
         address: SocketAddr,
-        admit: impl Fn(TcpStream, Ends, CancellationToken) -> Admitted + Send + 'static,
+        on_accept: OnAccept,
     ) -> Result<Listener, ListenError> {
         let socket = match self.sockets.take_inherited(address) {
             Some(socket) => Ok(socket),
@@ -130,7 +120,7 @@ impl Server {
         self.sockets.register(address, &socket);
         debug!(%address, "listening");
         let (weak, closing) = (Arc::downgrade(&socket), CancellationToken::new());
-        let accepting = self.clone().accept(socket, admit, closing.clone());
+        let accepting = self.clone().accept(socket, on_accept, closing.clone());
         let task = self.sockets.accepting.spawn(accepting);
         Ok(Listener { socket: weak, task, closing: closing.drop_guard() })
     }
@@ -147,21 +137,21 @@ impl Server {
         share(false).and(socket)
     }
 
-    async fn accept<Admitted: Future<Output = ()>>(
+    async fn accept(
         self,
         socket: Arc<TcpListener>,
-        admit: impl Fn(TcpStream, Ends, CancellationToken) -> Admitted,
+        on_accept: OnAccept,
         closing: CancellationToken,
     ) {
         let mut modes = self.sockets.modes();
-        let new_turn = || self.sockets.no_keep_alive.child_token().drop_guard();
-        let (mut turn, mut accepting) = (new_turn(), false);
+        let new_keep_alive = || self.sockets.no_keep_alive.child_token().drop_guard();
+        let (mut keep_alive, mut accepting) = (new_keep_alive(), false);
         loop {
             let mode = *modes.borrow_and_update();
             match mode {
                 Mode::Serving | Mode::Yielding => accepting = true,
                 // Clients that keep a connection alive move on to the instance that serves.
-                Mode::Standby => (turn, accepting) = (new_turn(), false),
+                Mode::Standby => (keep_alive, accepting) = (new_keep_alive(), false),
                 Mode::Closed => break,
             }
             let accepted = tokio::select! {
@@ -171,10 +161,7 @@ impl Server {
                 accepted = socket.accept(), if accepting => accepted,
             };
             match accepted.and_then(|(stream, peer)| prepare(stream, peer)) {
-                Ok((stream, ends)) => {
-                    let admitted = admit(stream, ends, turn.token().clone());
-                    admitted.await;
-                }
+                Ok((stream, ends)) => on_accept(stream, ends, keep_alive.token().clone()).await,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => self.recover(&error).await,
             }
@@ -182,10 +169,7 @@ impl Server {
         // Closing the socket would reset the connections that are queued on it.
         for _ in (0..BACKLOG).take_while(|_| accepting) {
             match accept_queued(&socket) {
-                Ok((stream, ends)) => {
-                    let admitted = admit(stream, ends, turn.token().clone());
-                    admitted.await;
-                }
+                Ok((stream, ends)) => on_accept(stream, ends, keep_alive.token().clone()).await,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(_) => {}
             }
@@ -208,7 +192,7 @@ impl Server {
 }
 
 /// An open port. When it is dropped the port closes, and its connections finish their request.
-pub(crate) struct Listener {
+pub(super) struct Listener {
     socket: Weak<TcpListener>,
     task: JoinHandle<()>,
     closing: DropGuard,
@@ -216,7 +200,7 @@ pub(crate) struct Listener {
 
 impl Listener {
     /// Like dropping it, but the address is free again on return.
-    pub(crate) async fn close(self) {
+    pub(super) async fn close(self) {
         drop(self.closing);
         // A task that panicked has let go of the socket too.
         let _ = self.task.await;

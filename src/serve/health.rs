@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use sluice_model::{Commit, Family, HealthCheck, Host, Name};
@@ -25,9 +25,6 @@ pub(crate) use answers::NodeProbes;
 use checks::Checks;
 use ports::{Failure, Ports};
 pub(crate) use status::Status;
-
-/// How soon an address that could not be bound is tried again.
-const RETRY: Duration = Duration::from_secs(1);
 
 /// Written by the sync thread, read by the servers.
 pub(crate) struct Health {

@@ -6,29 +6,24 @@
 mod pipe;
 mod target;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::future::ready;
+use std::collections::{BTreeSet, HashMap};
 use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use sluice_model::Commit;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, Semaphore};
-use tokio::time::sleep;
 use tracing::{info, warn};
 
 use self::target::Target;
-use crate::http::{Ends, Listener, Server, Sockets};
+use crate::http::{Ends, ListenerEvent, ListenerSet, Server, Sockets, Throttle};
 use crate::state::committed::Subscriber;
-use crate::telemetry::logging::Throttle;
 
 /// Open connections, over all ports.
 const CONNECTIONS: usize = 4096;
-/// How soon an address that could not be bound is tried again.
-const RETRY: Duration = Duration::from_secs(1);
 
 /// Written by the sync thread, read by the listeners.
 pub(crate) struct Relay {
@@ -59,53 +54,32 @@ impl Relay {
 
     /// Keeps a listener on each address that has a target; never returns.
     pub(crate) async fn serve(self: Arc<Self>, server: Server) {
-        let mut listeners = HashMap::<SocketAddr, Listener>::new();
-        let (mut failing, mut deferred) = (HashSet::new(), Vec::new());
-        let mut modes = server.sockets().modes();
+        let (relay, sockets) = (self.clone(), server.sockets().clone());
+        let mut listeners =
+            ListenerSet::tcp(server, move |client, ends| relay.admit(client, ends, &sockets));
         loop {
-            let mut due = mem::take(&mut self.state.lock().unsettled);
-            due.extend(&failing);
-            due.extend(deferred.drain(..));
-            for address in due {
-                let service = self.state.lock().targets.get(&address).map(|it| it.service.clone());
-                let was_failing = failing.remove(&address);
-                let Some(service) = service else {
-                    if let Some(listener) = listeners.remove(&address) {
-                        listener.close().await;
-                    }
-                    continue;
+            let changed = mem::take(&mut self.state.lock().unsettled);
+            for address in changed {
+                let wanted = listeners.wanted(address.port());
+                match self.state.lock().targets.get(&address) {
+                    Some(target) => wanted.insert(address.ip(), target.service.clone()),
+                    None => wanted.remove(&address.ip()),
                 };
-                if listeners.contains_key(&address) {
-                    continue;
-                }
-                if !server.may_listen() {
-                    deferred.push(address);
-                    continue;
-                }
-                let (relay, sockets) = (self.clone(), server.sockets().clone());
-                let admit = move |client, ends, _| {
-                    relay.admit(client, ends, &sockets);
-                    ready(())
-                };
-                match server.open(&[], address, admit) {
-                    Ok(listener) => {
-                        listeners.insert(address, listener);
-                        if was_failing {
-                            info!("Service {service}: the NodePort on {address} is served now");
-                        }
+            }
+            for event in listeners.sync().await {
+                match event {
+                    ListenerEvent::Opened(_) => {}
+                    ListenerEvent::Failed(service, error) => {
+                        warn!("Service {service}: spec.ports[].nodePort: {error}; retrying");
                     }
-                    Err(error) => {
-                        failing.insert(address);
-                        if !was_failing {
-                            warn!("Service {service}: spec.ports[].nodePort: {error}; retrying");
-                        }
+                    ListenerEvent::Recovered(service, port) => {
+                        info!("Service {service}: the NodePort {port} on loopback is served now");
                     }
                 }
             }
             tokio::select! {
                 () = self.changed.notified() => {}
-                Ok(()) = modes.changed() => {}
-                () = sleep(RETRY), if !failing.is_empty() => {}
+                () = listeners.retry_due() => {}
             }
         }
     }
@@ -147,8 +121,8 @@ impl Subscriber for Relay {
         {
             for (address, mut target) in Target::all(name, plan) {
                 match before.remove(&address) {
-                    Some(earlier) => target.inherit(earlier),
-                    None => _ = state.unsettled.insert(address),
+                    Some(earlier) if earlier.service == *name => target.inherit(earlier),
+                    _ => _ = state.unsettled.insert(address),
                 }
                 state.targets.insert(address, target);
             }

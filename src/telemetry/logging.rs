@@ -2,9 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use sluice_config::{LogFormat, Settings};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -40,24 +38,6 @@ pub(crate) fn fatal(error: &anyhow::Error) {
     match STARTED.get() {
         Some((LogFormat::Json, _)) => tracing::error!("{error:#}"),
         _ => _ = writeln!(io::stderr(), "sluice: {error:#}"),
-    }
-}
-
-/// For a warning that each connection could cause.
-#[derive(Default)]
-pub(crate) struct Throttle(Mutex<Option<Instant>>);
-
-impl Throttle {
-    const INTERVAL: Duration = Duration::from_secs(60);
-
-    /// Whether to log it this time.
-    pub(crate) fn admits(&self) -> bool {
-        let mut last = self.0.lock();
-        let is_due = last.is_none_or(|last| last.elapsed() >= Self::INTERVAL);
-        if is_due {
-            *last = Some(Instant::now());
-        }
-        is_due
     }
 }
 

@@ -42,7 +42,7 @@ impl Target {
     }
 
     pub(super) fn inherit(&mut self, earlier: Self) {
-        self.last = earlier.last.filter(|_| earlier.service == self.service);
+        self.last = earlier.last;
     }
 
     pub(super) fn choose(&mut self, now: Instant) -> Backend {
