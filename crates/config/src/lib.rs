@@ -3,6 +3,8 @@
 //! Each value is parsed where it is given, and may be absent there. [`Arguments::settings`] then
 //! fills in from the file, then from the defaults, and checks the values against one another.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_types))]
+
 mod arguments;
 mod duration;
 mod file;

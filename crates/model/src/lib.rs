@@ -1,5 +1,7 @@
 //! Services, EndpointSlices and the choice of endpoints. No socket, no clock and no nftables.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_types))]
+
 mod address_clause;
 mod backoff;
 mod claims;

@@ -1,6 +1,8 @@
 //! The nftables ruleset: what it is for a set of plans, how to get there from what the kernel
 //! holds, and how it reads as text and JSON. No I/O. `docs/architecture.md` gives its reasons.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_types))]
+
 mod compile;
 mod layout;
 mod print;

@@ -4,6 +4,8 @@
 //! gave it, so unknown fields are skipped, and each enum keeps an unknown name in its variant
 //! `Other`. The reader may also run on macOS or Windows, so nothing here depends on Linux.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_types))]
+
 pub mod doctor;
 pub mod explain;
 mod open_enum;
