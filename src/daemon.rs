@@ -134,7 +134,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         lease: lease.clone(),
         addresses,
         drain: drain.clone(),
-        turn: Arc::default(),
+        busy: Arc::default(),
     };
     own_ports.spawn(control::serve(control_socket, server, inspector));
     let hooks = async { _ = OptionFuture::from(drain.as_ref().map(Drain::idle)).await };

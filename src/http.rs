@@ -1,7 +1,8 @@
-//! The HTTP/1 server behind all of our ports.
+//! The listeners, the HTTP/1 server behind all of our ports, and a client.
 //!
 //! Anyone who can reach the node can reach these ports, and a load balancer takes the node out of
-//! service if they do not answer. So a new connection is always let in, and an old one pays for it.
+//! service if they do not answer. So a new connection is always accepted, and at the limit an old one
+//! is closed to make room.
 
 mod client;
 mod connection;
@@ -30,7 +31,7 @@ pub(crate) use throttle::Throttle;
 pub(crate) type Request = ::http::request::Parts;
 pub(crate) type Response = ::http::Response<Full<Bytes>>;
 
-/// The two ends of a connection.
+/// The addresses at the two ends of a connection.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ends {
     pub(crate) peer: SocketAddr,

@@ -12,13 +12,14 @@ use crate::handover::roster::{self, Group};
 use crate::node::nftables::commit;
 use crate::reconcile::kernel::Kernel;
 
-const PACKETS_UNDER_WAY: Duration = Duration::from_millis(100);
+/// Long enough for the packets that have entered the rules to leave them.
+const IN_FLIGHT_WAIT: Duration = Duration::from_millis(100);
 
 /// Other tables, kube-proxy's included, and the conntrack settings stay.
 pub(crate) fn run() -> anyhow::Result<()> {
     let kernel = Kernel::open()?;
     // A packet that meets the deletion of a table finds its maps empty but its sets full, and would
-    // be rejected although another proxy is ready for it. So first no packet is let in.
+    // be rejected although another proxy is ready for it. So the base chains are emptied first.
     let (mut connection, mut emptied) = (Connection::open()?, Vec::new());
     for ours in kernel.families().iter().map(|&family| table(family)) {
         let chains = connection.read_table(ours)?.unwrap_or_default().chains.into_iter();
@@ -26,13 +27,15 @@ pub(crate) fn run() -> anyhow::Result<()> {
         emptied.extend(hooked.map(|(name, _)| (ours, Operation::SetRules(name.into(), vec![]))));
     }
     commit(&mut connection, &emptied).context("cannot remove the rules")?;
-    thread::sleep(PACKETS_UNDER_WAY);
+    thread::sleep(IN_FLIGHT_WAIT);
     let deletions = kernel.families().iter().map(|&family| (table(family), Operation::DeleteTable));
     commit(&mut connection, &Vec::from_iter(deletions)).context("cannot remove the tables")?;
     if roster::members(Group::Daemons).is_ok_and(|daemons| !daemons.is_empty()) {
-        warn!("a sluice is running on this node, and writes its tables again; stop it, and repeat");
+        warn!(
+            "sluice is still running on this node and will write its tables again; stop it, then repeat --cleanup"
+        );
     } else {
-        info!("sluice's tables are gone");
+        info!("sluice's tables have been removed");
     }
     Ok(())
 }

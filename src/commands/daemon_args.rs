@@ -1,4 +1,4 @@
-//! The flags of the daemon beside us, for a check that `kubectl exec` starts with none of its own.
+//! Reads the flags of this container's daemon, for a check that is started without flags.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -14,7 +14,7 @@ pub(crate) fn from_daemon() -> Option<(i32, Arguments)> {
     let pid = client::own_daemon()?;
     let line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
     let words = line.strip_suffix(&[0])?.split(|&byte| byte == 0);
-    let arguments = Arguments::of(words.map(|word| OsStr::from_bytes(word).into()))?;
+    let arguments = Arguments::try_from_words(words.map(|word| OsStr::from_bytes(word).into()))?;
     env::set_current_dir(format!("/proc/{pid}/cwd")).ok()?;
     Some((pid, arguments))
 }

@@ -1,4 +1,4 @@
-//! One connection, from its first byte to its end.
+//! Serves the HTTP requests of one connection.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::trace;
 
-use super::pool::{Activity, Seat};
+use super::pool::{Activity, ConnectionPermit};
 use super::{Ends, Handler};
 
 /// A longer request head is answered with 431.
@@ -24,30 +24,31 @@ const HEAD_BYTES: usize = 16 * 1024;
 /// How long a client may take.
 #[derive(Clone, Copy)]
 pub(super) struct Timeouts {
-    /// To send the whole head of its first request.
+    /// The time to send the whole head of its first request.
     pub(super) first_request: Duration,
-    /// To read an answer and send the next head.
+    /// The time to read an answer and send the next head.
     pub(super) idle: Duration,
 }
 
-/// `idle` is above the usual pause between probes or scrapes, so that a close does not cross one.
+/// `idle` is above the usual pause between probes or scrapes, so that a connection is not closed
+/// just as a request is sent on it.
 pub(super) const TIMEOUTS: Timeouts =
     Timeouts { first_request: Duration::from_secs(10), idle: Duration::from_secs(150) };
 
-/// Answers requests until the client closes or stalls, or the seat is needed. After `closing`, the
+/// Answers requests until the client closes or stalls, or the connection is evicted. After `closing`, the
 /// request under way, or the first if none has come yet, is the last.
 pub(super) async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     ends: Ends,
     handler: impl Handler,
-    seat: Seat,
+    permit: ConnectionPermit,
     closing: CancellationToken,
     timeouts: Timeouts,
 ) {
     // `None` until the first request.
     let (activity, mut activities) = watch::channel(None);
     let begin = |next| {
-        seat.begin(next);
+        permit.begin(next);
         activity.send_replace(Some(next));
     };
     let service = service_fn(|request: hyper::Request<Incoming>| {
@@ -66,9 +67,9 @@ pub(super) async fn serve(
         http1::Builder::new()
             .max_header_size(HEAD_BYTES)
             .max_buf_size(2 * HEAD_BYTES)
-            // Ours below also covers a client that stalls in a body, or does not read.
+            // The timeout below also covers a client that stalls in a body, or does not read.
             .header_read_timeout(None)
-            // Both as in Go's server, against which probes have been written.
+            // These two settings match Go's server, which existing probes were written against.
             .half_close(true)
             .title_case_headers(true)
             .serve_connection(TokioIo::new(stream), service)
@@ -76,7 +77,7 @@ pub(super) async fn serve(
     let mut keep_alive = true;
     loop {
         let current = *activities.borrow_and_update();
-        let patience = if current.is_some() { timeouts.idle } else { timeouts.first_request };
+        let timeout = if current.is_some() { timeouts.idle } else { timeouts.first_request };
         tokio::select! {
             biased;
             result = &mut connection => {
@@ -85,13 +86,13 @@ pub(super) async fn serve(
                 }
                 return;
             }
-            () = seat.evicted() => return,
+            () = permit.evicted() => return,
             () = closing.cancelled(), if keep_alive && current.is_some() => {
                 keep_alive = false;
                 connection.as_mut().graceful_shutdown();
             }
             _ = activities.changed() => {}
-            () = sleep(patience), if current != Some(Activity::Busy) => return,
+            () = sleep(timeout), if current != Some(Activity::Busy) => return,
         }
     }
 }

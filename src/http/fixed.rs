@@ -23,8 +23,8 @@ pub(crate) struct FixedPort {
 }
 
 impl FixedPort {
-    /// Serves until it is dropped. To kube-proxy, as to any Go program, either wildcard stands for
-    /// all `families`.
+    /// Serves until the future is dropped. As in kube-proxy and any Go program, the wildcard address
+    /// of either family listens in all `families`.
     pub(crate) async fn serve(
         self,
         server: &Server,

@@ -21,7 +21,7 @@ use super::pool::Pool;
 use super::sockets::{Mode, Sockets};
 use super::{Ends, Handler, Throttle};
 
-/// Over all ports together.
+/// The limit on open connections, over all ports of a [`Server`].
 const CONNECTIONS: u64 = 1024;
 const BACKLOG: i32 = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
@@ -31,7 +31,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 pub(super) type OnAccept =
     Arc<dyn Fn(TcpStream, Ends, CancellationToken) -> BoxFuture<'static, ()> + Send + Sync>;
 
-/// The address that stands for all of a family's.
+/// The address that listens on all addresses of a family.
 pub(crate) fn wildcard(family: Family) -> IpAddr {
     match family {
         Family::V4 => Ipv4Addr::UNSPECIFIED.into(),
@@ -57,7 +57,7 @@ fn remedy(error: &io::Error) -> &'static str {
     }
 }
 
-/// Opens ports. They share one cap on connections, as do those of its clones.
+/// Opens ports. All ports of a server and its clones share one limit on connections.
 #[derive(Clone)]
 pub(crate) struct Server {
     pool: Pool,
@@ -78,17 +78,17 @@ impl Server {
         &self.sockets
     }
 
-    /// Whether it is this instance's turn to open ports.
+    /// Whether this instance may open new ports. It may not during or after a hand-over.
     pub(super) fn may_listen(&self) -> bool {
         self.sockets.mode() == Mode::Serving
     }
 
     /// Serves a connection that has no IP addresses. A shutdown does not wait for it.
     pub(crate) async fn serve_local(&self, stream: UnixStream, handler: impl Handler) {
-        let nowhere = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        let (ends, seat) =
-            (Ends { peer: nowhere, local: nowhere, original: nowhere }, self.pool.admit().await);
-        tokio::spawn(serve(stream, ends, handler, seat, CancellationToken::new(), TIMEOUTS));
+        let unused = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let (ends, permit) =
+            (Ends { peer: unused, local: unused, original: unused }, self.pool.admit().await);
+        tokio::spawn(serve(stream, ends, handler, permit, CancellationToken::new(), TIMEOUTS));
     }
 
     /// Answers the HTTP requests of each accepted connection with `handler`.
@@ -97,8 +97,8 @@ impl Server {
         Arc::new(move |stream, ends, closing| {
             let (server, handler) = (server.clone(), handler.clone());
             Box::pin(async move {
-                let seat = server.pool.admit().await;
-                server.sockets.spawn(serve(stream, ends, handler, seat, closing, TIMEOUTS));
+                let permit = server.pool.admit().await;
+                server.sockets.spawn(serve(stream, ends, handler, permit, closing, TIMEOUTS));
             })
         })
     }
@@ -199,10 +199,10 @@ pub(super) struct Listener {
 }
 
 impl Listener {
-    /// Like dropping it, but the address is free again on return.
+    /// Closes the port as a drop does, and returns when the address is free again.
     pub(super) async fn close(self) {
         drop(self.closing);
-        // A task that panicked has let go of the socket too.
+        // A task that panicked has also dropped the socket.
         let _ = self.task.await;
     }
 }

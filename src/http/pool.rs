@@ -1,4 +1,4 @@
-//! The cap on open connections, and the choice of the one that makes room.
+//! The limit on open connections, and the choice of which one to evict at the limit.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,7 +8,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::yield_now;
 use tokio_util::sync::CancellationToken;
 
-/// What a connection is doing. Connections are evicted in this order, the longest in it first.
+/// What a connection is doing. Idle connections are evicted before busy ones, and within each
+/// group the one that has been in it longest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Activity {
     /// Waiting for the client to send or to read.
@@ -22,14 +23,14 @@ type Rank = (Activity, u64);
 #[derive(Default)]
 struct Queue {
     evictions: BTreeMap<Rank, CancellationToken>,
-    turn: u64,
+    sequence: u64,
 }
 
 impl Queue {
     fn push(&mut self, activity: Activity, eviction: CancellationToken) -> Rank {
-        self.turn += 1;
-        self.evictions.insert((activity, self.turn), eviction);
-        (activity, self.turn)
+        self.sequence += 1;
+        self.evictions.insert((activity, self.sequence), eviction);
+        (activity, self.sequence)
     }
 }
 
@@ -44,12 +45,17 @@ impl Pool {
         Self { free: Arc::new(Semaphore::new(capacity)), queue: Arc::default() }
     }
 
-    /// A seat for a new connection. If none is free, evicts one and waits until it has closed.
-    pub(super) async fn admit(&self) -> Seat {
-        let permit = self.make_room().await;
+    /// A permit for a new connection. If none is free, evicts one and waits until it has closed.
+    pub(super) async fn admit(&self) -> ConnectionPermit {
+        let semaphore = self.make_room().await;
         let eviction = CancellationToken::new();
         let rank = self.queue.lock().push(Activity::Idle, eviction.clone());
-        Seat { queue: self.queue.clone(), rank: Mutex::new(rank), eviction, _permit: permit }
+        ConnectionPermit {
+            queue: self.queue.clone(),
+            rank: Mutex::new(rank),
+            eviction,
+            _semaphore: semaphore,
+        }
     }
 
     async fn make_room(&self) -> OwnedSemaphorePermit {
@@ -60,7 +66,7 @@ impl Pool {
             if self.evict() {
                 return self.free.clone().acquire_owned().await.expect("it is never closed");
             }
-            // Every seat is changing hands, as can happen when many ports admit at once.
+            // Every permit is being passed to another connection, as when many ports accept at once.
             yield_now().await;
         }
     }
@@ -73,22 +79,22 @@ impl Pool {
         }
     }
 
-    /// Tells the connection that will be missed least to close, if there is one.
+    /// Tells the first connection in the queue to close. Returns whether there was one.
     fn evict(&self) -> bool {
         let first = self.queue.lock().evictions.pop_first();
         first.map(|(_, eviction)| eviction.cancel()).is_some()
     }
 }
 
-/// One connection's place in the [`Pool`].
-pub(super) struct Seat {
+/// Counts one connection against the limit of the [`Pool`], until it is dropped.
+pub(super) struct ConnectionPermit {
     queue: Arc<Mutex<Queue>>,
     rank: Mutex<Rank>,
     eviction: CancellationToken,
-    _permit: OwnedSemaphorePermit,
+    _semaphore: OwnedSemaphorePermit,
 }
 
-impl Seat {
+impl ConnectionPermit {
     /// Moves to the back of the queue for eviction.
     pub(super) fn begin(&self, activity: Activity) {
         let (mut queue, mut rank) = (self.queue.lock(), self.rank.lock());
@@ -102,7 +108,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         self.queue.lock().evictions.remove(self.rank.get_mut());
     }

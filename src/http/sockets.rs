@@ -1,4 +1,4 @@
-//! What all ports of the process have in common: whether it is our turn to serve them, their
+//! What all ports of the process have in common: whether this instance serves them, their
 //! listening sockets, and the connections that a shutdown waits for.
 
 use std::collections::HashMap;
@@ -17,18 +17,20 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 /// How long an inherited socket waits for a port to ask for it.
-const UNCLAIMED: Duration = Duration::from_secs(5);
+const UNCLAIMED_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// This instance's part in serving the ports, which a hand-over changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Mode {
+    /// This instance accepts connections and opens new ports.
     #[default]
     Serving,
-    /// Another instance has our sockets, but does not answer yet or may have ceased to. We accept,
-    /// and open no new port.
+    /// Another instance has our sockets, but does not answer yet or may have stopped. This
+    /// instance accepts connections, and opens no new port.
     Yielding,
     /// Another instance answers. Our sockets stay open, so that they outlive it if it dies.
     Standby,
-    /// For good.
+    /// The process is shutting down, and no port will open again.
     Closed,
 }
 
@@ -97,16 +99,16 @@ impl Sockets {
         }
     }
 
-    /// Closes, shortly, the inherited sockets that no port asks for.
+    /// Starts the timeout after which inherited sockets that no port has asked for are closed.
     pub(crate) fn expire_inherited(self: &Arc<Self>) {
-        let (mut inherited, expires) = (self.inherited.lock(), Instant::now() + UNCLAIMED);
+        let (mut inherited, expires) = (self.inherited.lock(), Instant::now() + UNCLAIMED_TIMEOUT);
         if inherited.is_empty() {
             return;
         }
         inherited.values_mut().for_each(|it| it.expires = it.expires.or(Some(expires)));
         let this = self.clone();
         tokio::spawn(async move {
-            sleep(UNCLAIMED).await;
+            sleep(UNCLAIMED_TIMEOUT).await;
             this.inherited.lock().retain(|_, it| it.expires.is_none_or(|at| at > expires));
         });
     }

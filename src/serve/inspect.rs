@@ -1,4 +1,4 @@
-//! The daemon's side: `/explain` and `/status` on the control socket.
+//! Serves `/explain` and `/status` on the control socket.
 
 mod status;
 pub(crate) mod view;
@@ -36,7 +36,7 @@ pub(crate) struct Inspector {
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
     pub(crate) drain: Option<Drain>,
     /// An answer may read every plan, so only one is worked out at a time.
-    pub(crate) turn: Arc<Mutex<()>>,
+    pub(crate) busy: Arc<Mutex<()>>,
 }
 
 impl Handler for Inspector {
@@ -44,9 +44,9 @@ impl Handler for Inspector {
         if ![STATUS, EXPLAIN].contains(&request.uri.path()) {
             return self.probes.answer(request, ends).await;
         }
-        let (this, turn) = (self.clone(), self.turn.clone().lock_owned().await);
+        let (this, busy) = (self.clone(), self.busy.clone().lock_owned().await);
         let work = move || {
-            let _turn = turn;
+            let _busy = busy;
             this.body(&request.uri)
         };
         match spawn_blocking(work).await.unwrap_or_else(|crash| Err(crash.into())) {
@@ -103,7 +103,7 @@ impl Inspector {
     }
 }
 
-/// The request for `query`.
+/// The path and query string that request `query`.
 pub(crate) fn path(query: &Query) -> String {
     let mut pairs = form_urlencoded::Serializer::new(String::new());
     pairs.append_pair("target", &query.target.to_string());

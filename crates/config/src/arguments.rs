@@ -8,21 +8,23 @@ use clap_complete::Shell;
 
 use crate::given::{Given, Switch};
 use crate::ignored::{self, IgnoredFlags};
-use crate::inspection::{Asking, Inspection, Query};
+use crate::inspection::{InspectArgs, Inspection, Query};
 use crate::{Error, Settings, file};
 
 /// A replacement for kube-proxy: routes Service traffic on this node with nftables.
 #[derive(Clone, Debug, Parser)]
 // As in Go programs, the last of a repeated flag wins, and `--flag -1` is a value.
 #[command(name = "sluice", args_override_self = true, allow_negative_numbers = true)]
-#[command(after_help = "--help adds the rarer flags. Every flag of kube-proxy is accepted.")]
+#[command(
+    after_help = "--help also lists the less common flags. Every flag of kube-proxy is accepted."
+)]
 #[command(after_long_help = ignored::help())]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
 
-    /// A KubeProxyConfiguration, which is followed for edits; a flag beats it
+    /// A KubeProxyConfiguration file, which is reloaded when it changes; flags override it
     #[arg(long, value_name = "PATH")]
     config: Option<OsString>,
 
@@ -30,7 +32,7 @@ pub struct Arguments {
     #[arg(long, switch())]
     dry_run: Option<bool>,
 
-    /// The form in which --dry-run prints: text or json [default: text]
+    /// The output format of --dry-run: text or json [default: text]
     #[arg(short, long, value_name = "FORMAT", requires = "dry_run", hide_possible_values = true)]
     output: Option<Format>,
 
@@ -46,7 +48,7 @@ pub struct Arguments {
     #[arg(long, switch())]
     init_only: Option<bool>,
 
-    /// Write the settings in force as a KubeProxyConfiguration and exit; - is standard output
+    /// Write the effective settings as a KubeProxyConfiguration and exit; - is standard output
     #[arg(long, value_name = "PATH")]
     write_config_to: Option<OsString>,
 
@@ -64,16 +66,16 @@ pub struct Arguments {
 
 #[derive(Clone, Debug, Subcommand)]
 enum Command {
-    /// Say where a new connection would go, and why; asks the daemon, or reads -f
+    /// Show where a new connection would go, and why; asks the daemon, or reads the manifests of -f
     Explain {
         #[command(flatten)]
         query: Query,
         #[command(flatten)]
-        asking: Box<Asking>,
+        args: Box<InspectArgs>,
     },
-    /// Say whether this node is in sync, and what needs attention; asks the daemon, or reads -f
-    Status(Box<Asking>),
-    /// Print the script with which a shell completes sluice's flags
+    /// Show whether this node is in sync, and what needs attention; asks the daemon, or reads the manifests of -f
+    Status(Box<InspectArgs>),
+    /// Print a shell completion script
     Completions { shell: Shell },
     /// Ask the daemon of this container whether it is ready or live; exits with 0 if so
     Probe(Probe),
@@ -88,7 +90,7 @@ struct Doctor {
     #[arg(long, value_name = "PATH")]
     config: Option<OsString>,
 
-    /// text or json [default: text]
+    /// The output format: text or json [default: text]
     #[arg(short, long, value_name = "FORMAT", hide_possible_values = true)]
     output: Option<Format>,
 
@@ -105,7 +107,7 @@ pub struct Probe {
     /// What to ask
     #[arg(value_name = "QUESTION")]
     pub kind: ProbeKind,
-    /// The daemon's process, where several are in sight
+    /// The daemon's process ID, if several daemons are visible
     #[arg(long)]
     pub pid: Option<i32>,
 }
@@ -113,9 +115,9 @@ pub struct Probe {
 /// What a probe asks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum ProbeKind {
-    /// As /readyz
+    /// The same check as /readyz
     Ready,
-    /// As /livez
+    /// The same check as /livez
     Live,
 }
 
@@ -146,13 +148,13 @@ pub enum Action {
     Completions(Vec<u8>),
 }
 
-/// How a ruleset is printed.
+/// The format of a printed ruleset or answer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Format {
-    /// For `nft -f`.
+    /// Text; a ruleset is in the syntax of `nft -f`.
     #[default]
     Text,
-    /// For `nft -j -f`.
+    /// JSON; a ruleset is in the syntax of `nft -j -f`.
     Json,
 }
 
@@ -171,8 +173,8 @@ impl Arguments {
         Self::parse_from(std::env::args_os().map(hyphenate))
     }
 
-    /// Reads another process's command line. `None` if this version cannot.
-    pub fn of(words: impl Iterator<Item = OsString>) -> Option<Self> {
+    /// Reads another process's command line. Returns `None` if this version cannot parse it.
+    pub fn try_from_words(words: impl Iterator<Item = OsString>) -> Option<Self> {
         Self::try_parse_from(words.map(hyphenate)).ok()
     }
 
@@ -194,11 +196,11 @@ impl Arguments {
         if let Some(doctor) = self.doctor() {
             return Ok(Action::Doctor(doctor.output.unwrap_or_default()));
         }
-        if let Some(Command::Explain { query, asking }) = &self.command {
-            return Ok(Action::Inspect(asking.about(Some(query.clone()))));
+        if let Some(Command::Explain { query, args }) = &self.command {
+            return Ok(Action::Inspect(args.inspection(Some(query.clone()))));
         }
-        if let Some(Command::Status(asking)) = &self.command {
-            return Ok(Action::Inspect(asking.about(None)));
+        if let Some(Command::Status(args)) = &self.command {
+            return Ok(Action::Inspect(args.inspection(None)));
         }
         // kube-proxy takes `--version=v1.2.3` as the version to report, and runs.
         if matches!(self.version.as_deref(), Some("true" | "raw")) {
@@ -234,7 +236,7 @@ impl Arguments {
     fn sources(&self) -> (&Option<OsString>, &Given) {
         match &self.command {
             Some(Command::Doctor(it)) => (&it.config, &it.given),
-            Some(Command::Explain { asking: it, .. } | Command::Status(it)) => {
+            Some(Command::Explain { args: it, .. } | Command::Status(it)) => {
                 (&it.config, &it.given)
             }
             _ => (&self.config, &self.given),

@@ -30,12 +30,12 @@ impl Switch for clap::Arg {
 #[derive(Clone, Debug, Default, PartialEq, Args)]
 pub(crate) struct Given {
     /// Read objects from a manifest, a folder of them or - (standard input) instead of a cluster,
-    /// and follow edits; repeatable
+    /// and reload them when they change; repeatable
     #[arg(short, long, help_heading = "Source")]
     #[arg(value_name = "PATH")]
     pub(crate) filename: Vec<PathBuf>,
 
-    /// How to reach the API server [default: the pod's service account]
+    /// The kubeconfig file for the API server [default: the pod's service account]
     #[arg(long, help_heading = "Source")]
     #[arg(value_name = "PATH")]
     pub(crate) kubeconfig: Option<OsString>,
@@ -50,7 +50,7 @@ pub(crate) struct Given {
     #[arg(value_name = "NAME")]
     pub(crate) hostname_override: Option<String>,
 
-    /// The mode of kube-proxy whose defaults to keep: iptables, ipvs or nftables [default: nftables,
+    /// The kube-proxy mode whose defaults apply (the rules are always nftables): iptables, ipvs or nftables [default: nftables,
     /// or iptables with --config]
     #[arg(long, help_heading = "Routing")]
     #[arg(value_name = "MODE", value_parser = values::or_empty(values::mode))]
@@ -62,24 +62,24 @@ pub(crate) struct Given {
     #[arg(value_name = "CIDR[,CIDR]", value_parser = values::cluster_cidrs)]
     pub(crate) cluster_cidr: Option<ClusterCidrs>,
 
-    /// How traffic from pods is told apart: ClusterCIDR, NodeCIDR, BridgeInterface or
+    /// How traffic from pods is detected: ClusterCIDR, NodeCIDR, BridgeInterface or
     /// InterfaceNamePrefix [default: ClusterCIDR]
     #[arg(long, help_heading = "Routing")]
     #[arg(value_name = "MODE", value_parser = values::or_empty(values::detect_local))]
     pub(crate) detect_local_mode: Option<OrEmpty<DetectLocal>>,
 
-    /// The pods' bridge, for BridgeInterface
+    /// The pods' bridge, for --detect-local-mode=BridgeInterface
     #[arg(long, help_heading = "Routing", hide_short_help = true)]
     #[arg(value_name = "NAME", value_parser = values::or_empty(values::interface))]
     pub(crate) pod_bridge_interface: Option<OrEmpty<InterfaceName>>,
 
-    /// How the names of the pods' interfaces start, for InterfaceNamePrefix
+    /// The prefix of the pods' interface names, for --detect-local-mode=InterfaceNamePrefix
     #[arg(long, help_heading = "Routing", hide_short_help = true)]
     #[arg(value_name = "PREFIX", value_parser = values::or_empty(values::interface))]
     pub(crate) pod_interface_name_prefix: Option<OrEmpty<InterfaceName>>,
 
     /// Where NodePorts are open: any of primary, all, localhost and CIDRs, separated by commas
-    /// [default: primary, or as --proxy-mode has it]
+    /// [default: primary, or the default of --proxy-mode]
     #[arg(long, help_heading = "Routing")]
     #[arg(value_name = "LIST", value_parser = values::nodeport_entries)]
     pub(crate) nodeport_addresses: Vec<NodePortEntries>,
@@ -89,7 +89,7 @@ pub(crate) struct Given {
     #[arg(switch())]
     pub(crate) iptables_localhost_nodeports: Option<bool>,
 
-    /// Stands in for the Node's primary address; binds nothing
+    /// The address to use as the Node's primary address; nothing is bound to it
     #[arg(long, help_heading = "Routing", hide_short_help = true)]
     #[arg(value_name = "IP", value_parser = values::or_empty(values::ip))]
     pub(crate) bind_address: Option<OrEmpty<IpAddr>>,
@@ -104,7 +104,7 @@ pub(crate) struct Given {
     #[arg(value_name = "BIT", value_parser = values::mark_bit)]
     pub(crate) masquerade_bit: Option<MarkBit>,
 
-    /// The least time between two writes to the kernel; changes merge meanwhile [default: 10ms]
+    /// The minimum time between two writes to the kernel; changes in between are batched [default: 10ms]
     #[arg(long, visible_alias = "iptables-min-sync-period", help_heading = "Sync")]
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) min_sync_period: Option<Duration>,
@@ -124,33 +124,33 @@ pub(crate) struct Given {
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) ipvs_sync_period: Option<Duration>,
 
-    /// Raise the size of the conntrack table to this many entries for each CPU; 0 leaves it alone
+    /// Raise the size of the conntrack table to this many entries for each CPU; 0 keeps the kernel's setting
     /// [default: 32768]
     #[arg(long, help_heading = "Kernel")]
     #[arg(value_name = "COUNT", value_parser = values::count)]
     pub(crate) conntrack_max_per_core: Option<u32>,
 
-    /// The least size to raise it to, however few the CPUs [default: 131072]
+    /// The minimum size to raise the conntrack table to, whatever the number of CPUs [default: 131072]
     #[arg(long, help_heading = "Kernel", hide_short_help = true)]
     #[arg(value_name = "COUNT", value_parser = values::count)]
     pub(crate) conntrack_min: Option<u32>,
 
-    /// How long an idle TCP connection is tracked; 0 leaves it alone [default: 24h]
+    /// How long an idle TCP connection is tracked; 0 keeps the kernel's setting [default: 24h]
     #[arg(long, help_heading = "Kernel", hide_short_help = true)]
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) conntrack_tcp_timeout_established: Option<Duration>,
 
-    /// The same for a half-closed one [default: 1h]
+    /// How long a half-closed TCP connection is tracked [default: 1h]
     #[arg(long, help_heading = "Kernel", hide_short_help = true)]
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) conntrack_tcp_timeout_close_wait: Option<Duration>,
 
-    /// The same for an unanswered UDP flow [default: 0]
+    /// How long an unanswered UDP flow is tracked [default: 0]
     #[arg(long, help_heading = "Kernel", hide_short_help = true)]
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) conntrack_udp_timeout: Option<Duration>,
 
-    /// The same for an answered one [default: 0]
+    /// How long an answered UDP flow is tracked [default: 0]
     #[arg(long, help_heading = "Kernel", hide_short_help = true)]
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) conntrack_udp_timeout_stream: Option<Duration>,
@@ -185,26 +185,28 @@ pub(crate) struct Given {
     #[arg(value_name = "PORT")]
     pub(crate) metrics_port: Option<u16>,
 
-    /// Exit if either address cannot be bound, instead of trying again
+    /// Exit if the health or metrics address cannot be bound, instead of trying again
     #[arg(long, help_heading = "Monitoring", hide_short_help = true)]
     #[arg(switch())]
     pub(crate) bind_address_hard_fail: Option<bool>,
 
-    /// Turn the drain gate on; the headless Service whose endpoints are the sluice of every node
+    /// Turn on the drain gate, which holds a pod's preStop hook until no node routes to the pod.
+    /// The value is the headless Service that selects sluice's pods
     #[arg(long, help_heading = "Drain gate")]
     #[arg(value_name = "NAMESPACE/SERVICE", value_parser = values::service_name)]
     pub(crate) drain_peers: Option<Name>,
 
-    /// The port of preStop hooks and of peers, the same on every node [default: 10266]
+    /// The drain gate's port, for preStop hooks and other nodes; the same on every node [default: 10266]
     #[arg(long, value_name = "PORT", help_heading = "Drain gate")]
     pub(crate) drain_port: Option<NonZeroU16>,
 
-    /// How long a hook is held under a Local policy where no load balancer probes [default: 15s]
+    /// How long a preStop hook is held under a Local traffic policy if no load balancer probes
+    /// the node [default: 15s]
     #[arg(long, help_heading = "Drain gate")]
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) drain_unprobed_wait: Option<Duration>,
 
-    /// Warn of outside connections this long after a health port began to fail [default: 24s]
+    /// Warn if outside connections still arrive this long after a health check port began to fail [default: 24s]
     #[arg(long, help_heading = "Monitoring", hide_short_help = true)]
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) late_connection_after: Option<Duration>,
@@ -219,7 +221,7 @@ pub(crate) struct Given {
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) shutdown_delay: Option<Duration>,
 
-    /// How long open requests and relayed connections then get to finish [default: 30s]
+    /// After --shutdown-delay, how long open requests and relayed connections get to finish [default: 30s]
     #[arg(long, help_heading = "Shutdown")]
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) shutdown_timeout: Option<Duration>,
@@ -234,7 +236,7 @@ pub(crate) struct Given {
     #[arg(value_name = "LEVEL", value_parser = values::count)]
     pub(crate) verbosity: Option<u32>,
 
-    /// text or json [default: text]
+    /// The log format: text or json [default: text]
     #[arg(long, help_heading = "Monitoring")]
     #[arg(value_name = "FORMAT", value_parser = values::or_empty(values::log_format))]
     pub(crate) logging_format: Option<OrEmpty<LogFormat>>,

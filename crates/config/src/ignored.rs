@@ -1,4 +1,4 @@
-//! kube-proxy's flags and fields that mean nothing here. They are accepted, and named in a notice.
+//! kube-proxy's flags and fields that sluice ignores. They are accepted, and named in a notice.
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
@@ -22,7 +22,7 @@ const VALUED: &[&str] = &[
     "machine-id-file",
     "show-hidden-metrics-for-version",
     "vmodule",
-    // Those of earlier releases, which linger in DaemonSets.
+    // Flags of earlier releases, which are still found in DaemonSets.
     "log-backtrace-at",
     "log-dir",
     "log-file",
@@ -87,7 +87,7 @@ fn names() -> impl Iterator<Item = &'static str> {
 /// The end of `--help`.
 pub(crate) fn help() -> String {
     let flags = Vec::from_iter(names().map(|name| format!("--{name}")));
-    format!("Accepted for kube-proxy's sake, and ignored:\n{}", flags.join(" "))
+    format!("These flags of kube-proxy are accepted and ignored:\n{}", flags.join(" "))
 }
 
 impl Args for IgnoredFlags {

@@ -11,14 +11,14 @@ use sluice_model::{Name, Protocol};
 use crate::Format;
 use crate::given::Given;
 
-/// A question about the routing, and how to put it.
+/// A request for `explain` or `status`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Inspection {
     /// What to explain; `None` asks for the status.
     pub query: Option<Query>,
     /// How to print the answer.
     pub output: Format,
-    /// The daemon's process.
+    /// The process ID of the daemon to ask.
     pub pid: Option<i32>,
 }
 
@@ -30,7 +30,7 @@ pub struct Query {
     /// The client's address [default: each kind of client]
     #[arg(long, value_name = "ADDRESS")]
     pub from: Option<IpAddr>,
-    /// tcp, udp or sctp [default: tcp for an address, all for a Service]
+    /// The protocol: tcp, udp or sctp [default: tcp for an address, all for a Service]
     #[arg(long, value_parser = Query::parse_protocol)]
     pub protocol: Option<Protocol>,
 }
@@ -80,11 +80,11 @@ impl fmt::Display for Target {
 
 /// The flags that both commands have.
 #[derive(Clone, Debug, Args)]
-pub(crate) struct Asking {
-    /// text or json
+pub(crate) struct InspectArgs {
+    /// The output format: text or json
     #[arg(short, long, value_name = "FORMAT", default_value = "text", hide_possible_values = true)]
     output: Format,
-    /// The daemon's process, where several are in sight
+    /// The daemon's process ID, if several daemons are visible
     #[arg(long)]
     pid: Option<i32>,
     /// A KubeProxyConfiguration, for use with -f
@@ -94,8 +94,8 @@ pub(crate) struct Asking {
     pub(crate) given: Given,
 }
 
-impl Asking {
-    pub(crate) fn about(&self, query: Option<Query>) -> Inspection {
+impl InspectArgs {
+    pub(crate) fn inspection(&self, query: Option<Query>) -> Inspection {
         Inspection { query, output: self.output, pid: self.pid }
     }
 }

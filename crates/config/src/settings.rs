@@ -26,7 +26,7 @@ const OOM_SCORE_ADJ: i16 = -999;
 pub struct Settings {
     /// The name of this machine's Node.
     pub node_name: String,
-    /// That name was given, rather than taken from the host.
+    /// Whether `node_name` was given, rather than taken from the host name.
     pub overrides_host_name: bool,
     /// Files, folders and `-` to read objects from. If there are none, they come from a cluster.
     pub manifests: Vec<PathBuf>,
@@ -36,7 +36,7 @@ pub struct Settings {
     pub master: Option<http::Uri>,
     /// The mode of kube-proxy whose defaults are kept. The rules are nftables in all of them.
     pub mode: Mode,
-    /// What decides a packet's way.
+    /// The settings that the rules depend on.
     pub routing: Routing,
     /// The least time from the end of one sync to the start of the next.
     pub min_sync_period: Duration,
@@ -46,17 +46,17 @@ pub struct Settings {
     pub healthz_address: Option<SocketAddr>,
     /// Where `/metrics` listens, if anywhere.
     pub metrics_address: Option<SocketAddr>,
-    /// Exit if one of those two cannot be bound.
+    /// Exit if the health or metrics address cannot be bound.
     pub bind_hard_fail: bool,
     /// How long the ports stay open after a signal.
     pub shutdown_delay: Duration,
-    /// How long open connections get after that.
+    /// How long open connections get to finish after `shutdown_delay`.
     pub shutdown_timeout: Duration,
     /// The headless Service of the drain gate's peers. The gate's port is in `routing`.
     pub drain_peers: Option<Name>,
     /// How long the gate waits under a Local policy, where nothing probes.
     pub drain_unprobed_wait: Duration,
-    /// How long a load balancer may take to heed a failing health port.
+    /// How long a load balancer may take to react to a failing health port.
     pub late_connection_after: Duration,
     /// This process's `oom_score_adj`.
     pub oom_score_adj: i16,
@@ -119,11 +119,11 @@ pub struct Conntrack {
     pub min: u32,
     /// How long an idle TCP connection is tracked.
     pub tcp_established: Duration,
-    /// How long a half-closed one is.
+    /// How long a half-closed TCP connection is tracked.
     pub tcp_close_wait: Duration,
-    /// How long an unanswered UDP flow is.
+    /// How long an unanswered UDP flow is tracked.
     pub udp: Duration,
-    /// How long an answered one is.
+    /// How long an answered UDP flow is tracked.
     pub udp_stream: Duration,
     /// Track TCP packets outside the window; `false` leaves that alone.
     pub tcp_be_liberal: bool,
@@ -149,8 +149,10 @@ pub enum Error {
     /// A bad `--config` file.
     #[error(transparent)]
     File(#[from] crate::FileError),
-    /// Two things to do.
-    #[error("{0} and {1} are both given, but sluice does one thing a run; remove one of them")]
+    /// Two flags each name an action.
+    #[error(
+        "{0} and {1} are both given, but sluice can do only one of them in a run; remove one of them"
+    )]
     TwoActions(&'static str, &'static str),
     /// Two sources of objects.
     #[error(
@@ -158,7 +160,7 @@ pub enum Error {
          or from a cluster; remove one of them"
     )]
     TwoSources,
-    /// Nothing to call the Node by.
+    /// Neither a flag nor the host gives a name for the Node.
     #[error("this machine has no host name; give the name of its Node with --hostname-override")]
     NoNodeName,
     /// A name that no Node can have.
@@ -167,10 +169,10 @@ pub enum Error {
          letters, digits, dots and hyphens; give the name that `kubectl get nodes` shows"
     )]
     BadNodeName(String),
-    /// A way to detect pods that lacks its argument.
+    /// A pod detection mode that lacks its argument.
     #[error("--detect-local-mode (detectLocalMode) is {mode}, which needs a name; give {needs}")]
     NoInterface {
-        /// The way.
+        /// The detection mode.
         mode: &'static str,
         /// The flag and field that it needs.
         needs: &'static str,

@@ -25,7 +25,9 @@ pub(crate) enum Invalid {
     NodePortEntry(String),
     #[error("not an IP address with an optional port; write 0.0.0.0:10256, [::]:10256 or off")]
     ListenAddress,
-    #[error("no probe could find port 0; give another port, or write off")]
+    #[error(
+        "port 0 would be a random port, which no client could find; give another port, or write off"
+    )]
     PortZero,
     #[error("not an IP address; write one such as 192.168.0.7, without a port")]
     Ip,

@@ -45,13 +45,13 @@ impl Port {
         let mut client = Client(client);
         client.send(first_bytes).await;
         let [peer, local] = ["192.0.2.1:1", "192.0.2.2:2"].map(|end| end.parse().unwrap());
-        let seat = timeout(DEADLINE, self.pool.admit()).await.expect("a seat");
+        let permit = timeout(DEADLINE, self.pool.admit()).await.expect("a permit");
         let (echo, closing) = (Echo(self.slow.clone()), self.closing.clone());
         tokio::spawn(serve(
             server,
             Ends { peer, local, original: local },
             echo,
-            seat,
+            permit,
             closing,
             self.timeouts,
         ));

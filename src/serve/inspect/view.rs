@@ -95,7 +95,7 @@ impl View {
             })
             .find(|(_, found)| !found.is_empty())
         };
-        // An outdated plan loses a frontend to its present owner.
+        // If an outdated plan and a current one both have a frontend, the current one is in force.
         let mut plans = Vec::from_iter(&self.plans);
         plans.sort_by_key(|(name, _)| self.refused.contains_key(name));
 
