@@ -6,14 +6,15 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use sluice_lab::{
-    DRAIN_PORT, Family::V4, HEALTHZ_PORT, Node, Pod, Probe, Protocol, Service, Source, wait_for,
+    DRAIN_PORT, Endpoint, Family::V4, HEALTHZ_PORT, Node, Pod, Service, Source, addresses::CLIENTS,
+    wait_for,
 };
 
 use crate::{
     cluster::{Cluster, HeldHook, endpoint},
-    json,
+    json::fields,
     manual::Manual,
     release::{
         Daemon,
@@ -32,22 +33,23 @@ fn every_route_metric_and_json_field_is_still_there() {
     let web = deploy_services(&cluster, &pods);
     let flags = ["--service-metrics", "--logging-format=json"];
     let daemons = [(Old, a), (New, b)].map(|(it, node)| cluster.start_daemon(it, node, &flags));
-    // A peer that leaves the slices is reported in the field `vanished`.
-    cluster.set_peers([a, b, &cluster.lab.extra_node(3)]);
-    cluster.set_peers([a, b]);
     cluster.settle();
 
-    let [old, new] = [0, 1].map(|index| {
-        let (daemon, node) = (&daemons[index], &cluster.lab.nodes[index]);
-        let mut outputs = Outputs::default();
-        outputs.add_drain(&cluster, daemon, node, 10 + index as u16);
+    let mut outputs = [Outputs::default(), Outputs::default()];
+    for (index, outputs) in outputs.iter_mut().enumerate() {
+        outputs.add_drain(&cluster, &daemons[index], &cluster.lab.nodes[index], 10 + index as u16);
+    }
+    // A drain would make the nodes forget the peer, so this comes after the drains.
+    remove_a_peer(&cluster);
+    write_timed_change(&cluster, &web, &pods);
+    for ((outputs, daemon), node) in outputs.iter_mut().zip(&daemons).zip(&cluster.lab.nodes) {
         outputs.add_commands(&cluster, daemon, node, &web);
         outputs.add_routes(&manual, node, &web);
         outputs.add_log(&manual, daemon);
-        outputs.add_metrics(node, &web);
-        outputs
-    });
+        outputs.add_metrics(node);
+    }
 
+    let [old, new] = outputs;
     let (routes, metrics, fields) = (old.routes.len(), old.metrics.len(), old.fields.len());
     println!("{routes} facts about routes, {metrics} about metrics and {fields} about JSON");
     let pairs =
@@ -59,13 +61,39 @@ fn every_route_metric_and_json_field_is_still_there() {
 
 /// Creates Services that fill the optional parts of the outputs, and returns the one to ask about.
 fn deploy_services(cluster: &Cluster, pods: &[Pod; 2]) -> Service {
-    let ranges = serde_json::json!({"spec": {"loadBalancerSourceRanges": ["0.0.0.0/1", "::/1"]}});
+    let ranges = json!({"spec": {"loadBalancerSourceRanges": ["0.0.0.0/1", "::/1"]}});
     let web = Service::new("web", 1).external_local().affinity(60).with(ranges);
     cluster.api.apply_service(&web, &pods.each_ref().map(endpoint));
-    let claim = serde_json::json!({"spec": {"externalIPs": [web.external_ip(V4).ip()]}});
+    let claim = json!({"spec": {"externalIPs": [web.external_ip(V4).ip()]}});
     cluster.api.apply_service(&Service::new("without-endpoints", 2).with(claim), &[]);
     cluster.api.apply_service(&Service::new("on-fallback", 3), &[endpoint(&pods[0]).terminating()]);
     web
+}
+
+/// Makes the peer route of both nodes name a peer in the field `vanished`.
+fn remove_a_peer(cluster: &Cluster) {
+    let ([a, b], leaving) = (&cluster.lab.nodes, cluster.lab.extra_node(3));
+    cluster.set_peers([a, b, &leaving]);
+    cluster.settle();
+    cluster.set_peers([a, b]);
+    for node in [a, b] {
+        let ask = || node.get(node.at(V4, DRAIN_PORT), "/peer/v1/drained").expect("a reply");
+        let what = format!("{} to report the vanished peer", node.name());
+        wait_for(&what, ask, |reply| reply.body.contains(leaving.name()));
+    }
+}
+
+/// Changes slices and says when, which gives the network programming metric its first sample.
+fn write_timed_change(cluster: &Cluster, web: &Service, [a, b]: &[Pod; 2]) {
+    let added = Endpoint::new(CLIENTS.pair(1), "elsewhere");
+    let now = jiff::Timestamp::now().to_string();
+    let mut slices = web.slices(&[endpoint(a), endpoint(b), added]);
+    for slice in &mut slices {
+        slice["metadata"]["annotations"] =
+            json!({"endpoints.kubernetes.io/last-change-trigger-time": now});
+    }
+    cluster.api.apply(&slices);
+    cluster.settle();
 }
 
 /// What one version shows, as one line of text for each fact.
@@ -80,7 +108,7 @@ impl Outputs {
     fn add_document(&mut self, source: &str, text: &str) {
         let document = serde_json::from_str(text)
             .unwrap_or_else(|error| panic!("{source} gave no JSON: {error} in {text:?}"));
-        self.fields.extend(json::fields(&document).iter().map(|it| format!("{source}: {it}")));
+        self.fields.extend(fields(&document).iter().map(|it| format!("{source}: {it}")));
     }
 
     /// Adds the replies to hooks, and the status while one is held.
@@ -158,11 +186,9 @@ impl Outputs {
     }
 
     /// Adds each metric's type, label names and buckets.
-    fn add_metrics(&mut self, node: &Node, web: &Service) {
-        node.send(Probe::new(Protocol::Tcp, web.cluster_ip(V4)));
-        let scrape = || node.get((V4.loopback(), METRICS_PORT).into(), "/metrics");
-        let text = wait_for("the metrics", scrape, Result::is_ok).expect("accepted above").body;
-        for line in text.lines() {
+    fn add_metrics(&mut self, node: &Node) {
+        let scrape = node.get((V4.loopback(), METRICS_PORT).into(), "/metrics");
+        for line in scrape.expect("the metrics").body.lines() {
             if let Some((name, kind)) =
                 line.strip_prefix("# TYPE ").and_then(|it| it.split_once(' '))
             {
