@@ -1,4 +1,4 @@
 //! From the plan of a Service to its elements.
 
-pub(crate) mod entry;
-pub(crate) mod held;
+pub(crate) mod elements;
+pub(crate) mod frontend;

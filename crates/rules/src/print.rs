@@ -15,7 +15,7 @@ use sluice_model::{Family, Protocol};
 use sluice_netfilter::nft::{Element, HookPoint};
 
 use crate::Ruleset;
-use crate::compile::held::Held;
+use crate::compile::elements::FrontendElements;
 use crate::layout::chain::Chain;
 use crate::layout::set::{Set, Unpacker, prefix};
 use crate::layout::statement::{Field, Rule};
@@ -47,11 +47,12 @@ impl Listing {
         let mut sets: BTreeMap<_, Vec<_>> =
             Set::fixed(&table.host).chain(clients).map(|set| (set, Vec::new())).collect();
         let mut add = |set: &Set, element| sets.entry(set.clone()).or_default().push(element);
-        for (&to, entry) in BTreeMap::from_iter(&table.entries) {
-            Held::default().diff(&entry.held(), to, |_, set, element| add(set, element));
+        for (&to, compiled) in BTreeMap::from_iter(&table.frontends) {
+            FrontendElements::default()
+                .diff(&compiled.elements(), to, |_, set, element| add(set, element));
         }
-        for listed in BTreeMap::from_iter(&table.listed).into_keys() {
-            let (set, element) = listed.element();
+        for shared in BTreeMap::from_iter(&table.shared).into_keys() {
+            let (set, element) = shared.element();
             add(&set, element);
         }
         let used = table.chains.iter().filter(|(_, users)| **users > 0).map(|(chain, _)| chain);

@@ -8,19 +8,19 @@ use std::time::Duration;
 use sluice_model::{Destination, Family};
 use sluice_netfilter::nft::{self, Bytes, Element, Value};
 
-use crate::layout::set::{Door, Packer, Set, Unpacker};
+use crate::layout::set::{FrontendKey, Packer, Set, Unpacker};
 use crate::table;
 
 /// Each connection starts this anew, so the time that is left tells when the last one came.
-pub(crate) const ARRIVAL_KEPT: Duration = Duration::from_secs(10);
+pub(crate) const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A rule cannot overwrite a value. So a source expires, and the next connection gives another.
-pub(crate) const SENDER_KEPT: Duration = Duration::from_secs(3);
+pub(crate) const SENDER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The notes on the frontends of one family and kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RecentConnections {
     family: Family,
-    door: Door,
+    keyed_by: FrontendKey,
 }
 
 /// The last connection to a frontend.
@@ -34,11 +34,11 @@ pub struct Arrival {
 
 impl RecentConnections {
     /// Who reads this often misses no note.
-    pub const READ_EVERY: Duration = SENDER_KEPT.saturating_sub(Duration::from_secs(1));
+    pub const READ_EVERY: Duration = SENDER_TIMEOUT.saturating_sub(Duration::from_secs(1));
 
     /// The one that has the frontend `to`.
     pub fn of(to: Destination) -> Self {
-        Self { family: Family::of(to.address), door: Door::of(to) }
+        Self { family: Family::of(to.address), keyed_by: FrontendKey::of(to) }
     }
 
     /// The key of a frontend among the arrivals.
@@ -58,18 +58,18 @@ impl RecentConnections {
 
     /// The set whose elements are [arrivals](Self::arrival).
     pub fn arrivals(self) -> nft::Name {
-        Set::Arrivals(self.door).name()
+        Set::Arrivals(self.keyed_by).name()
     }
 
     /// The map whose elements are [senders](Self::sender).
     pub fn senders(self) -> nft::Name {
-        Set::Senders(self.door).name()
+        Set::Senders(self.keyed_by).name()
     }
 
     /// `None` for an element that no rule has written.
     pub fn arrival(self, element: &Element) -> Option<Arrival> {
-        let age = ARRIVAL_KEPT.checked_sub(element.expires_in?)?;
-        Some(Arrival { to: self.unpack(&element.key).frontend(self.door)?, age })
+        let age = ARRIVAL_TIMEOUT.checked_sub(element.expires_in?)?;
+        Some(Arrival { to: self.unpack(&element.key).frontend(self.keyed_by)?, age })
     }
 
     /// The source of a recent connection.

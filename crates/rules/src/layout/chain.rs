@@ -10,11 +10,11 @@ use sluice_netfilter::nft::Compare::{Is, IsNot};
 use sluice_netfilter::nft::{Hook, HookKind, HookPoint, Name};
 
 use crate::DEAD_FLOW_MARK;
-use crate::compile::entry::PortId;
+use crate::compile::frontend::PortId;
 use crate::layout::counters::{count_new, count_refusal};
 use crate::layout::route::{Choice, Route, guard};
-use crate::layout::set::{Door, Scope, Set};
-use crate::layout::slots::Class;
+use crate::layout::set::{FrontendKey, Scope, Set};
+use crate::layout::slots::SizeClass;
 use crate::layout::statement::Statement::{self, *};
 use crate::layout::statement::{End, Field, Rule};
 
@@ -33,9 +33,9 @@ const AFTER_CONNTRACK: i32 = -195;
 pub(crate) enum Chain {
     Layout,
     /// Translates to a random endpoint.
-    Pick(Door, Scope, Class),
+    Pick(FrontendKey, Scope, SizeClass),
     /// Translates to the endpoint that the packet's pin names.
-    Recall(Door, Scope),
+    PickPinned(FrontendKey, Scope),
     NoEndpoints,
     /// Drops under the internal policy Local. Only a node that counts needs a chain for that.
     NoLocalEndpoints,
@@ -43,8 +43,8 @@ pub(crate) enum Chain {
     /// Follows a client's pin while it is good, and otherwise forgets it.
     Sticky(Arc<PortId>, Route),
     /// Pins a client, for so many seconds, to the endpoint that it got.
-    Remember(Arc<PortId>, NonZeroU32),
-    /// Finds the [`Chain::Remember`] for a translated connection.
+    RecordPin(Arc<PortId>, NonZeroU32),
+    /// Finds the [`Chain::RecordPin`] for a translated connection.
     Affinity,
     NodePorts,
     Services,
@@ -81,18 +81,18 @@ impl Chain {
     pub(crate) fn name(&self) -> Name {
         match self {
             Self::Layout => LAYOUT.into(),
-            Self::Pick(door, scope, class) => {
-                format!("pick-{}-{}", Set::Backends(*door, *scope).name(), class.size()).into()
+            Self::Pick(keyed_by, scope, class) => {
+                format!("pick-{}-{}", Set::Backends(*keyed_by, *scope).name(), class.size()).into()
             }
-            Self::Recall(door, scope) => {
-                format!("recall-{}", Set::Pinned(*door, *scope).name()).into()
+            Self::PickPinned(keyed_by, scope) => {
+                format!("recall-{}", Set::Pinned(*keyed_by, *scope).name()).into()
             }
             Self::NoEndpoints => "no-endpoints".into(),
             Self::NoLocalEndpoints => "no-local-endpoints".into(),
             Self::Route(route, Choice::Random) => route.to_string().into(),
             Self::Route(route, Choice::Pinned) => format!("{route}-pinned").into(),
             Self::Sticky(port, route) => format!("sticky/{}/{route}", port.identifier()).into(),
-            Self::Remember(port, seconds) => {
+            Self::RecordPin(port, seconds) => {
                 format!("remember/{}/{seconds}s", port.identifier()).into()
             }
             Self::Affinity => "affinity".into(),
@@ -125,14 +125,14 @@ impl Chain {
         let stack = &host.stacks[family];
         match self {
             Self::Layout => Vec::new(),
-            &Self::Pick(door, scope, class) => pick(door, scope, class),
-            &Self::Recall(door, scope) => {
-                vec![vec![Dnat(door.key(&[Field::Pin]), Set::Pinned(door, scope))]]
+            &Self::Pick(keyed_by, scope, class) => pick(keyed_by, scope, class),
+            &Self::PickPinned(keyed_by, scope) => {
+                vec![vec![Dnat(keyed_by.key(&[Field::Pin]), Set::Pinned(keyed_by, scope))]]
             }
             Self::NoEndpoints => {
-                [guard(host), count_refusal(host, &Door::BOTH, vec![Reject])].concat()
+                [guard(host), count_refusal(host, &FrontendKey::BOTH, vec![Reject])].concat()
             }
-            Self::NoLocalEndpoints => count_refusal(host, &[Door::Address], vec![Drop]),
+            Self::NoLocalEndpoints => count_refusal(host, &[FrontendKey::Address], vec![Drop]),
             Self::Route(route, choice) => route.rules(*choice, host, family),
             Self::Sticky(port, route) => vec![
                 vec![ClearPin],
@@ -141,13 +141,13 @@ impl Chain {
                 vec![ClearPin, Goto(Self::Route(*route, Choice::Random))],
             ],
             // Saving fails when the map is full, so clearing has a rule of its own.
-            Self::Remember(port, seconds) => {
+            Self::RecordPin(port, seconds) => {
                 vec![vec![ComputePin, SavePin(port.clone(), *seconds)], vec![ClearPin]]
             }
             Self::Affinity => affinity(),
-            Self::NodePorts => dispatch(host, Door::NodePort),
+            Self::NodePorts => dispatch(host, FrontendKey::NodePort),
             Self::Services => {
-                [dispatch(host, Door::Address), to_node_ports(stack, family)].concat()
+                [dispatch(host, FrontendKey::Address), to_node_ports(stack, family)].concat()
             }
             // What arrives for an address that the node holds is for some local program.
             Self::Prerouting => entrance(stack, &[OnNode(End::Destination, IsNot)]),
@@ -164,9 +164,9 @@ impl Chain {
 
 /// Twice, because a look-up can miss an element at the moment it is replaced, and because the
 /// chain that it names may be of no use a moment later.
-fn dispatch(host: &Host, door: Door) -> Vec<Rule> {
-    let look_up = vec![Dispatch(door.key(&[]), Set::Frontends(door))];
-    count_new(host, door).into_iter().chain([look_up.clone(), look_up]).collect()
+fn dispatch(host: &Host, keyed_by: FrontendKey) -> Vec<Rule> {
+    let look_up = vec![Dispatch(keyed_by.key(&[]), Set::Frontends(keyed_by))];
+    count_new(host, keyed_by).into_iter().chain([look_up.clone(), look_up]).collect()
 }
 
 fn to_node_ports(stack: &Stack, family: Family) -> Vec<Rule> {
@@ -208,8 +208,9 @@ fn entrance(stack: &Stack, only_if: &[Statement]) -> Vec<Rule> {
     rules
 }
 
-fn pick(door: Door, scope: Scope, class: Class) -> Vec<Rule> {
-    let draw = |below| vec![Dnat(door.key(&[Field::Slot(below)]), Set::Backends(door, scope))];
+fn pick(keyed_by: FrontendKey, scope: Scope, class: SizeClass) -> Vec<Rule> {
+    let draw =
+        |below| vec![Dnat(keyed_by.key(&[Field::Slot(below)]), Set::Backends(keyed_by, scope))];
     // A packet that left untranslated would leave a conntrack entry that misleads its retries.
     // Local slots also vanish when the policy becomes Cluster, so there the packet returns, to be
     // dispatched again.
@@ -223,12 +224,12 @@ fn pick(door: Door, scope: Scope, class: Class) -> Vec<Rule> {
 /// NodePort, or get one that names no endpoint and is dropped at its first use.
 fn affinity() -> Vec<Rule> {
     let key = [Field::OriginalDestination, Field::Protocol, Field::OriginalPort];
-    let doors = [(Door::Address, &key[..]), (Door::NodePort, &key[1..])];
-    let rules = |(door, key): (Door, &[Field])| {
-        let dispatch = Dispatch(key.to_vec(), Set::Affinity(door));
+    let keys = [(FrontendKey::Address, &key[..]), (FrontendKey::NodePort, &key[1..])];
+    let rules = |(keyed_by, key): (FrontendKey, &[Field])| {
+        let dispatch = Dispatch(key.to_vec(), Set::Affinity(keyed_by));
         Protocol::ALL.map(|protocol| vec![Statement::Protocol(protocol), dispatch.clone()])
     };
-    doors.into_iter().flat_map(rules).collect()
+    keys.into_iter().flat_map(rules).collect()
 }
 
 fn postrouting(host: &Host, stack: &Stack) -> Vec<Rule> {

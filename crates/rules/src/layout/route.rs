@@ -8,20 +8,20 @@ use sluice_netfilter::nft::Compare::{Is, IsNot};
 
 use crate::layout::chain::Chain;
 use crate::layout::counters::count_refusal;
-use crate::layout::set::{Door, Scope, Set, Twin};
-use crate::layout::slots::Class;
+use crate::layout::set::{FrontendKey, RangeCopy, Scope, Set};
+use crate::layout::slots::SizeClass;
 use crate::layout::statement::Statement::{self, *};
 use crate::layout::statement::{End, Rule};
 
 /// The way of a frontend that has endpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Route {
-    pub(crate) door: Door,
+    pub(crate) keyed_by: FrontendKey,
     pub(crate) path: TrafficPath,
     /// The class of the endpoints for clients from outside, if they have some of their own.
-    pub(crate) local: Option<Class>,
+    pub(crate) local: Option<SizeClass>,
     /// The class of its main endpoints.
-    pub(crate) class: Class,
+    pub(crate) class: SizeClass,
 }
 
 /// How an endpoint is chosen.
@@ -34,7 +34,7 @@ pub(crate) enum Choice {
 
 impl Route {
     /// The chains in which it ends.
-    pub(crate) fn choosers(self, choice: Choice) -> impl Iterator<Item = Chain> {
+    pub(crate) fn pickers(self, choice: Choice) -> impl Iterator<Item = Chain> {
         [Some(self.main(choice)), self.local(choice)].into_iter().flatten()
     }
 
@@ -44,9 +44,13 @@ impl Route {
         match self.path {
             TrafficPath::Internal => {}
             TrafficPath::InternalLocal => {
-                rules.extend(host.drain_port.map(|_| vec![NoteArrival(self.door)]))
+                rules.extend(host.drain_port.map(|_| vec![NoteArrival(self.keyed_by)]))
             }
-            _ => rules.extend(if self.door == Door::Address { guard(host) } else { Vec::new() }),
+            _ => rules.extend(if self.keyed_by == FrontendKey::Address {
+                guard(host)
+            } else {
+                Vec::new()
+            }),
         }
         for Clause { clients, masquerade, policy } in self.path.clauses(host, family) {
             for mut rule in client_tests(clients, pods) {
@@ -55,13 +59,16 @@ impl Route {
                     rule.push(Goto(self.main(choice)));
                 } else if policy.is_some() {
                     // Noting can fail, which ends a rule, so each has its own.
-                    rules.extend([vec![NoteSender(self.door)], vec![NoteArrival(self.door)]]);
-                    let Some(chooser) = self.local(choice) else {
+                    rules.extend([
+                        vec![NoteSender(self.keyed_by)],
+                        vec![NoteArrival(self.keyed_by)],
+                    ]);
+                    let Some(picker) = self.local(choice) else {
                         rule.push(Drop);
-                        rules.extend(count_refusal(host, &[self.door], rule));
+                        rules.extend(count_refusal(host, &[self.keyed_by], rule));
                         continue;
                     };
-                    rule.push(Goto(chooser));
+                    rule.push(Goto(picker));
                 }
                 rules.push(rule);
             }
@@ -70,25 +77,26 @@ impl Route {
     }
 
     fn main(self, choice: Choice) -> Chain {
-        self.chooser(choice, Scope::Main, self.class)
+        self.picker(choice, Scope::Main, self.class)
     }
 
     fn local(self, choice: Choice) -> Option<Chain> {
-        Some(self.chooser(choice, Scope::Local, self.local?))
+        Some(self.picker(choice, Scope::Local, self.local?))
     }
 
-    fn chooser(self, choice: Choice, scope: Scope, class: Class) -> Chain {
+    fn picker(self, choice: Choice, scope: Scope, class: SizeClass) -> Chain {
         match choice {
-            Choice::Random => Chain::Pick(self.door, scope, class),
-            Choice::Pinned => Chain::Recall(self.door, scope),
+            Choice::Random => Chain::Pick(self.keyed_by, scope, class),
+            Choice::Pinned => Chain::PickPinned(self.keyed_by, scope),
         }
     }
 }
 
 /// Drops what a frontend's source ranges do not allow.
 pub(crate) fn guard(host: &Host) -> Vec<Rule> {
-    let [early, late] = [Twin::Early, Twin::Late].map(|it| In(IsNot, Set::AllowedSources(it)));
-    count_refusal(host, &[Door::Address], vec![In(Is, Set::Restricted), early, late, Drop])
+    let [early, late] =
+        [RangeCopy::First, RangeCopy::Second].map(|it| In(IsNot, Set::AllowedSources(it)));
+    count_refusal(host, &[FrontendKey::Address], vec![In(Is, Set::Restricted), early, late, Drop])
 }
 
 /// The starts of the rules that together take `clients`.
@@ -118,13 +126,13 @@ fn pod_tests(pods: &PodMatch, is_pod: bool) -> Vec<Statement> {
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let class = self.class.size();
-        let door = if self.door == Door::Address { "external" } else { "nodeport" };
+        let keyed_by = if self.keyed_by == FrontendKey::Address { "external" } else { "nodeport" };
         match self.path {
             TrafficPath::Internal => write!(f, "cluster-ip-{class}"),
             TrafficPath::InternalLocal => write!(f, "cluster-ip-local-{class}"),
-            TrafficPath::External => write!(f, "{door}-{class}"),
+            TrafficPath::External => write!(f, "{keyed_by}-{class}"),
             TrafficPath::ExternalLocal => {
-                write!(f, "{door}-{class}-local-{}", self.local.map_or(0, Class::size))
+                write!(f, "{keyed_by}-{class}-local-{}", self.local.map_or(0, SizeClass::size))
             }
         }
     }

@@ -9,13 +9,13 @@ use ipnet::IpNet;
 use sluice_model::{Backend, Destination, Family, Host, Protocol};
 use sluice_netfilter::nft::{self, Bytes, Name, SetData};
 
-use crate::compile::entry::PortId;
+use crate::compile::frontend::PortId;
 use crate::layout::counters::Tally;
 use crate::layout::statement::Field;
 
 /// How a frontend is recognised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Door {
+pub(crate) enum FrontendKey {
     /// By address, protocol and port.
     Address,
     /// By protocol and port, on any of the node's NodePort addresses.
@@ -34,26 +34,26 @@ pub(crate) enum Scope {
 /// In older kernels, such as 6.1, a look-up finds neither the old nor the new ranges while a commit replaces
 /// them. So there are two copies, which change in different commits, and either admits a client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Twin {
-    Early,
-    Late,
+pub(crate) enum RangeCopy {
+    First,
+    Second,
 }
 
 /// A set or a map.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Set {
     /// Frontend to the chain that routes it.
-    Frontends(Door),
+    Frontends(FrontendKey),
     /// Frontend and slot to endpoint.
-    Backends(Door, Scope),
+    Backends(FrontendKey, Scope),
     /// Frontend and pin to endpoint, for the endpoints in use of Services with affinity.
-    Pinned(Door, Scope),
+    Pinned(FrontendKey, Scope),
     /// Frontend to the chain that records a client's pin.
-    Affinity(Door),
+    Affinity(FrontendKey),
     /// The frontends that have source ranges.
     Restricted,
     /// Their source ranges.
-    AllowedSources(Twin),
+    AllowedSources(RangeCopy),
     /// The ClusterIPs that we route.
     ClusterIps,
     /// The ClusterIPs that another proxy routes.
@@ -63,11 +63,11 @@ pub(crate) enum Set {
     /// Each endpoint that is on this node, if the drain gate is on.
     LocalEndpoints,
     /// The frontends that have lately had a connection under a policy Local. The packet path fills it.
-    Arrivals(Door),
+    Arrivals(FrontendKey),
     /// Such a frontend's address, or NodePort, to the source of one of those connections.
-    Senders(Door),
+    Senders(FrontendKey),
     /// Every frontend, with a counter, if the node counts.
-    Counters(Door, Tally),
+    Counters(FrontendKey, Tally),
     /// Client to pin, for one Service port. The packet path fills it.
     Clients(Arc<PortId>),
 }
@@ -83,7 +83,7 @@ pub(crate) enum Data {
 /// The start of the name of each [`Set::Clients`].
 pub(crate) const CLIENTS: &str = "clients/";
 
-impl Door {
+impl FrontendKey {
     pub(crate) const BOTH: [Self; 2] = [Self::Address, Self::NodePort];
 
     pub(crate) fn of(destination: Destination) -> Self {
@@ -112,19 +112,19 @@ impl Set {
     pub(crate) fn known() -> Vec<Self> {
         let mut sets = vec![
             Self::Restricted,
-            Self::AllowedSources(Twin::Early),
-            Self::AllowedSources(Twin::Late),
+            Self::AllowedSources(RangeCopy::First),
+            Self::AllowedSources(RangeCopy::Second),
             Self::ClusterIps,
             Self::DelegatedIps,
             Self::Hairpins,
             Self::LocalEndpoints,
         ];
-        for door in Door::BOTH {
-            sets.extend([Self::Frontends(door), Self::Affinity(door)]);
-            sets.extend([Self::Arrivals(door), Self::Senders(door)]);
-            sets.extend(Scope::BOTH.map(|scope| Self::Backends(door, scope)));
-            sets.extend(Scope::BOTH.map(|scope| Self::Pinned(door, scope)));
-            sets.extend(Tally::BOTH.map(|tally| Self::Counters(door, tally)));
+        for keyed_by in FrontendKey::BOTH {
+            sets.extend([Self::Frontends(keyed_by), Self::Affinity(keyed_by)]);
+            sets.extend([Self::Arrivals(keyed_by), Self::Senders(keyed_by)]);
+            sets.extend(Scope::BOTH.map(|scope| Self::Backends(keyed_by, scope)));
+            sets.extend(Scope::BOTH.map(|scope| Self::Pinned(keyed_by, scope)));
+            sets.extend(Tally::BOTH.map(|tally| Self::Counters(keyed_by, tally)));
         }
         sets.sort();
         sets
@@ -133,7 +133,7 @@ impl Set {
     /// A set whose type changes must get a new name, so that old and new can stand side by side
     /// while a table is taken over.
     pub(crate) fn name(&self) -> Name {
-        use {Door::*, Scope::*};
+        use {FrontendKey::*, Scope::*};
         Name::Borrowed(match self {
             Self::Frontends(Address) => "addresses",
             Self::Frontends(NodePort) => "nodeports",
@@ -156,8 +156,8 @@ impl Set {
             Self::Counters(Address, Tally::Rejected) => "address-rejections",
             Self::Counters(NodePort, Tally::Rejected) => "nodeport-rejections",
             Self::Restricted => "restricted",
-            Self::AllowedSources(Twin::Early) => "allowed-sources",
-            Self::AllowedSources(Twin::Late) => "allowed-sources-copy",
+            Self::AllowedSources(RangeCopy::First) => "allowed-sources",
+            Self::AllowedSources(RangeCopy::Second) => "allowed-sources-copy",
             Self::ClusterIps => "cluster-ips",
             Self::DelegatedIps => "delegated-ips",
             Self::Hairpins => "hairpins",
@@ -168,16 +168,16 @@ impl Set {
 
     pub(crate) fn key(&self) -> Vec<Field> {
         match self {
-            Self::Frontends(door)
-            | Self::Affinity(door)
-            | Self::Arrivals(door)
-            | Self::Counters(door, _) => door.key(&[]),
+            Self::Frontends(keyed_by)
+            | Self::Affinity(keyed_by)
+            | Self::Arrivals(keyed_by)
+            | Self::Counters(keyed_by, _) => keyed_by.key(&[]),
             // nft 1.0.6 aborts on a rule that changes a map with a key of more than 16 bytes.
-            Self::Senders(Door::Address) => vec![Field::Destination],
-            Self::Senders(door) => door.key(&[]),
-            Self::Backends(door, _) => door.key(&[Field::Slot(2)]),
-            Self::Pinned(door, _) => door.key(&[Field::Pin]),
-            Self::Restricted => Door::Address.key(&[]),
+            Self::Senders(FrontendKey::Address) => vec![Field::Destination],
+            Self::Senders(keyed_by) => keyed_by.key(&[]),
+            Self::Backends(keyed_by, _) => keyed_by.key(&[Field::Slot(2)]),
+            Self::Pinned(keyed_by, _) => keyed_by.key(&[Field::Pin]),
+            Self::Restricted => FrontendKey::Address.key(&[]),
             // In a look-up of ranges, some versions of `nft` swap the bytes of `meta l4proto`.
             Self::AllowedSources(_) => {
                 vec![Field::Destination, Field::ConnectionProtocol, Field::Port, Field::Source]
@@ -315,8 +315,8 @@ impl Unpacker<'_> {
         self.take().map(u32::from_ne_bytes)
     }
 
-    pub(crate) fn frontend(&mut self, door: Door) -> Option<Destination> {
-        if door == Door::NodePort {
+    pub(crate) fn frontend(&mut self, keyed_by: FrontendKey) -> Option<Destination> {
+        if keyed_by == FrontendKey::NodePort {
             return Some(Destination::node_port(self.family, self.protocol()?, self.port()?));
         }
         let address = self.address().filter(|address| !address.is_unspecified())?;

@@ -5,9 +5,9 @@ use sluice_model::Backend;
 /// The power of two below which slots are drawn. Changing it changes a verdict, which makes the
 /// kernel check the whole table, so it changes rarely.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Class(u32);
+pub(crate) struct SizeClass(u32);
 
-impl Class {
+impl SizeClass {
     /// Spares a Service of one to four replicas any change of class in a rollout.
     const SMALLEST: u32 = 4;
     /// More than half of the slots are full, so all of these miss less than once in 4,096.
@@ -37,17 +37,17 @@ impl Class {
 }
 
 /// Puts `wanted`, which is sorted and distinct, into slots from 0 up, moving as few as can be.
-pub(crate) fn arrange(held: &[(u32, Backend)], wanted: &[Backend]) -> Box<[Backend]> {
+pub(crate) fn arrange(elements: &[(u32, Backend)], wanted: &[Backend]) -> Box<[Backend]> {
     let mut slots = vec![None; wanted.len()];
-    let mut seated = vec![false; wanted.len()];
-    for &(number, backend) in held {
+    let mut placed = vec![false; wanted.len()];
+    for &(number, backend) in elements {
         if let Some(slot @ None) = slots.get_mut(number as usize)
             && let Ok(index) = wanted.binary_search(&backend)
-            && !seated[index]
+            && !placed[index]
         {
-            (*slot, seated[index]) = (Some(backend), true);
+            (*slot, placed[index]) = (Some(backend), true);
         }
     }
-    let mut standing = wanted.iter().zip(seated).filter(|(_, seated)| !seated).map(|(&it, _)| it);
-    slots.into_iter().filter_map(|slot| slot.or_else(|| standing.next())).collect()
+    let mut unplaced = wanted.iter().zip(placed).filter(|(_, placed)| !placed).map(|(&it, _)| it);
+    slots.into_iter().filter_map(|slot| slot.or_else(|| unplaced.next())).collect()
 }

@@ -10,9 +10,9 @@ use sluice_model::{Family, InterfaceName, MarkBit, Protocol};
 use sluice_netfilter::nft::Compare;
 
 pub(crate) use self::lower::lower;
-use crate::compile::entry::PortId;
+use crate::compile::frontend::PortId;
 use crate::layout::chain::Chain;
-use crate::layout::set::{Door, Set};
+use crate::layout::set::{FrontendKey, Set};
 
 /// Statements, up to the first that fails.
 pub(crate) type Rule = Vec<Statement>;
@@ -87,9 +87,9 @@ pub(crate) enum Statement {
     /// Forgets the client's pin.
     DeletePin(Arc<PortId>),
     /// Notes the time of this connection to its frontend.
-    NoteArrival(Door),
+    NoteArrival(FrontendKey),
     /// Notes its source, unless the frontend has a recent one.
-    NoteSender(Door),
+    NoteSender(FrontendKey),
     Masquerade,
     Redirect,
     Reject,

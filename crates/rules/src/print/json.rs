@@ -19,7 +19,7 @@ use sluice_model::Family;
 use sluice_netfilter::nft::{self, Compare, Element, HookKind, HookPoint, Verdict};
 
 use super::{Listing, Literal, gaps};
-use crate::layout::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
+use crate::layout::arrivals::{ARRIVAL_TIMEOUT, SENDER_TIMEOUT};
 use crate::layout::chain::Chain;
 use crate::layout::pin;
 use crate::layout::set::{Data, Set};
@@ -196,14 +196,14 @@ pub(super) fn statement(statement: &Statement, family: Family) -> Value {
         Statement::DeletePin(port) => {
             return gaps::change_map("delete", &Set::Clients(port.clone()), &client, &pin);
         }
-        &Statement::NoteArrival(door) => stmt::Statement::Set(stmt::Set {
+        &Statement::NoteArrival(keyed_by) => stmt::Statement::Set(stmt::Set {
             op: stmt::SetOp::Update,
-            elem: timed(key(&door.key(&[]), family), ARRIVAL_KEPT),
-            set: format!("@{}", Set::Arrivals(door).name()).into(),
+            elem: timed(key(&keyed_by.key(&[]), family), ARRIVAL_TIMEOUT),
+            set: format!("@{}", Set::Arrivals(keyed_by).name()).into(),
         }),
-        &Statement::NoteSender(door) => {
-            let timed = timed(key(&Set::Senders(door).key(), family), SENDER_KEPT);
-            return gaps::change_map("add", &Set::Senders(door), &timed, &client);
+        &Statement::NoteSender(keyed_by) => {
+            let timed = timed(key(&Set::Senders(keyed_by).key(), family), SENDER_TIMEOUT);
+            return gaps::change_map("add", &Set::Senders(keyed_by), &timed, &client);
         }
         Statement::Masquerade => {
             stmt::Statement::Masquerade(Some(NAT {

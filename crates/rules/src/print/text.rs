@@ -8,8 +8,8 @@ use sluice_model::Family;
 use sluice_netfilter::nft::{Compare, Element, Value, Verdict};
 
 use super::{Listing, Literal, hook_name, type_name};
-use crate::compile::entry::PortId;
-use crate::layout::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
+use crate::compile::frontend::PortId;
+use crate::layout::arrivals::{ARRIVAL_TIMEOUT, SENDER_TIMEOUT};
 use crate::layout::pin;
 use crate::layout::set::{Data, Set};
 use crate::layout::statement::{End, Field, Statement};
@@ -128,14 +128,17 @@ pub(super) fn statement(statement: &Statement, family: Family) -> String {
         Statement::DeletePin(port) => {
             format!("delete @{} {{ {ip} saddr : meta priority }}", clients(port))
         }
-        &Statement::NoteArrival(door) => {
-            let (set, frontend) = (Set::Arrivals(door).name(), key(&door.key(&[]), family));
-            format!("update @{set} {{ {frontend} timeout {}s }}", ARRIVAL_KEPT.as_secs())
+        &Statement::NoteArrival(keyed_by) => {
+            let (set, frontend) = (Set::Arrivals(keyed_by).name(), key(&keyed_by.key(&[]), family));
+            format!("update @{set} {{ {frontend} timeout {}s }}", ARRIVAL_TIMEOUT.as_secs())
         }
-        &Statement::NoteSender(door) => {
+        &Statement::NoteSender(keyed_by) => {
             let (map, frontend) =
-                (Set::Senders(door).name(), key(&Set::Senders(door).key(), family));
-            format!("add @{map} {{ {frontend} timeout {}s : {ip} saddr }}", SENDER_KEPT.as_secs())
+                (Set::Senders(keyed_by).name(), key(&Set::Senders(keyed_by).key(), family));
+            format!(
+                "add @{map} {{ {frontend} timeout {}s : {ip} saddr }}",
+                SENDER_TIMEOUT.as_secs()
+            )
         }
         Statement::Masquerade => "masquerade fully-random".to_owned(),
         Statement::Redirect => "redirect".to_owned(),

@@ -5,15 +5,15 @@ use std::collections::{HashMap, HashSet};
 use sluice_model::{Destination, Family, Name};
 use sluice_netfilter::nft::{Bytes, Element, FoundSet, FoundTable, Value};
 
-use crate::compile::entry::{self, Listed};
-use crate::compile::held::Held;
+use crate::compile::elements::FrontendElements;
+use crate::compile::frontend::{self, SharedAddress};
 use crate::layout::chain::Chain;
-use crate::layout::set::{CLIENTS, Door, Packer, Scope, Set, Unpacker, prefix};
+use crate::layout::set::{CLIENTS, FrontendKey, Packer, Scope, Set, Unpacker, prefix};
 
 /// From this many elements on, looking them up is quicker than listing them.
-const MANY: u32 = 30_000;
+const LOOK_UP_FROM: u32 = 30_000;
 /// How many of a frontend's slots are looked up together.
-const RUN: u32 = 16;
+const RUN_LENGTH: u32 = 16;
 
 /// Which elements of a set to read.
 pub enum Query<'a> {
@@ -29,13 +29,13 @@ pub struct Found {
     pub(crate) family: Family,
     pub(crate) table: FoundTable,
     /// Something has one of our names but not its type, so the table must be made anew.
-    pub(crate) unusable: bool,
-    pub(crate) frontends: HashMap<Destination, Held>,
-    pub(crate) listed: HashSet<Listed>,
+    pub(crate) incompatible: bool,
+    pub(crate) frontends: HashMap<Destination, FrontendElements>,
+    pub(crate) shared: HashSet<SharedAddress>,
     /// Elements of a form that we never write.
-    pub(crate) foreign: Vec<(Set, Element)>,
+    pub(crate) unrecognised: Vec<(Set, Element)>,
     /// The frontends that stay although no plan has them.
-    pub(crate) spared: HashSet<Destination>,
+    pub(crate) preserved: HashSet<Destination>,
 }
 
 impl Found {
@@ -44,11 +44,11 @@ impl Found {
         Self {
             family,
             table: FoundTable::default(),
-            unusable: false,
+            incompatible: false,
             frontends: HashMap::new(),
-            listed: HashSet::new(),
-            foreign: Vec::new(),
-            spared: HashSet::new(),
+            shared: HashSet::new(),
+            unrecognised: Vec::new(),
+            preserved: HashSet::new(),
         }
     }
 
@@ -59,15 +59,15 @@ impl Found {
         mut read: impl FnMut(&str, Query<'_>, &mut dyn FnMut(Element)) -> Result<(), E>,
     ) -> Result<Self, E> {
         let mut found = Self::nothing(family);
-        if !is_usable(&table, family) {
-            return Ok(Self { unusable: true, ..found });
+        if !is_compatible(&table, family) {
+            return Ok(Self { incompatible: true, ..found });
         }
         // The frontends come first in this order.
         for set in Set::known().into_iter().filter(|set| !set.is_dynamic()) {
             let Some(count) = table.sets.get(&*set.name()).map(FoundSet::count) else { continue };
             let complete = match (&set, count) {
-                (&Set::Backends(door, scope), Some(count @ MANY..)) => {
-                    found.read_slots(door, scope, &mut read)? == count
+                (&Set::Backends(keyed_by, scope), Some(count @ LOOK_UP_FROM..)) => {
+                    found.read_slots(keyed_by, scope, &mut read)? == count
                 }
                 _ => false,
             };
@@ -75,30 +75,30 @@ impl Found {
                 read(&set.name(), Query::All, &mut |element| found.add(&set, element))?;
             }
         }
-        found.settle();
+        found.sort_elements();
         Ok(Self { table, ..found })
     }
 
     /// Has a take-over leave the frontends of `service` as they are, unless a plan claims them. They
     /// stay until the next take-over, and so does all garbage, since they may lead to it.
     pub fn spare(&mut self, service: &Name) {
-        let is_ours =
-            |held: &Held| matches!(&held.verdict, Some((_, Some(it))) if entry::names(it, service));
-        self.spared.extend(self.frontends.iter().filter(|it| is_ours(it.1)).map(|it| *it.0));
+        let is_ours = |elements: &FrontendElements| matches!(&elements.verdict, Some((_, Some(it))) if frontend::comment_names(it, service));
+        self.preserved.extend(self.frontends.iter().filter(|it| is_ours(it.1)).map(|it| *it.0));
     }
 
     /// Looks up each frontend's slots from 0, and returns how many there are. Unlike a listing that
     /// takes linear time, but it finds only what is where it belongs.
     fn read_slots<E>(
         &mut self,
-        door: Door,
+        keyed_by: FrontendKey,
         scope: Scope,
         read: &mut impl FnMut(&str, Query<'_>, &mut dyn FnMut(Element)) -> Result<(), E>,
     ) -> Result<u32, E> {
-        let set = Set::Backends(door, scope);
-        let mut open =
-            Vec::from_iter(self.frontends.keys().copied().filter(|&to| Door::of(to) == door));
-        let (mut slots, mut count) = (0..RUN, 0);
+        let set = Set::Backends(keyed_by, scope);
+        let mut open = Vec::from_iter(
+            self.frontends.keys().copied().filter(|&to| FrontendKey::of(to) == keyed_by),
+        );
+        let (mut slots, mut count) = (0..RUN_LENGTH, 0);
         while !open.is_empty() {
             let run = |&to| slots.clone().map(|slot| Packer::frontend(to).number(slot).0).collect();
             read(&set.name(), Query::Runs(&mut open.iter().map(run)), &mut |element| {
@@ -106,87 +106,96 @@ impl Found {
                 self.add(&set, element);
             })?;
             open.retain(|to| self.frontends[to].slots[scope as usize].len() == slots.end as usize);
-            slots = slots.end..slots.end + RUN;
+            slots = slots.end..slots.end + RUN_LENGTH;
         }
         Ok(count)
     }
 
     pub(crate) fn add(&mut self, set: &Set, element: Element) {
-        if self.sort_in(set, &element).is_none() {
-            let foreign = (set.clone(), element);
-            if !self.foreign.contains(&foreign) {
-                self.foreign.push(foreign);
+        if self.classify(set, &element).is_none() {
+            let unrecognised = (set.clone(), element);
+            if !self.unrecognised.contains(&unrecognised) {
+                self.unrecognised.push(unrecognised);
             }
         }
     }
 
     /// The kernel lists elements in no order, and now and then one twice.
-    pub(crate) fn settle(&mut self) {
-        for held in self.frontends.values_mut() {
-            for items in held.slots.iter_mut().chain(&mut held.pins) {
+    pub(crate) fn sort_elements(&mut self) {
+        for elements in self.frontends.values_mut() {
+            for items in elements.slots.iter_mut().chain(&mut elements.pins) {
                 items.sort_unstable();
                 items.dedup_by_key(|item| item.0);
             }
-            for ranges in &mut held.allowed_sources {
+            for ranges in &mut elements.allowed_sources {
                 ranges.sort_unstable();
                 ranges.dedup();
             }
         }
     }
 
-    fn sort_in(&mut self, set: &Set, element: &Element) -> Option<()> {
+    fn classify(&mut self, set: &Set, element: &Element) -> Option<()> {
         let family = self.family;
         let unpack = |rest| Unpacker { family, rest };
         let mut key = unpack(&element.key);
         match (set, &element.value) {
-            (&Set::Frontends(door), Value::Verdict(verdict)) => {
-                self.at(key.frontend(door)?).verdict =
+            (&Set::Frontends(keyed_by), Value::Verdict(verdict)) => {
+                self.at(key.frontend(keyed_by)?).verdict =
                     Some((verdict.clone(), element.comment.clone()));
             }
-            (&Set::Affinity(door), Value::Verdict(verdict)) => {
-                self.at(key.frontend(door)?).remember =
+            (&Set::Affinity(keyed_by), Value::Verdict(verdict)) => {
+                self.at(key.frontend(keyed_by)?).record_pin =
                     Some((verdict.clone(), element.comment.clone()));
             }
-            (&(Set::Backends(door, scope) | Set::Pinned(door, scope)), Value::Bytes(value)) => {
-                let (to, item) = (key.frontend(door)?, (key.number()?, unpack(value).backend()?));
-                let held = self.at(to);
-                let map =
-                    if matches!(set, Set::Pinned(..)) { &mut held.pins } else { &mut held.slots };
+            (
+                &(Set::Backends(keyed_by, scope) | Set::Pinned(keyed_by, scope)),
+                Value::Bytes(value),
+            ) => {
+                let (to, item) =
+                    (key.frontend(keyed_by)?, (key.number()?, unpack(value).backend()?));
+                let elements = self.at(to);
+                let map = if matches!(set, Set::Pinned(..)) {
+                    &mut elements.pins
+                } else {
+                    &mut elements.slots
+                };
                 map[scope as usize].push(item);
             }
-            (&Set::Counters(door, tally), _) => {
-                self.at(key.frontend(door)?).counted[tally as usize] = true;
+            (&Set::Counters(keyed_by, tally), _) => {
+                self.at(key.frontend(keyed_by)?).counted[tally as usize] = true;
             }
-            (Set::Restricted, _) => self.at(key.frontend(Door::Address)?).restricted = true,
-            (&Set::AllowedSources(twin), _) => {
+            (Set::Restricted, _) => self.at(key.frontend(FrontendKey::Address)?).restricted = true,
+            (&Set::AllowedSources(copy), _) => {
                 let mut end = unpack(&element.key_end);
                 let to = key
-                    .frontend(Door::Address)
-                    .filter(|&to| end.frontend(Door::Address) == Some(to))?;
+                    .frontend(FrontendKey::Address)
+                    .filter(|&to| end.frontend(FrontendKey::Address) == Some(to))?;
                 let range = prefix(key.address()?, end.address()?)?;
-                self.at(to).allowed_sources[twin as usize].push(range);
+                self.at(to).allowed_sources[copy as usize].push(range);
             }
-            (Set::ClusterIps, _) => self.list(Listed::ClusterIp(key.address()?)),
-            (Set::DelegatedIps, _) => self.list(Listed::Delegated(key.address()?)),
-            (Set::LocalEndpoints, _) => self.list(Listed::Local(key.address()?)),
+            (Set::ClusterIps, _) => self.add_shared(SharedAddress::ClusterIp(key.address()?)),
+            (Set::DelegatedIps, _) => self.add_shared(SharedAddress::Delegated(key.address()?)),
+            (Set::LocalEndpoints, _) => self.add_shared(SharedAddress::Local(key.address()?)),
             (Set::Hairpins, _) => {
-                self.list(Listed::Hairpin(key.address().filter(|&it| key.address() == Some(it))?));
+                self.add_shared(SharedAddress::Hairpin(
+                    key.address().filter(|&it| key.address() == Some(it))?,
+                ));
             }
             _ => return None,
         }
         Some(())
     }
 
-    fn at(&mut self, destination: Destination) -> &mut Held {
+    fn at(&mut self, destination: Destination) -> &mut FrontendElements {
         self.frontends.entry(destination).or_default()
     }
 
-    fn list(&mut self, listed: Listed) {
-        self.listed.insert(listed);
+    fn add_shared(&mut self, shared: SharedAddress) {
+        self.shared.insert(shared);
     }
 }
 
-fn is_usable(table: &FoundTable, family: Family) -> bool {
+fn is_compatible(table: &FoundTable, family: Family) -> bool {
     let is_like = |found: &FoundSet, set: &Set| found.is_like(&set.declare(family));
     let sets_fit = (Set::known().iter())
         .all(|set| table.sets.get(&*set.name()).is_none_or(|found| is_like(found, set)));

@@ -17,37 +17,37 @@ pub(crate) enum Unused {
 
 #[derive(Debug, Default)]
 pub(crate) struct Garbage {
-    fresh: BTreeSet<Unused>,
-    ripe: BTreeSet<Unused>,
+    recent: BTreeSet<Unused>,
+    due: BTreeSet<Unused>,
 }
 
 impl Garbage {
     pub(crate) fn is_empty(&self) -> bool {
-        self.fresh.is_empty() && self.ripe.is_empty()
+        self.recent.is_empty() && self.due.is_empty()
     }
 
     pub(crate) fn contains(&self, unused: &Unused) -> bool {
-        self.fresh.contains(unused) || self.ripe.contains(unused)
+        self.recent.contains(unused) || self.due.contains(unused)
     }
 
     pub(crate) fn add(&mut self, unused: Unused) {
-        self.fresh.insert(unused);
+        self.recent.insert(unused);
     }
 
-    pub(crate) fn rescue(&mut self, needed: &Unused) {
-        self.fresh.remove(needed);
-        self.ripe.remove(needed);
+    pub(crate) fn cancel(&mut self, needed: &Unused) {
+        self.recent.remove(needed);
+        self.due.remove(needed);
     }
 
     /// The operations that remove what was already here at the last call.
     pub(crate) fn collect(&mut self) -> Vec<Operation> {
-        let ripe = mem::replace(&mut self.ripe, mem::take(&mut self.fresh));
+        let due = mem::replace(&mut self.due, mem::take(&mut self.recent));
         // Their rules refer to the sets and to one another, so all chains are emptied first.
-        let emptied = ripe.iter().filter_map(|unused| match unused {
+        let emptied = due.iter().filter_map(|unused| match unused {
             Unused::Chain(name) => Some(Operation::SetRules(name.clone(), Vec::new())),
             Unused::Set(_) => None,
         });
-        let deleted = ripe.iter().cloned().map(|unused| match unused {
+        let deleted = due.iter().cloned().map(|unused| match unused {
             Unused::Set(name) => Operation::DeleteSet(name),
             Unused::Chain(name) => Operation::DeleteChain(name),
         });

@@ -74,8 +74,10 @@ impl Ruleset {
         mut emit: impl FnMut(&Step) -> Result<(), E>,
     ) -> Result<Self, E> {
         let mut step = Step::default();
-        let mut tables: Vec<_> =
-            found.into_iter().map(|found| Table::adopt(found, host.clone(), &mut step)).collect();
+        let mut tables: Vec<_> = found
+            .into_iter()
+            .map(|found| Table::begin_take_over(found, host.clone(), &mut step))
+            .collect();
         step.send(None, &mut emit)?;
         for (name, plan) in plans {
             for table in &mut tables {
@@ -83,13 +85,13 @@ impl Ruleset {
             }
             step.send(Some(name), &mut emit)?;
         }
-        for phase in [Table::sweep, Table::hook_in] {
+        for phase in [Table::remove_unclaimed, Table::install_fixed_chains] {
             tables.iter_mut().for_each(|table| phase(table, &mut step));
             step.send(None, &mut emit)?;
         }
         // A packet could pass a new hook just before it fills, and an old one just after it goes.
         step.apart = true;
-        tables.iter_mut().for_each(|table| table.retire(&mut step));
+        tables.iter_mut().for_each(|table| table.finish_take_over(&mut step));
         step.send(None, &mut emit)?;
         Ok(Self { tables })
     }
@@ -110,13 +112,13 @@ impl Ruleset {
         let mut removals = Vec::new();
         for Revision { name, old, new } in revisions {
             for (index, table) in self.tables.iter_mut().enumerate() {
-                let dropped = table.put(name, old.as_deref(), new.as_deref(), &mut step);
-                removals.extend((!dropped.is_empty()).then_some((name, index, dropped)));
+                let released = table.put(name, old.as_deref(), new.as_deref(), &mut step);
+                removals.extend((!released.is_empty()).then_some((name, index, released)));
             }
             step.send(Some(name), &mut emit)?;
         }
-        for (name, index, dropped) in removals {
-            dropped.into_iter().for_each(|it| self.tables[index].remove(name, it, &mut step));
+        for (name, index, released) in removals {
+            released.into_iter().for_each(|it| self.tables[index].remove(name, it, &mut step));
             step.send(Some(name), &mut emit)?;
         }
         Ok(())
@@ -127,7 +129,8 @@ impl Ruleset {
     /// on the other Services.
     pub fn preview(&self, revision: &Revision) -> Vec<(nft::Table, Operation)> {
         let Some(first) = self.tables.first() else { return Vec::new() };
-        let mut copy = Self { tables: self.tables.iter().map(|it| it.excerpt(revision)).collect() };
+        let mut copy =
+            Self { tables: self.tables.iter().map(|it| it.subset_for(revision)).collect() };
         let mut operations = Vec::new();
         let Ok(()) = copy.update(&first.host, std::slice::from_ref(revision), |step| {
             operations.extend(step.operations().cloned());
@@ -138,7 +141,7 @@ impl Ruleset {
 
     /// Whether there are chains or sets that nothing needs.
     pub fn has_garbage(&self) -> bool {
-        self.tables.iter().all(|table| table.spared.is_empty())
+        self.tables.iter().all(|table| table.preserved.is_empty())
             && self.tables.iter().any(|table| !table.garbage.is_empty())
     }
 

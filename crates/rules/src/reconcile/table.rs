@@ -7,11 +7,11 @@ use std::sync::Arc;
 use sluice_model::{Destination, Family, Host, Name, Plan, Revision};
 use sluice_netfilter::nft::{Element, Operation};
 
-use crate::compile::entry::{Entry, Listed, PortId};
-use crate::compile::held::{Edit, Held};
+use crate::compile::elements::{Edit, FrontendElements};
+use crate::compile::frontend::{CompiledFrontend, PortId, SharedAddress};
 use crate::layout::chain::Chain;
-use crate::layout::set::{Door, Scope, Set, Twin};
-use crate::layout::slots::Class;
+use crate::layout::set::{FrontendKey, RangeCopy, Scope, Set};
+use crate::layout::slots::SizeClass;
 use crate::layout::statement::lower;
 use crate::reconcile::garbage::{Garbage, Unused};
 use crate::{Found, Step, table};
@@ -24,19 +24,19 @@ const MANY_SLOTS: usize = 1024;
 pub(crate) struct Table {
     pub(crate) family: Family,
     pub(crate) host: Arc<Host>,
-    pub(crate) entries: HashMap<Destination, Entry>,
+    pub(crate) frontends: HashMap<Destination, CompiledFrontend>,
     /// The chains that frontends need, each with the number of those frontends. One that has none
     /// stays until it is collected.
     pub(crate) chains: BTreeMap<Chain, u32>,
     /// The same for the maps of clients.
     pub(crate) clients: BTreeMap<Arc<PortId>, u32>,
     /// Each with the number of Services that list it.
-    pub(crate) listed: HashMap<Listed, u32>,
+    pub(crate) shared: HashMap<SharedAddress, u32>,
     /// How many slots are full, by door and scope.
     slots: [[usize; 2]; 2],
     pub(crate) garbage: Garbage,
     /// The frontends that were [spared](Found::spare), and that no Service has claimed since.
-    pub(crate) spared: HashMap<Destination, Held>,
+    pub(crate) preserved: HashMap<Destination, FrontendElements>,
     /// While taking over: what the kernel has, and no Service has asked for yet.
     unclaimed: Found,
     /// While taking over: new rules for chains that are in use. They wait for their elements.
@@ -45,17 +45,17 @@ pub(crate) struct Table {
 
 /// What a Service has given up. It goes at the end of a sync, unless another has taken it by then.
 #[derive(Debug)]
-pub(crate) enum Dropped {
+pub(crate) enum Released {
     Frontend(Destination),
-    Listed(Listed),
+    SharedAddress(SharedAddress),
 }
 
 impl Table {
     /// Begins to take over `found`. Every Service is then to be [put](Self::put).
-    pub(crate) fn adopt(mut found: Found, host: Arc<Host>, step: &mut Step) -> Self {
+    pub(crate) fn begin_take_over(mut found: Found, host: Arc<Host>, step: &mut Step) -> Self {
         let family = found.family;
         let prepare = &mut step.prepare;
-        if found.unusable {
+        if found.incompatible {
             prepare.push((table(family), Operation::DeleteTable));
         }
         if found.table.chains.is_empty() || found.table.dormant {
@@ -66,7 +66,7 @@ impl Table {
                 prepare.push((table(family), Operation::AddSet(set.declare(family))));
             }
         }
-        for (set, element) in mem::take(&mut found.foreign) {
+        for (set, element) in mem::take(&mut found.unrecognised) {
             step.edit(family, Edit::Delete, &set, element);
         }
         Self { unclaimed: found, ..Self::empty(family, host) }
@@ -76,36 +76,43 @@ impl Table {
         Self {
             family,
             host,
-            entries: HashMap::new(),
+            frontends: HashMap::new(),
             chains: BTreeMap::new(),
             clients: BTreeMap::new(),
-            listed: HashMap::new(),
+            shared: HashMap::new(),
             slots: Default::default(),
             garbage: Garbage::default(),
-            spared: HashMap::new(),
+            preserved: HashMap::new(),
             unclaimed: Found::nothing(family),
             rewrites: Vec::new(),
         }
     }
 
     /// A copy of only the state that decides which operations `revision` causes.
-    pub(crate) fn excerpt(&self, revision: &Revision) -> Self {
+    pub(crate) fn subset_for(&self, revision: &Revision) -> Self {
         let mut copy = Self { slots: self.slots, ..Self::empty(self.family, self.host.clone()) };
         for plan in revision.old.iter().chain(&revision.new) {
             let ports = plan.select(self.family);
-            for listed in Listed::of(plan, self.family, &ports) {
-                copy.listed.extend(self.listed.get(&listed).map(|&users| (listed, users)));
+            for shared in SharedAddress::of(plan, self.family, &ports) {
+                copy.shared.extend(self.shared.get(&shared).map(|&users| (shared, users)));
             }
             for port in &ports {
                 let id = PortId::new(&revision.name, &port.port);
                 copy.clients.extend(self.clients.get(&id).map(|&users| (id.clone(), users)));
                 for &frontend in &port.frontends {
                     let to = frontend.destination;
-                    copy.entries.extend(self.entries.get(&to).map(|it| (to, it.clone())));
-                    copy.spared.extend(self.spared.get(&to).map(|it| (to, it.clone())));
-                    let entry = Entry::new(plan, (&id, port), frontend, &Held::default());
-                    let pickers = Scope::BOTH.map(|scope| usual_pickers(Door::of(to), scope));
-                    for chain in entry.chains().into_iter().chain(pickers.into_iter().flatten()) {
+                    copy.frontends.extend(self.frontends.get(&to).map(|it| (to, it.clone())));
+                    copy.preserved.extend(self.preserved.get(&to).map(|it| (to, it.clone())));
+                    let compiled = CompiledFrontend::new(
+                        plan,
+                        (&id, port),
+                        frontend,
+                        &FrontendElements::default(),
+                    );
+                    let pickers =
+                        Scope::BOTH.map(|scope| usual_pickers(FrontendKey::of(to), scope));
+                    for chain in compiled.chains().into_iter().chain(pickers.into_iter().flatten())
+                    {
                         copy.chains.extend(self.chains.get(&chain).map(|&users| (chain, users)));
                     }
                 }
@@ -115,33 +122,33 @@ impl Table {
     }
 
     /// Removes the elements that no Service has asked for.
-    pub(crate) fn sweep(&mut self, step: &mut Step) {
-        let Found { frontends, spared, listed, .. } = &mut self.unclaimed;
-        self.spared = frontends.extract_if(|to, _| spared.contains(to)).collect();
-        for needed in self.spared.iter().flat_map(|(&to, held)| held.listed(to)) {
-            if listed.remove(&needed) || self.listed.contains_key(&needed) {
-                count_up(self.listed.entry(needed).or_default());
+    pub(crate) fn remove_unclaimed(&mut self, step: &mut Step) {
+        let Found { frontends, preserved, shared, .. } = &mut self.unclaimed;
+        self.preserved = frontends.extract_if(|to, _| preserved.contains(to)).collect();
+        for needed in self.preserved.iter().flat_map(|(&to, elements)| elements.shared(to)) {
+            if shared.remove(&needed) || self.shared.contains_key(&needed) {
+                count_up(self.shared.entry(needed).or_default());
             }
         }
-        for listed in mem::take(&mut self.unclaimed.listed) {
-            let (set, element) = listed.element();
+        for shared in mem::take(&mut self.unclaimed.shared) {
+            let (set, element) = shared.element();
             step.edit(self.family, Edit::Delete, &set, element);
         }
-        for (to, held) in mem::take(&mut self.unclaimed.frontends) {
-            self.write(to, &held, &Held::default(), step);
+        for (to, elements) in mem::take(&mut self.unclaimed.frontends) {
+            self.write(to, &elements, &FrontendElements::default(), step);
         }
     }
 
     /// Puts the rules in force. A new table sees no packet before this.
-    pub(crate) fn hook_in(&mut self, step: &mut Step) {
+    pub(crate) fn install_fixed_chains(&mut self, step: &mut Step) {
         for chain in Chain::fixed(&self.host) {
-            self.provide(chain, step);
+            self.ensure_chain(chain, step);
         }
         step.change.extend(self.rewrites.drain(..).map(|it| (table(self.family), it)));
     }
 
     /// Ends the take-over. What is left of another layout stops seeing packets, and is garbage.
-    pub(crate) fn retire(&mut self, step: &mut Step) {
+    pub(crate) fn finish_take_over(&mut self, step: &mut Step) {
         let left = mem::replace(&mut self.unclaimed, Found::nothing(self.family)).table;
         for (name, chain) in left.chains {
             if chain.is_hooked() {
@@ -176,53 +183,55 @@ impl Table {
         old: Option<&Plan>,
         new: Option<&Plan>,
         step: &mut Step,
-    ) -> Vec<Dropped> {
+    ) -> Vec<Released> {
         let family = self.family;
-        let [(old_ports, old_listed), (new_ports, new_listed)] = [old, new].map(|plan| {
+        let [(old_ports, old_shared), (new_ports, new_shared)] = [old, new].map(|plan| {
             let ports = plan.map(|plan| plan.select(family)).unwrap_or_default();
-            let listed = plan.map(|plan| Listed::of(plan, family, &ports)).unwrap_or_default();
-            (ports, listed)
+            let shared =
+                plan.map(|plan| SharedAddress::of(plan, family, &ports)).unwrap_or_default();
+            (ports, shared)
         });
-        let gained = new_listed.iter().filter(|it| old_listed.binary_search(it).is_err());
+        let gained = new_shared.iter().filter(|it| old_shared.binary_search(it).is_err());
         // A hairpin must be known before its endpoint is chosen. A ClusterIP that is known before
         // its frontends would refuse connections.
-        let (before, after): (Vec<_>, _) = gained.partition(|it| matches!(it, Listed::Hairpin(_)));
-        before.into_iter().for_each(|listed| self.list(listed, step));
+        let (before, after): (Vec<_>, _) =
+            gained.partition(|it| matches!(it, SharedAddress::Hairpin(_)));
+        before.into_iter().for_each(|shared| self.add_shared(shared, step));
         let mut kept = Vec::new();
         for (plan, port) in new.iter().flat_map(|plan| new_ports.iter().map(move |it| (plan, it))) {
             let id = PortId::new(name, &port.port);
             for &frontend in &port.frontends {
                 let to = frontend.destination;
-                self.set_entry(
+                self.set_frontend(
                     to,
-                    |held| Some(Entry::new(plan, (&id, port), frontend, held)),
+                    |elements| Some(CompiledFrontend::new(plan, (&id, port), frontend, elements)),
                     step,
                 );
                 kept.push(to);
             }
         }
-        after.into_iter().for_each(|listed| self.list(listed, step));
+        after.into_iter().for_each(|shared| self.add_shared(shared, step));
 
         kept.sort_unstable();
         let frontends = old_ports.iter().flat_map(|port| &port.frontends).map(|it| it.destination);
-        let lost = old_listed.into_iter().filter(|it| new_listed.binary_search(it).is_err());
-        (frontends.filter(|to| kept.binary_search(to).is_err()).map(Dropped::Frontend))
-            .chain(lost.map(Dropped::Listed))
+        let lost = old_shared.into_iter().filter(|it| new_shared.binary_search(it).is_err());
+        (frontends.filter(|to| kept.binary_search(to).is_err()).map(Released::Frontend))
+            .chain(lost.map(Released::SharedAddress))
             .collect()
     }
 
     /// Removes what the Service `name` has given up.
-    pub(crate) fn remove(&mut self, name: &Name, dropped: Dropped, step: &mut Step) {
-        match dropped {
-            Dropped::Frontend(to) => {
-                if self.entries.get(&to).is_some_and(|entry| entry.port.service == *name) {
-                    self.set_entry(to, |_| None, step);
+    pub(crate) fn remove(&mut self, name: &Name, released: Released, step: &mut Step) {
+        match released {
+            Released::Frontend(to) => {
+                if self.frontends.get(&to).is_some_and(|compiled| compiled.port.service == *name) {
+                    self.set_frontend(to, |_| None, step);
                 }
             }
-            Dropped::Listed(listed) => {
-                if self.listed.get_mut(&listed).is_some_and(count_down) {
-                    self.listed.remove(&listed);
-                    let (set, element) = listed.element();
+            Released::SharedAddress(shared) => {
+                if self.shared.get_mut(&shared).is_some_and(count_down) {
+                    self.shared.remove(&shared);
+                    let (set, element) = shared.element();
                     step.edit(self.family, Edit::Delete, &set, element);
                 }
             }
@@ -237,27 +246,30 @@ impl Table {
         operations
     }
 
-    fn list(&mut self, listed: Listed, step: &mut Step) {
-        if count_up(self.listed.entry(listed).or_default())
-            && !self.unclaimed.listed.remove(&listed)
+    fn add_shared(&mut self, shared: SharedAddress, step: &mut Step) {
+        if count_up(self.shared.entry(shared).or_default())
+            && !self.unclaimed.shared.remove(&shared)
         {
-            let (set, element) = listed.element();
+            let (set, element) = shared.element();
             step.edit(self.family, Edit::Add, &set, element);
         }
     }
 
-    fn set_entry(
+    fn set_frontend(
         &mut self,
         to: Destination,
-        compile: impl FnOnce(&Held) -> Option<Entry>,
+        compile: impl FnOnce(&FrontendElements) -> Option<CompiledFrontend>,
         step: &mut Step,
     ) {
-        let old = self.entries.remove(&to);
-        let held = old.as_ref().map(Entry::held).or_else(|| self.unclaimed.frontends.remove(&to));
-        let held = held.or_else(|| self.spared.remove(&to)).unwrap_or_default();
-        let new = compile(&held);
+        let old = self.frontends.remove(&to);
+        let elements = old
+            .as_ref()
+            .map(CompiledFrontend::elements)
+            .or_else(|| self.unclaimed.frontends.remove(&to));
+        let elements = elements.or_else(|| self.preserved.remove(&to)).unwrap_or_default();
+        let new = compile(&elements);
         let [had, needs] =
-            [&old, &new].map(|it| it.as_ref().map(Entry::chains).unwrap_or_default());
+            [&old, &new].map(|it| it.as_ref().map(CompiledFrontend::chains).unwrap_or_default());
         if had != needs {
             needs.into_iter().for_each(|chain| self.acquire(chain, step));
             had.iter().for_each(|chain| self.release(chain));
@@ -265,16 +277,28 @@ impl Table {
         for scope in Scope::BOTH {
             let [had, has] =
                 [&old, &new].map(|it| it.as_ref().map_or(0, |it| it.slot_count(scope)));
-            self.count_slots(Door::of(to), scope, had, has, step);
+            self.count_slots(FrontendKey::of(to), scope, had, has, step);
         }
-        self.write(to, &held, &new.as_ref().map(Entry::held).unwrap_or_default(), step);
-        self.entries.extend(new.map(|entry| (to, entry)));
+        self.write(
+            to,
+            &elements,
+            &new.as_ref().map(CompiledFrontend::elements).unwrap_or_default(),
+            step,
+        );
+        self.frontends.extend(new.map(|compiled| (to, compiled)));
     }
 
-    fn count_slots(&mut self, door: Door, scope: Scope, had: usize, has: usize, step: &mut Step) {
-        let count = &mut self.slots[door as usize][scope as usize];
+    fn count_slots(
+        &mut self,
+        keyed_by: FrontendKey,
+        scope: Scope,
+        had: usize,
+        has: usize,
+        step: &mut Step,
+    ) {
+        let count = &mut self.slots[keyed_by as usize][scope as usize];
         let before = mem::replace(count, *count - had + has);
-        let pickers = usual_pickers(door, scope);
+        let pickers = usual_pickers(keyed_by, scope);
         match (before >= MANY_SLOTS, *count >= MANY_SLOTS) {
             (false, true) => pickers.for_each(|chain| self.acquire(chain, step)),
             (true, false) => pickers.for_each(|chain| self.release(&chain)),
@@ -282,31 +306,37 @@ impl Table {
         }
     }
 
-    fn write(&self, to: Destination, old: &Held, new: &Held, step: &mut Step) {
+    fn write(
+        &self,
+        to: Destination,
+        old: &FrontendElements,
+        new: &FrontendElements,
+        step: &mut Step,
+    ) {
         old.diff(new, to, |edit, set, element| step.edit(self.family, edit, set, element));
     }
 
     fn acquire(&mut self, chain: Chain, step: &mut Step) {
-        if let Chain::Remember(port, _) = &chain
+        if let Chain::RecordPin(port, _) = &chain
             && count_up(self.clients.entry(port.clone()).or_default())
         {
             let set = Set::Clients(port.clone()).declare(self.family);
-            self.garbage.rescue(&Unused::Set(set.name.clone()));
+            self.garbage.cancel(&Unused::Set(set.name.clone()));
             if self.unclaimed.table.sets.remove(&*set.name).is_none() {
                 step.prepare.push((table(self.family), Operation::AddSet(set)));
             }
         }
         let exists = self.chains.contains_key(&chain);
         if count_up(self.chains.entry(chain.clone()).or_default()) {
-            self.garbage.rescue(&Unused::Chain(chain.name()));
+            self.garbage.cancel(&Unused::Chain(chain.name()));
         }
         if !exists {
-            self.provide(&chain, step);
+            self.ensure_chain(&chain, step);
         }
     }
 
     fn release(&mut self, chain: &Chain) {
-        if let Chain::Remember(port, _) = chain
+        if let Chain::RecordPin(port, _) = chain
             && self.clients.get_mut(port).is_some_and(count_down)
         {
             self.clients.remove(port);
@@ -317,7 +347,7 @@ impl Table {
         }
     }
 
-    fn provide(&mut self, chain: &Chain, step: &mut Step) {
+    fn ensure_chain(&mut self, chain: &Chain, step: &mut Step) {
         let (name, hook) = (chain.name(), chain.hook());
         let rules = lower(&chain.rules(&self.host, self.family), self.family);
         match self.unclaimed.table.chains.remove(&*name) {
@@ -326,8 +356,8 @@ impl Table {
             None => {
                 let made =
                     [Operation::AddChain(name.clone(), hook), Operation::SetRules(name, rules)];
-                let lane = if hook.is_some() { &mut step.change } else { &mut step.prepare };
-                lane.extend(made.map(|it| (table(self.family), it)));
+                let phase = if hook.is_some() { &mut step.change } else { &mut step.prepare };
+                phase.extend(made.map(|it| (table(self.family), it)));
             }
         }
     }
@@ -340,14 +370,14 @@ impl Step {
             Edit::Replace => Operation::ReplaceElement(set.name(), element),
             Edit::Delete => Operation::DeleteElement(set.name(), element),
         };
-        let is_early = *set == Set::AllowedSources(Twin::Early);
-        let lane = if is_early { &mut self.prepare } else { &mut self.change };
-        lane.push((table(family), operation));
+        let is_first_copy = *set == Set::AllowedSources(RangeCopy::First);
+        let phase = if is_first_copy { &mut self.prepare } else { &mut self.change };
+        phase.push((table(family), operation));
     }
 }
 
-fn usual_pickers(door: Door, scope: Scope) -> impl Iterator<Item = Chain> {
-    Class::usual().map(move |class| Chain::Pick(door, scope, class))
+fn usual_pickers(keyed_by: FrontendKey, scope: Scope) -> impl Iterator<Item = Chain> {
+    SizeClass::usual().map(move |class| Chain::Pick(keyed_by, scope, class))
 }
 
 /// Whether this is the first user.

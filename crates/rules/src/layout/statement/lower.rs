@@ -6,7 +6,7 @@ use sluice_model::{Family, Protocol};
 use sluice_netfilter::nft::{Bytes, Compare, Expression, Register, SetUpdate, Source, Verdict};
 
 use super::{End, Field, Rule, Statement};
-use crate::layout::arrivals::{ARRIVAL_KEPT, SENDER_KEPT};
+use crate::layout::arrivals::{ARRIVAL_TIMEOUT, SENDER_TIMEOUT};
 use crate::layout::pin;
 use crate::layout::set::{Packer, Set};
 use crate::table;
@@ -121,15 +121,16 @@ impl Program {
             Statement::DeletePin(port) => {
                 self.update(&Set::Clients(port.clone()), SetUpdate::Delete)
             }
-            &Statement::NoteArrival(door) => {
-                self.key(&door.key(&[]), FIRST);
-                let (map, update) = (Set::Arrivals(door).name(), SetUpdate::Refresh(ARRIVAL_KEPT));
+            &Statement::NoteArrival(keyed_by) => {
+                self.key(&keyed_by.key(&[]), FIRST);
+                let (map, update) =
+                    (Set::Arrivals(keyed_by).name(), SetUpdate::Refresh(ARRIVAL_TIMEOUT));
                 Expression::Update { map, update, key: FIRST, value: None }
             }
-            &Statement::NoteSender(door) => {
-                self.key(&Set::Senders(door).key(), FIRST);
+            &Statement::NoteSender(keyed_by) => {
+                self.key(&Set::Senders(keyed_by).key(), FIRST);
                 self.key(&[Field::Source], SECOND);
-                let (map, update) = (Set::Senders(door).name(), SetUpdate::Add(SENDER_KEPT));
+                let (map, update) = (Set::Senders(keyed_by).name(), SetUpdate::Add(SENDER_TIMEOUT));
                 Expression::Update { map, update, key: FIRST, value: Some(SECOND) }
             }
             Statement::Masquerade => Expression::Masquerade,

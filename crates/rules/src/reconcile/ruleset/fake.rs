@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use sluice_model::Family;
 use sluice_netfilter::nft::{self, Bytes, Element, Expression, Operation, Value, Verdict};
 
-use crate::layout::set::{Door, Scope, Set};
+use crate::layout::set::{FrontendKey, Scope, Set};
 use crate::{Found, Step, table};
 
 type Id = (sluice_netfilter::Family, String);
@@ -32,7 +32,7 @@ impl Fake {
         for set in Set::known() {
             self.elements(family, &set).rev().for_each(|it| found.add(&set, it.clone()));
         }
-        found.settle();
+        found.sort_elements();
         found
     }
 
@@ -123,14 +123,15 @@ impl Fake {
 
     /// A frontend that is routed has slot 0, to which every draw falls back.
     fn check_slots(&self) {
-        for (family, door) in
-            Family::BOTH.into_iter().flat_map(|it| Door::BOTH.map(|door| (it, door)))
+        for (family, keyed_by) in
+            Family::BOTH.into_iter().flat_map(|it| FrontendKey::BOTH.map(|keyed_by| (it, keyed_by)))
         {
-            let firsts: BTreeSet<_> = (self.elements(family, &Set::Backends(door, Scope::Main)))
-                .filter(|it| it.key.ends_with(&[0; 4]))
-                .map(|it| frontend(&it.key))
-                .collect();
-            for element in self.elements(family, &Set::Frontends(door)) {
+            let firsts: BTreeSet<_> = (self
+                .elements(family, &Set::Backends(keyed_by, Scope::Main)))
+            .filter(|it| it.key.ends_with(&[0; 4]))
+            .map(|it| frontend(&it.key))
+            .collect();
+            for element in self.elements(family, &Set::Frontends(keyed_by)) {
                 let routed = matches!(&element.value, Value::Verdict(Verdict::Jump(to)) if !to.starts_with("no-"));
                 assert!(!routed || firsts.contains(&element.key[..]), "no slot for {element:?}");
             }

@@ -11,12 +11,12 @@ use sluice_model::{
 };
 use sluice_netfilter::nft::Verdict;
 
-use crate::compile::held::Held;
+use crate::compile::elements::FrontendElements;
 use crate::layout::chain::Chain;
 use crate::layout::pin::pins;
 use crate::layout::route::{Choice, Route};
-use crate::layout::set::{Door, Scope, Set};
-use crate::layout::slots::{Class, arrange};
+use crate::layout::set::{FrontendKey, Scope, Set};
+use crate::layout::slots::{SizeClass, arrange};
 
 /// The most that `nft` takes in a comment, and that leaves room in a chain's name.
 const LONGEST_TEXT: usize = 128;
@@ -54,16 +54,16 @@ fn plain(text: &str) -> String {
 }
 
 /// Whether `comment` is that of a frontend of `service`.
-pub(crate) fn names(comment: &str, service: &Name) -> bool {
+pub(crate) fn comment_names(comment: &str, service: &Name) -> bool {
     comment.split(':').next() == Some(&plain(service.as_str()))
 }
 
 /// All that the table has for one frontend.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Entry {
+pub(crate) struct CompiledFrontend {
     pub(crate) port: Arc<PortId>,
     port_name: Box<str>,
-    fate: Fate,
+    action: Action,
     /// The endpoints of each scope, by slot.
     slots: [Box<[Backend]>; 2],
     affinity: Option<NonZeroU32>,
@@ -72,7 +72,7 @@ pub(crate) struct Entry {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Fate {
+enum Action {
     /// No endpoint anywhere.
     Reject,
     /// None on this node, under the internal policy Local.
@@ -80,32 +80,33 @@ enum Fate {
     Route(Route),
 }
 
-impl Entry {
+impl CompiledFrontend {
     /// Endpoints keep the slots that they have in `held`, as far as they can.
     pub(crate) fn new(
         plan: &Plan,
         (id, port): (&Arc<PortId>, &PortPlan),
         frontend: Frontend,
-        held: &Held,
+        elements: &FrontendElements,
     ) -> Self {
         let path = plan.path(frontend.kind);
         let shares = [Some(path.main_policy()), path.outside_policy()]
             .map(|policy| port.distribution(policy?));
         let [main, local] =
             shares.each_ref().map(|it| it.as_ref().map_or(&[][..], Distribution::backends));
-        let fate = match (port.verdict(path.main_policy()), Class::of(main.len())) {
-            (sluice_model::Verdict::Reject, _) => Fate::Reject,
-            (sluice_model::Verdict::Drop, _) | (_, None) => Fate::Drop,
+        let action = match (port.verdict(path.main_policy()), SizeClass::of(main.len())) {
+            (sluice_model::Verdict::Reject, _) => Action::Reject,
+            (sluice_model::Verdict::Drop, _) | (_, None) => Action::Drop,
             (sluice_model::Verdict::Forward, Some(class)) => {
-                let (door, local) = (Door::of(frontend.destination), Class::of(local.len()));
-                Fate::Route(Route { door, path, local, class })
+                let (keyed_by, local) =
+                    (FrontendKey::of(frontend.destination), SizeClass::of(local.len()));
+                Action::Route(Route { keyed_by, path, local, class })
             }
         };
         Self {
             port: id.clone(),
             port_name: port.port.name.clone(),
-            fate,
-            slots: [arrange(&held.slots[0], main), arrange(&held.slots[1], local)],
+            action,
+            slots: [arrange(&elements.slots[0], main), arrange(&elements.slots[1], local)],
             affinity: plan.service.affinity,
             allowed_sources: plan.allowed_sources(frontend).map(Vec::into_boxed_slice),
             is_counted: plan.host().service_metrics,
@@ -118,11 +119,11 @@ impl Entry {
 
     /// The chains that it needs, each after those that it calls.
     pub(crate) fn chains(&self) -> Vec<Chain> {
-        let mut chains = Vec::from_iter(self.remember());
-        if let Fate::Route(route) = self.fate {
-            chains.extend(route.choosers(Choice::Random));
+        let mut chains = Vec::from_iter(self.record_pin());
+        if let Action::Route(route) = self.action {
+            chains.extend(route.pickers(Choice::Random));
             if self.affinity.is_some() {
-                chains.extend(route.choosers(Choice::Pinned));
+                chains.extend(route.pickers(Choice::Pinned));
                 chains.extend([Choice::Random, Choice::Pinned].map(|it| Chain::Route(route, it)));
             }
         }
@@ -131,13 +132,13 @@ impl Entry {
     }
 
     /// Its elements.
-    pub(crate) fn held(&self) -> Held {
+    pub(crate) fn elements(&self) -> FrontendElements {
         let verdict = self.first_chain().map_or(Verdict::Drop, |it| Verdict::Jump(it.name()));
         let numbered = |slots: &[Backend]| (0..).zip(slots.iter().copied()).collect();
         let pinned = |slots| if self.affinity.is_some() { pins(slots) } else { Vec::new() };
-        Held {
+        FrontendElements {
             verdict: Some((verdict, Some(self.comment()))),
-            remember: self.remember().map(|chain| (Verdict::Goto(chain.name()), None)),
+            record_pin: self.record_pin().map(|chain| (Verdict::Goto(chain.name()), None)),
             slots: self.slots.each_ref().map(|slots| numbered(slots)),
             pins: self.slots.each_ref().map(|slots| pinned(slots)),
             counted: [self.is_counted; 2],
@@ -156,29 +157,29 @@ impl Entry {
     }
 
     fn first_chain(&self) -> Option<Chain> {
-        match (self.fate, self.affinity) {
-            (Fate::Drop, _) => self.is_counted.then_some(Chain::NoLocalEndpoints),
-            (Fate::Reject, _) => Some(Chain::NoEndpoints),
-            (Fate::Route(route), None) => Some(Chain::Route(route, Choice::Random)),
-            (Fate::Route(route), Some(_)) => Some(Chain::Sticky(self.port.clone(), route)),
+        match (self.action, self.affinity) {
+            (Action::Drop, _) => self.is_counted.then_some(Chain::NoLocalEndpoints),
+            (Action::Reject, _) => Some(Chain::NoEndpoints),
+            (Action::Route(route), None) => Some(Chain::Route(route, Choice::Random)),
+            (Action::Route(route), Some(_)) => Some(Chain::Sticky(self.port.clone(), route)),
         }
     }
 
-    fn remember(&self) -> Option<Chain> {
-        Some(Chain::Remember(self.port.clone(), self.affinity?))
+    fn record_pin(&self) -> Option<Chain> {
+        Some(Chain::RecordPin(self.port.clone(), self.affinity?))
     }
 }
 
 /// A member of one of the sets of addresses, which Services may share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Listed {
+pub(crate) enum SharedAddress {
     ClusterIp(IpAddr),
     Delegated(IpAddr),
     Hairpin(IpAddr),
     Local(IpAddr),
 }
 
-impl Listed {
+impl SharedAddress {
     /// Those of one Service, sorted. Endpoints count in any state, so that a change of state
     /// writes nothing here.
     pub(crate) fn of(plan: &Plan, family: Family, ports: &[PortPlan]) -> Vec<Self> {

@@ -4,19 +4,19 @@ use ipnet::IpNet;
 use sluice_model::{Backend, Destination};
 use sluice_netfilter::nft::{Element, Value, Verdict};
 
-use crate::compile::entry::Listed;
+use crate::compile::frontend::SharedAddress;
 use crate::layout::counters::Tally;
-use crate::layout::set::{Door, Packer, Scope, Set, Twin};
+use crate::layout::set::{FrontendKey, Packer, RangeCopy, Scope, Set};
 
 /// A verdict and its comment.
-type Labelled = (Verdict, Option<String>);
+type CommentedVerdict = (Verdict, Option<String>);
 
 /// The elements that have one destination in their key. In a table that was read back they need
 /// not make sense together.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Held {
-    pub(crate) verdict: Option<Labelled>,
-    pub(crate) remember: Option<Labelled>,
+pub(crate) struct FrontendElements {
+    pub(crate) verdict: Option<CommentedVerdict>,
+    pub(crate) record_pin: Option<CommentedVerdict>,
     /// For each scope, sorted by slot.
     pub(crate) slots: [Vec<(u32, Backend)>; 2],
     /// For each scope, sorted by pin.
@@ -36,7 +36,7 @@ pub(crate) enum Edit {
     Delete,
 }
 
-impl Held {
+impl FrontendElements {
     /// Passes on the edits that make `self` into `new`.
     ///
     /// A very large Service needs several commits, so they come in an order that can be cut
@@ -47,8 +47,8 @@ impl Held {
         to: Destination,
         mut emit: impl FnMut(Edit, &Set, Element),
     ) {
-        let (door, key) = (Door::of(to), Packer::frontend(to));
-        let verdict = |old: &Option<Labelled>, new: &Option<Labelled>| {
+        let (keyed_by, key) = (FrontendKey::of(to), Packer::frontend(to));
+        let verdict = |old: &Option<CommentedVerdict>, new: &Option<CommentedVerdict>| {
             let edit = match (old, new) {
                 (Some(_), None) => Edit::Delete,
                 (None, Some(_)) => Edit::Add,
@@ -60,21 +60,21 @@ impl Held {
         };
         let mut frontend = verdict(&self.verdict, &new.verdict);
         if let Some((edit, element)) = frontend.take_if(|(edit, _)| *edit == Edit::Delete) {
-            emit(edit, &Set::Frontends(door), element);
+            emit(edit, &Set::Frontends(keyed_by), element);
         }
 
         for tally in Tally::BOTH {
             let [had, has] = [self, new].map(|it| it.counted[tally as usize]);
             if had != has {
                 let edit = if has { Edit::Add } else { Edit::Delete };
-                emit(edit, &Set::Counters(door, tally), plain(key.clone()));
+                emit(edit, &Set::Counters(keyed_by, tally), plain(key.clone()));
             }
         }
-        self.diff_guard(new, &key, &mut emit);
+        self.diff_source_ranges(new, &key, &mut emit);
         let maps = Scope::BOTH.into_iter().enumerate().flat_map(|(index, scope)| {
             [
-                (Set::Backends(door, scope), &self.slots[index], &new.slots[index]),
-                (Set::Pinned(door, scope), &self.pins[index], &new.pins[index]),
+                (Set::Backends(keyed_by, scope), &self.slots[index], &new.slots[index]),
+                (Set::Pinned(keyed_by, scope), &self.pins[index], &new.pins[index]),
             ]
         });
         let numbered = |&(number, backend): &(u32, Backend)| Element {
@@ -91,11 +91,11 @@ impl Held {
             }
         }
 
-        if let Some((edit, element)) = verdict(&self.remember, &new.remember) {
-            emit(edit, &Set::Affinity(door), element);
+        if let Some((edit, element)) = verdict(&self.record_pin, &new.record_pin) {
+            emit(edit, &Set::Affinity(keyed_by), element);
         }
         if let Some((edit, element)) = frontend {
-            emit(edit, &Set::Frontends(door), element);
+            emit(edit, &Set::Frontends(keyed_by), element);
         }
         for (map, old, new) in maps {
             for item in old.iter().rev().filter(|item| find(new, item.0).is_none()) {
@@ -105,25 +105,31 @@ impl Held {
     }
 
     /// The members of the shared sets that it may rely on.
-    pub(crate) fn listed(&self, to: Destination) -> impl Iterator<Item = Listed> {
+    pub(crate) fn shared(&self, to: Destination) -> impl Iterator<Item = SharedAddress> {
         let endpoints = self.slots.iter().flatten().map(|(_, backend)| backend.address);
-        (endpoints.flat_map(|address| [Listed::Hairpin(address), Listed::Local(address)]))
-            .chain([Listed::ClusterIp(to.address)])
+        (endpoints
+            .flat_map(|address| [SharedAddress::Hairpin(address), SharedAddress::Local(address)]))
+        .chain([SharedAddress::ClusterIp(to.address)])
     }
 
     /// Ranges go before others come, because the kernel refuses an overlap.
-    fn diff_guard(&self, new: &Self, key: &Packer, emit: &mut impl FnMut(Edit, &Set, Element)) {
+    fn diff_source_ranges(
+        &self,
+        new: &Self,
+        key: &Packer,
+        emit: &mut impl FnMut(Edit, &Set, Element),
+    ) {
         if self.restricted && !new.restricted {
             emit(Edit::Delete, &Set::Restricted, plain(key.clone()));
         }
-        for twin in [Twin::Early, Twin::Late] {
-            let [old, new] = [self, new].map(|it| &it.allowed_sources[twin as usize]);
+        for copy in [RangeCopy::First, RangeCopy::Second] {
+            let [old, new] = [self, new].map(|it| &it.allowed_sources[copy as usize]);
             for (edit, these, those) in [(Edit::Delete, old, new), (Edit::Add, new, old)] {
                 for range in these.iter().filter(|range| those.binary_search(range).is_err()) {
                     let [key, key_end] =
                         [range.network(), range.broadcast()].map(|it| key.clone().address(it).0);
                     let element = Element { key, key_end, ..Element::default() };
-                    emit(edit, &Set::AllowedSources(twin), element);
+                    emit(edit, &Set::AllowedSources(copy), element);
                 }
             }
         }
@@ -133,7 +139,7 @@ impl Held {
     }
 }
 
-impl Listed {
+impl SharedAddress {
     pub(crate) fn element(self) -> (Set, Element) {
         let (set, address) = self.set_and_address();
         let key = Packer::default().address(address);
