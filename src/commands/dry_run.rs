@@ -3,7 +3,7 @@
 use anyhow::Context;
 use sluice_config::{Format, Settings};
 use sluice_model::{Family, Planner};
-use sluice_rules::Ruleset;
+use sluice_rules::{Diff, Ruleset};
 use tracing::warn;
 
 use super::objects::{self, Planned};
@@ -24,9 +24,10 @@ pub(crate) async fn diff(settings: &Settings, format: Format) -> anyhow::Result<
     let mut kernel = Kernel::open().context("--diff reads the live tables")?;
     let planner = plan(settings).await?;
     let found = kernel.read().context("cannot read the live tables")?;
+    let diff = Diff::new(found, planner.host(), planner.plans());
     print_with(|out| match format {
-        Format::Text => Ruleset::write_diff(found, planner.host(), planner.plans(), out),
-        Format::Json => Ruleset::write_diff_json(found, planner.host(), planner.plans(), out),
+        Format::Text => diff.write_text(out),
+        Format::Json => diff.write_json(out),
     })
 }
 

@@ -12,7 +12,7 @@ mod objects;
 mod read;
 
 pub use batch::{Batch, Operation};
-pub use expression::{Compare, Expression, Register, SetUpdate, Source};
+pub use expression::{Compare, Direction, Expression, PayloadBase, Register, SetUpdate, Source};
 pub use monitor::{Monitor, Notice, Program};
 pub use objects::{
     Bytes, Element, Hook, HookKind, HookPoint, Name, Set, SetData, Table, Value, Verdict,

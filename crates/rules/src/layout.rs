@@ -1,10 +1,18 @@
-//! The sets, chains and rules of the table.
+//! The layout of the table: its sets, its chains and their rules.
+//!
+//! Nothing here depends on the endpoints of a Service. Those are elements, which
+//! [`compile`](crate::compile) derives.
 
 pub(crate) mod arrivals;
 pub(crate) mod chain;
 pub(crate) mod counters;
+pub(crate) mod field;
+pub(crate) mod key;
+pub(crate) mod netlink;
 pub(crate) mod pin;
-pub(crate) mod route;
+pub(crate) mod rules;
 pub(crate) mod set;
 pub(crate) mod slots;
 pub(crate) mod statement;
+pub(crate) mod table;
+mod user_data;

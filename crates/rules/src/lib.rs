@@ -1,5 +1,12 @@
-//! The nftables ruleset: what it is for a set of plans, how to get there from what the kernel
-//! holds, and how it reads as text and JSON. No I/O. `docs/architecture.md` gives its reasons.
+//! The nftables ruleset of sluice. This crate does no I/O, and `docs/architecture.md` gives the
+//! reasons for its design. It has four layers, each of which uses only those before it:
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | `layout` | The sets, the chains and their rules, in the grammar of `nft` |
+//! | `compile` | From the plan of a Service to its elements |
+//! | `reconcile` | From what the kernel holds to the operations that correct it |
+//! | `print` | The ruleset and its changes as text and JSON |
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::disallowed_types))]
 
@@ -9,21 +16,11 @@ mod print;
 mod reconcile;
 
 pub use layout::arrivals::{Arrival, RecentConnections};
-pub use layout::counters::{Counters, Tally};
+pub use layout::counters::Counters;
+pub use layout::rules::DEAD_FLOW_MARK;
+pub use layout::set::Tally;
+pub use layout::table::table;
+pub use print::diff::Diff;
 pub use reconcile::found::{Found, Query};
-pub use reconcile::ruleset::{Ruleset, Step};
-use sluice_model::Family;
-use sluice_netfilter::nft;
-
-/// The conntrack mark of a connection that is to be reset. It is a whole value and not a bit, so
-/// that no other program's marks come to mean it.
-pub const DEAD_FLOW_MARK: u32 = 0x736c_7565;
-
-/// Our table in `family`.
-pub fn table(family: Family) -> nft::Table {
-    let family = match family {
-        Family::V4 => sluice_netfilter::Family::Ip,
-        Family::V6 => sluice_netfilter::Family::Ip6,
-    };
-    nft::Table { family, name: "sluice" }
-}
+pub use reconcile::ruleset::Ruleset;
+pub use reconcile::step::Step;

@@ -1,6 +1,8 @@
-//! From what the kernel holds to what the plans need.
+//! Keeps the kernel's tables equal to what the plans [compile](crate::compile) to.
 
 pub(crate) mod found;
-pub(crate) mod garbage;
+mod garbage;
 pub(crate) mod ruleset;
+pub(crate) mod step;
 pub(crate) mod table;
+mod take_over;

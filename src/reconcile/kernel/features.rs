@@ -16,6 +16,8 @@ use crate::node::nftables::scratch_table;
 
 const CHAIN: &str = "check";
 const FIRST: Register = Register(0);
+const CT_STATUS: Source = Source::Ct(2, None);
+const FIB_DADDR_TYPE: Source = Source::FibType(2);
 
 struct Feature {
     /// With the way to get it.
@@ -120,9 +122,9 @@ fn features(family: Family, has_gate: bool) -> impl Iterator<Item = Feature> {
             rule(&[fill.clone(), Dnat { family, address: FIRST, port: FIRST }]),
         ),
         ("masquerade (nft_masq)".into(), rule(&[Masquerade])),
-        ("ct (nft_ct)".into(), rule(&[Load(Source::OriginalDestination(family), FIRST)])),
+        ("ct (nft_ct)".into(), rule(&[Load(CT_STATUS, FIRST)])),
         ("numgen (nft_numgen)".into(), rule(&[Load(Source::Random(2), FIRST)])),
-        (format!("fib (nft_fib_{ip})"), rule(&[Load(Source::DestinationType, FIRST)])),
+        (format!("fib (nft_fib_{ip})"), rule(&[Load(FIB_DADDR_TYPE, FIRST)])),
         (format!("reject (nft_reject_{ip})"), rule(&[Reject(family)])),
         ("sets of concatenated ranges (Linux 5.6)".into(), vec![ranges]),
         ("maps that rules update (dynset)".into(), [vec![clients], updates].concat()),

@@ -18,44 +18,38 @@ impl Register {
     }
 }
 
-/// Something that can be loaded into a register.
+/// A value that the kernel can load into a register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each variant's text explains its fields")]
 pub enum Source {
-    /// Bytes of the IP header.
-    NetworkHeader {
-        /// The first.
-        offset: u32,
-        /// How many.
-        length: u32,
-    },
-    /// The destination port.
-    DestinationPort,
-    /// The transport protocol.
-    Protocol,
-    /// The packet's mark.
-    Mark,
-    /// The packet's priority.
-    Priority,
-    /// The name of the interface that it came in by.
-    InputInterface,
-    /// The connection's status bits.
-    ConnectionStatus,
-    /// The connection's mark.
-    ConnectionMark,
-    /// 0 for a packet from the client, 1 for a reply.
-    Direction,
-    /// The connection's transport protocol.
-    ConnectionProtocol,
-    /// The address that the client connected to.
-    OriginalDestination(Family),
-    /// The port that the client connected to.
-    OriginalPort,
-    /// The routing table's type for the source address.
-    SourceType,
-    /// The routing table's type for the destination address.
-    DestinationType,
+    /// `length` bytes of a header, starting at `offset`.
+    Payload { base: PayloadBase, offset: u32, length: u32 },
+    /// The packet's metadata with this `NFT_META_*` key.
+    Meta(u32),
+    /// The connection's property with this `NFT_CT_*` key. Addresses and ports need a direction.
+    Ct(u32, Option<Direction>),
+    /// The route type of the address that these `NFTA_FIB_F_*` flags select.
+    FibType(u32),
     /// A random number below this one.
     Random(u32),
+}
+
+/// The header from which an offset counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PayloadBase {
+    /// The IP header.
+    Network = 1,
+    /// The header that follows it, such as that of TCP.
+    Transport = 2,
+}
+
+/// One of the two directions of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// The direction of the first packet.
+    Original = 0,
+    /// The opposite direction.
+    Reply = 1,
 }
 
 /// The sense of a test.
@@ -78,6 +72,25 @@ pub enum SetUpdate {
     Delete,
 }
 
+impl SetUpdate {
+    /// The keyword of `nft`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Add(_) => "add",
+            Self::Refresh(_) => "update",
+            Self::Delete => "delete",
+        }
+    }
+
+    /// The timeout that the element gets.
+    pub fn timeout(self) -> Option<Duration> {
+        match self {
+            Self::Add(timeout) | Self::Refresh(timeout) => Some(timeout),
+            Self::Delete => None,
+        }
+    }
+}
+
 /// One instruction. A test or look-up that fails ends its rule.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant's text explains its fields")]
@@ -95,15 +108,13 @@ pub enum Expression {
     /// Looks `key` up in `map`, and puts the value `into` a register.
     Lookup { key: Register, map: Name, into: Register },
     /// Looks a key up in a map of verdicts, and follows the verdict.
-    Dispatch(Register, Name),
+    Vmap(Register, Name),
     /// Computes `jhash(length bytes at from, seed) * modulus / 2^32 + offset`.
     Hash { from: Register, length: u32, seed: u32, modulus: u32, offset: u32, into: Register },
     /// Changes the element for `key` in a dynamic map.
     Update { map: Name, update: SetUpdate, key: Register, value: Option<Register> },
-    /// Sets the packet's mark.
-    SetMark(Register),
-    /// Sets the packet's priority.
-    SetPriority(Register),
+    /// Sets the packet's metadata with this `NFT_META_*` key.
+    SetMeta(u32, Register),
     /// Translates the connection's destination.
     Dnat { family: Family, address: Register, port: Register },
     /// Translates the connection's source to the outgoing interface's address and a random port.
@@ -119,8 +130,6 @@ pub enum Expression {
 }
 
 const VERDICT_REGISTER: u32 = 0;
-const META_PRIORITY: u32 = 2;
-const META_MARK: u32 = 3;
 
 impl Expression {
     pub(super) fn encode(&self, out: &mut Writer) {
@@ -146,7 +155,7 @@ impl Expression {
             }
             Self::Member(key, sense, set) => lookup(out, set, *key, (5, *sense as u32)),
             Self::Lookup { key, map, into } => lookup(out, map, *key, (3, into.number())),
-            Self::Dispatch(key, map) => lookup(out, map, *key, (3, VERDICT_REGISTER)),
+            Self::Vmap(key, map) => lookup(out, map, *key, (3, VERDICT_REGISTER)),
             &Self::Hash { from, length, seed, modulus, offset, into } => {
                 let (from, into) = (from.number(), into.number());
                 plain(
@@ -156,25 +165,22 @@ impl Expression {
                 );
             }
             Self::Update { map, update, key, value } => {
-                let (operation, timeout) = match update {
-                    SetUpdate::Add(timeout) => (0, Some(timeout.as_millis() as u64)),
-                    SetUpdate::Refresh(timeout) => (1, Some(timeout.as_millis() as u64)),
-                    SetUpdate::Delete => (2, None),
+                let operation = match update {
+                    SetUpdate::Add(_) => 0,
+                    SetUpdate::Refresh(_) => 1,
+                    SetUpdate::Delete => 2,
                 };
                 instruction(out, "dynset", &[(3, operation), (4, key.number())], |out| {
                     if let Some(value) = value {
                         out.number(5, value.number());
                     }
                     out.text(1, map);
-                    if let Some(timeout) = timeout {
-                        out.raw(6, &timeout.to_be_bytes());
+                    if let Some(timeout) = update.timeout() {
+                        out.raw(6, &(timeout.as_millis() as u64).to_be_bytes());
                     }
                 });
             }
-            Self::SetMark(from) => plain(out, "meta", &[(2, META_MARK), (3, from.number())]),
-            Self::SetPriority(from) => {
-                plain(out, "meta", &[(2, META_PRIORITY), (3, from.number())])
-            }
+            Self::SetMeta(key, from) => plain(out, "meta", &[(2, *key), (3, from.number())]),
             Self::Dnat { family, address, port } => {
                 const DESTINATION: u32 = 1;
                 let (family, address, port) = (*family as u32, address.number(), port.number());
@@ -207,30 +213,16 @@ impl Expression {
 
 impl Source {
     fn encode(self, into: u32, out: &mut Writer) {
-        let payload = |out, base, offset, length| {
-            plain(out, "payload", &[(1, into), (2, base), (3, offset), (4, length)])
-        };
-        let meta = |out, key| plain(out, "meta", &[(1, into), (2, key)]);
-        let connection = |out, key| plain(out, "ct", &[(1, into), (2, key)]);
-        let original =
-            |out, key| instruction(out, "ct", &[(1, into), (2, key)], |out| out.raw(3, &[0]));
-        let address_type = |out, flags| plain(out, "fib", &[(1, into), (2, 3), (3, flags)]);
+        const ADDRESS_TYPE: u32 = 3;
         match self {
-            Self::NetworkHeader { offset, length } => payload(out, 1, offset, length),
-            Self::DestinationPort => payload(out, 2, 2, 2),
-            Self::Protocol => meta(out, 16),
-            Self::Mark => meta(out, META_MARK),
-            Self::Priority => meta(out, META_PRIORITY),
-            Self::InputInterface => meta(out, 6),
-            Self::ConnectionStatus => connection(out, 2),
-            Self::ConnectionMark => connection(out, 3),
-            Self::Direction => connection(out, 1),
-            Self::ConnectionProtocol => connection(out, 10),
-            Self::OriginalDestination(Family::Ip) => original(out, 20),
-            Self::OriginalDestination(Family::Ip6) => original(out, 22),
-            Self::OriginalPort => original(out, 12),
-            Self::SourceType => address_type(out, 1),
-            Self::DestinationType => address_type(out, 2),
+            Self::Payload { base, offset, length } => {
+                plain(out, "payload", &[(1, into), (2, base as u32), (3, offset), (4, length)])
+            }
+            Self::Meta(key) => plain(out, "meta", &[(1, into), (2, key)]),
+            Self::Ct(key, direction) => instruction(out, "ct", &[(1, into), (2, key)], |out| {
+                direction.into_iter().for_each(|direction| out.raw(3, &[direction as u8]));
+            }),
+            Self::FibType(flags) => plain(out, "fib", &[(1, into), (2, ADDRESS_TYPE), (3, flags)]),
             Self::Random(modulus) => {
                 plain(out, "numgen", &[(1, into), (2, modulus), (3, 1), (4, 0)])
             }

@@ -66,6 +66,18 @@ pub enum HookPoint {
     Postrouting = 4,
 }
 
+impl HookPoint {
+    /// The keyword of `nft`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Prerouting => "prerouting",
+            Self::Input => "input",
+            Self::Output => "output",
+            Self::Postrouting => "postrouting",
+        }
+    }
+}
+
 impl Hook {
     pub(super) fn encode(self, out: &mut Writer) {
         const HOOK: u16 = 4;

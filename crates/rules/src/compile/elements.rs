@@ -4,9 +4,9 @@ use ipnet::IpNet;
 use sluice_model::{Backend, Destination};
 use sluice_netfilter::nft::{Element, Value, Verdict};
 
-use crate::compile::frontend::SharedAddress;
-use crate::layout::counters::Tally;
-use crate::layout::set::{FrontendKey, Packer, RangeCopy, Scope, Set};
+use super::shared::SharedAddress;
+use crate::layout::key::{FrontendKey, Packer};
+use crate::layout::set::{RangeCopy, Scope, Set, Tally};
 
 /// A verdict and its comment.
 type CommentedVerdict = (Verdict, Option<String>);
@@ -122,7 +122,7 @@ impl FrontendElements {
         if self.restricted && !new.restricted {
             emit(Edit::Delete, &Set::Restricted, plain(key.clone()));
         }
-        for copy in [RangeCopy::First, RangeCopy::Second] {
+        for copy in RangeCopy::BOTH {
             let [old, new] = [self, new].map(|it| &it.allowed_sources[copy as usize]);
             for (edit, these, those) in [(Edit::Delete, old, new), (Edit::Add, new, old)] {
                 for range in these.iter().filter(|range| those.binary_search(range).is_err()) {
@@ -136,15 +136,6 @@ impl FrontendElements {
         if new.restricted && !self.restricted {
             emit(Edit::Add, &Set::Restricted, plain(key.clone()));
         }
-    }
-}
-
-impl SharedAddress {
-    pub(crate) fn element(self) -> (Set, Element) {
-        let (set, address) = self.set_and_address();
-        let key = Packer::default().address(address);
-        let key = if set == Set::Hairpins { key.address(address) } else { key };
-        (set, plain(key))
     }
 }
 

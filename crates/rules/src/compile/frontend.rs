@@ -1,61 +1,23 @@
 //! The compiler: from a Service's plan to what each of its frontends needs.
 
-use std::net::IpAddr;
-use std::num::{NonZeroU16, NonZeroU32};
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use sluice_model::{
-    Backend, Candidate, Distribution, Family, Frontend, Name, Place, Plan, PortPlan, Protocol,
-    ServicePort,
-};
+use sluice_model::{Backend, Distribution, Frontend, Name, Plan, PortPlan};
 use sluice_netfilter::nft::Verdict;
 
-use crate::compile::elements::FrontendElements;
-use crate::layout::chain::Chain;
+use super::elements::FrontendElements;
+use super::slots::arrange;
+use crate::layout::chain::{Chain, Choice, Route};
+use crate::layout::key::{FrontendKey, LONGEST_TEXT, PortId, sanitize};
 use crate::layout::pin::pins;
-use crate::layout::route::{Choice, Route};
-use crate::layout::set::{FrontendKey, Scope, Set};
-use crate::layout::slots::{SizeClass, arrange};
-
-/// The most that `nft` takes in a comment, and that leaves room in a chain's name.
-const LONGEST_TEXT: usize = 128;
-
-/// A Service port. Two that differ must differ in [`identifier`](Self::identifier), or one would
-/// give up the other's chains. So the port's name is not part of it.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct PortId {
-    pub(crate) service: Name,
-    protocol: Protocol,
-    number: NonZeroU16,
-}
-
-impl PortId {
-    pub(crate) fn new(service: &Name, port: &ServicePort) -> Arc<Self> {
-        Arc::new(Self { service: service.clone(), protocol: port.protocol, number: port.port })
-    }
-
-    pub(crate) fn placeholder() -> Arc<Self> {
-        let (protocol, number) = (Protocol::Tcp, NonZeroU16::MIN);
-        Arc::new(Self { service: Name::new("", ""), protocol, number })
-    }
-
-    /// Part of the names of its chains and its map. Decoding admits only names that this leaves
-    /// as they are.
-    pub(crate) fn identifier(&self) -> String {
-        format!("{}/{}/{}", plain(self.service.as_str()), self.protocol, self.number)
-    }
-}
-
-/// Text that `nft` reads as part of one word.
-fn plain(text: &str) -> String {
-    let is_plain = |it: char| it.is_ascii_alphanumeric() || "-./".contains(it);
-    text.chars().map(|it| if is_plain(it) { it } else { '_' }).take(LONGEST_TEXT).collect()
-}
+use crate::layout::set::Scope;
+use crate::layout::slots::SizeClass;
 
 /// Whether `comment` is that of a frontend of `service`.
 pub(crate) fn comment_names(comment: &str, service: &Name) -> bool {
-    comment.split(':').next() == Some(&plain(service.as_str()))
+    comment.split(':').next() == Some(&sanitize(service.as_str()))
 }
 
 /// All that the table has for one frontend.
@@ -149,9 +111,9 @@ impl CompiledFrontend {
     }
 
     fn comment(&self) -> String {
-        let mut comment = plain(self.port.service.as_str());
+        let mut comment = sanitize(self.port.service.as_str());
         if !self.port_name.is_empty() && comment.len() + 1 + self.port_name.len() <= LONGEST_TEXT {
-            comment.extend([":", &plain(&self.port_name)]);
+            comment.extend([":", &sanitize(&self.port_name)]);
         }
         comment
     }
@@ -167,42 +129,5 @@ impl CompiledFrontend {
 
     fn record_pin(&self) -> Option<Chain> {
         Some(Chain::RecordPin(self.port.clone(), self.affinity?))
-    }
-}
-
-/// A member of one of the sets of addresses, which Services may share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum SharedAddress {
-    ClusterIp(IpAddr),
-    Delegated(IpAddr),
-    Hairpin(IpAddr),
-    Local(IpAddr),
-}
-
-impl SharedAddress {
-    /// Those of one Service, sorted. Endpoints count in any state, so that a change of state
-    /// writes nothing here.
-    pub(crate) fn of(plan: &Plan, family: Family, ports: &[PortPlan]) -> Vec<Self> {
-        let own = if plan.service.delegated { Self::Delegated } else { Self::ClusterIp };
-        let mut all: Vec<_> = (ports.iter().flat_map(|port| &port.candidates))
-            .filter(|candidate| candidate.node != Place::Elsewhere)
-            .flat_map(|&Candidate { backend: Backend { address, .. }, node, .. }| {
-                let is_gated = node == Place::Here && plan.host().drain_port.is_some();
-                [Self::Hairpin(address)].into_iter().chain(is_gated.then_some(Self::Local(address)))
-            })
-            .chain(plan.service.cluster_ips[family].map(own))
-            .collect();
-        all.sort_unstable();
-        all.dedup();
-        all
-    }
-
-    pub(crate) fn set_and_address(self) -> (Set, IpAddr) {
-        match self {
-            Self::ClusterIp(address) => (Set::ClusterIps, address),
-            Self::Delegated(address) => (Set::DelegatedIps, address),
-            Self::Hairpin(address) => (Set::Hairpins, address),
-            Self::Local(address) => (Set::LocalEndpoints, address),
-        }
     }
 }

@@ -8,8 +8,9 @@ use std::time::Duration;
 use sluice_model::{Destination, Family};
 use sluice_netfilter::nft::{self, Bytes, Element, Value};
 
-use crate::layout::set::{FrontendKey, Packer, Set, Unpacker};
-use crate::table;
+use super::key::{FrontendKey, Packer, Unpacker};
+use super::set::Set;
+use super::table::table;
 
 /// Each connection starts this anew, so the time that is left tells when the last one came.
 pub(crate) const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,22 +1,15 @@
-//! The chains. A chain's rules follow from its name and the node's settings, never from endpoints.
+//! The chains, their names and their hooks. [`rules`](super::rules) has their contents.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::fmt;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use ipnet::IpNet;
-use sluice_model::{Family, Host, NodePortScope, Protocol, Stack};
-use sluice_netfilter::nft::Compare::{Is, IsNot};
+use sluice_model::{Host, TrafficPath};
 use sluice_netfilter::nft::{Hook, HookKind, HookPoint, Name};
 
-use crate::DEAD_FLOW_MARK;
-use crate::compile::frontend::PortId;
-use crate::layout::counters::{count_new, count_refusal};
-use crate::layout::route::{Choice, Route, guard};
-use crate::layout::set::{FrontendKey, Scope, Set};
-use crate::layout::slots::SizeClass;
-use crate::layout::statement::Statement::{self, *};
-use crate::layout::statement::{End, Field, Rule};
+use super::key::{FrontendKey, PortId};
+use super::set::{Scope, Set};
+use super::slots::SizeClass;
 
 /// The version of the stored layout, as the name of an empty chain: unlike a table's comment, that
 /// can be changed without replacing the table.
@@ -120,128 +113,61 @@ impl Chain {
         let kind = if Self::RESETS.contains(self) { HookKind::Filter } else { HookKind::Nat };
         Some(Hook { kind, point, priority })
     }
+}
 
-    pub(crate) fn rules(&self, host: &Host, family: Family) -> Vec<Rule> {
-        let stack = &host.stacks[family];
-        match self {
-            Self::Layout => Vec::new(),
-            &Self::Pick(keyed_by, scope, class) => pick(keyed_by, scope, class),
-            &Self::PickPinned(keyed_by, scope) => {
-                vec![vec![Dnat(keyed_by.key(&[Field::Pin]), Set::Pinned(keyed_by, scope))]]
-            }
-            Self::NoEndpoints => {
-                [guard(host), count_refusal(host, &FrontendKey::BOTH, vec![Reject])].concat()
-            }
-            Self::NoLocalEndpoints => count_refusal(host, &[FrontendKey::Address], vec![Drop]),
-            Self::Route(route, choice) => route.rules(*choice, host, family),
-            Self::Sticky(port, route) => vec![
-                vec![ClearPin],
-                vec![LoadPin(port.clone()), Jump(Self::Route(*route, Choice::Pinned))],
-                vec![DeletePin(port.clone())],
-                vec![ClearPin, Goto(Self::Route(*route, Choice::Random))],
-            ],
-            // Saving fails when the map is full, so clearing has a rule of its own.
-            Self::RecordPin(port, seconds) => {
-                vec![vec![ComputePin, SavePin(port.clone(), *seconds)], vec![ClearPin]]
-            }
-            Self::Affinity => affinity(),
-            Self::NodePorts => dispatch(host, FrontendKey::NodePort),
-            Self::Services => {
-                [dispatch(host, FrontendKey::Address), to_node_ports(stack, family)].concat()
-            }
-            // What arrives for an address that the node holds is for some local program.
-            Self::Prerouting => entrance(stack, &[OnNode(End::Destination, IsNot)]),
-            Self::Output => [to_drain_gate(host, stack), entrance(stack, &[])].concat(),
-            Self::Input => vec![vec![Translated, Jump(Self::Affinity)]],
-            Self::Postrouting => postrouting(host, stack),
-            // The reset itself passes here, as a reply.
-            Self::ResetPrerouting | Self::ResetOutput => {
-                vec![vec![ConnectionMark(DEAD_FLOW_MARK), FromClient, Reset]]
-            }
+/// The way of a frontend that has endpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Route {
+    pub(crate) keyed_by: FrontendKey,
+    pub(crate) path: TrafficPath,
+    /// The class of the endpoints for clients from outside, if they have some of their own.
+    pub(crate) local: Option<SizeClass>,
+    /// The class of its main endpoints.
+    pub(crate) class: SizeClass,
+}
+
+/// How an endpoint is chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Choice {
+    Random,
+    /// By the packet's pin. The chain returns if that endpoint is not in use.
+    Pinned,
+}
+
+impl Route {
+    /// The chains in which it ends.
+    pub(crate) fn pickers(self, choice: Choice) -> impl Iterator<Item = Chain> {
+        [Some(self.main_picker(choice)), self.local_picker(choice)].into_iter().flatten()
+    }
+
+    pub(crate) fn main_picker(self, choice: Choice) -> Chain {
+        self.picker(choice, Scope::Main, self.class)
+    }
+
+    pub(crate) fn local_picker(self, choice: Choice) -> Option<Chain> {
+        Some(self.picker(choice, Scope::Local, self.local?))
+    }
+
+    fn picker(self, choice: Choice, scope: Scope, class: SizeClass) -> Chain {
+        match choice {
+            Choice::Random => Chain::Pick(self.keyed_by, scope, class),
+            Choice::Pinned => Chain::PickPinned(self.keyed_by, scope),
         }
     }
 }
 
-/// Twice, because a look-up can miss an element at the moment it is replaced, and because the
-/// chain that it names may be of no use a moment later.
-fn dispatch(host: &Host, keyed_by: FrontendKey) -> Vec<Rule> {
-    let look_up = vec![Dispatch(keyed_by.key(&[]), Set::Frontends(keyed_by))];
-    count_new(host, keyed_by).into_iter().chain([look_up.clone(), look_up]).collect()
-}
-
-fn to_node_ports(stack: &Stack, family: Family) -> Vec<Rule> {
-    let loopback = match family {
-        Family::V4 => IpNet::new_assert(Ipv4Addr::new(127, 0, 0, 0).into(), 8),
-        Family::V6 => IpAddr::from(Ipv6Addr::LOCALHOST).into(),
-    };
-    let rule = |range: Option<IpNet>| {
-        let has_loopback = range.is_none_or(|range| range.contains(&loopback));
-        let within = range.map(|range| Within(End::Destination, Is, range));
-        let not_loopback = has_loopback.then_some(Within(End::Destination, IsNot, loopback));
-        let rest = [OnNode(End::Destination, Is), Jump(Chain::NodePorts)];
-        within.into_iter().chain(not_loopback).chain(rest).collect()
-    };
-    match &stack.nodeports {
-        NodePortScope::All => vec![rule(None)],
-        NodePortScope::Within(ranges) => ranges.iter().copied().map(Some).map(rule).collect(),
+/// Part of a chain's name.
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let class = self.class.size();
+        let prefix = if self.keyed_by == FrontendKey::Address { "external" } else { "nodeport" };
+        match self.path {
+            TrafficPath::Internal => write!(f, "cluster-ip-{class}"),
+            TrafficPath::InternalLocal => write!(f, "cluster-ip-local-{class}"),
+            TrafficPath::External => write!(f, "{prefix}-{class}"),
+            TrafficPath::ExternalLocal => {
+                write!(f, "{prefix}-{class}-local-{}", self.local.map_or(0, SizeClass::size))
+            }
+        }
     }
-}
-
-/// The kubelet sends a pod's preStop hook to the pod's address.
-fn to_drain_gate(host: &Host, stack: &Stack) -> Vec<Rule> {
-    let Some(port) = host.drain_port else { return Vec::new() };
-    let ranges = stack.pod_cidrs.iter().map(|&range| Within(End::Destination, Is, range));
-    let pods = [In(Is, Set::LocalEndpoints)].into_iter().chain(ranges);
-    pods.map(|is_pod| vec![TcpPort(port.get()), is_pod, Redirect]).collect()
-}
-
-/// Routes Services, and then stops what is for a ClusterIP but has found no frontend.
-fn entrance(stack: &Stack, only_if: &[Statement]) -> Vec<Rule> {
-    let mut rules = vec![
-        vec![Jump(Chain::Services)],
-        [&[In(Is, Set::ClusterIps)], only_if, &[Reject]].concat(),
-    ];
-    rules.extend(stack.service_cidrs.iter().map(|&range| {
-        let unallocated = [Within(End::Destination, Is, range), In(IsNot, Set::DelegatedIps)];
-        [&unallocated, only_if, &[Drop]].concat()
-    }));
-    rules
-}
-
-fn pick(keyed_by: FrontendKey, scope: Scope, class: SizeClass) -> Vec<Rule> {
-    let draw =
-        |below| vec![Dnat(keyed_by.key(&[Field::Slot(below)]), Set::Backends(keyed_by, scope))];
-    // A packet that left untranslated would leave a conntrack entry that misleads its retries.
-    // Local slots also vanish when the policy becomes Cluster, so there the packet returns, to be
-    // dispatched again.
-    let end = (scope == Scope::Main).then(|| vec![Drop]);
-    class.draws().map(draw).chain(end).collect()
-}
-
-/// `nft` knows the type of the original port only after a test for one protocol.
-///
-/// Another Service's port may have a NodePort's number. Its clients then refresh their pin for that
-/// NodePort, or get one that names no endpoint and is dropped at its first use.
-fn affinity() -> Vec<Rule> {
-    let key = [Field::OriginalDestination, Field::Protocol, Field::OriginalPort];
-    let keys = [(FrontendKey::Address, &key[..]), (FrontendKey::NodePort, &key[1..])];
-    let rules = |(keyed_by, key): (FrontendKey, &[Field])| {
-        let dispatch = Dispatch(key.to_vec(), Set::Affinity(keyed_by));
-        Protocol::ALL.map(|protocol| vec![Statement::Protocol(protocol), dispatch.clone()])
-    };
-    keys.into_iter().flat_map(rules).collect()
-}
-
-fn postrouting(host: &Host, stack: &Stack) -> Vec<Rule> {
-    // By now the other proxy has had its turn.
-    let untranslated =
-        |&range| vec![Within(End::Destination, Is, range), In(Is, Set::DelegatedIps), Drop];
-    let bit = host.masquerade_bit;
-    (stack.service_cidrs.iter().map(untranslated))
-        .chain([
-            vec![Translated, Jump(Chain::Affinity)],
-            vec![Marked(bit), Unmark(bit), Masquerade],
-            vec![Translated, In(Is, Set::Hairpins), Masquerade],
-        ])
-        .collect()
 }

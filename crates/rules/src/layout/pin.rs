@@ -2,7 +2,12 @@
 
 use sluice_model::Backend;
 
-use crate::layout::set::Packer;
+use super::field::{Field, META_PRIORITY};
+use super::key::Packer;
+
+/// Look-ups cannot nest, so a pin passes from one to the next in the packet's priority. The only
+/// other such field is the mark, which belongs to the CNI.
+pub(crate) const PIN: Field = META_PRIORITY;
 
 /// The arguments of the kernel's `jhash` expression. They are part of the stored layout.
 pub(crate) const SEED: u32 = 1;

@@ -1,26 +1,14 @@
 //! The sets and maps, which hold all that is known about Services.
 
-mod user_data;
-
-use std::net::IpAddr;
 use std::sync::Arc;
 
-use ipnet::IpNet;
-use sluice_model::{Backend, Destination, Family, Host, Protocol};
-use sluice_netfilter::nft::{self, Bytes, Name, SetData};
+use sluice_model::{Family, Host};
+use sluice_netfilter::nft::{self, Name, SetData};
 
-use crate::compile::frontend::PortId;
-use crate::layout::counters::Tally;
-use crate::layout::statement::Field;
-
-/// How a frontend is recognised.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum FrontendKey {
-    /// By address, protocol and port.
-    Address,
-    /// By protocol and port, on any of the node's NodePort addresses.
-    NodePort,
-}
+use super::field::{CT_PROTOCOL, Field, IP_DADDR, IP_SADDR, TH_DPORT, numgen};
+use super::key::{BACKEND, Data, FrontendKey, PortId};
+use super::pin::PIN;
+use super::user_data;
 
 /// A frontend has up to two sets of endpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,6 +25,15 @@ pub(crate) enum Scope {
 pub(crate) enum RangeCopy {
     First,
     Second,
+}
+
+/// What is counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Tally {
+    /// First packets, whatever becomes of them.
+    New,
+    /// Those of them that are rejected or dropped.
+    Rejected,
 }
 
 /// A set or a map.
@@ -72,29 +69,15 @@ pub(crate) enum Set {
     Clients(Arc<PortId>),
 }
 
-/// What a set's keys map to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Data {
-    Nothing,
-    Verdict,
-    Fields(&'static [Field]),
-}
-
 /// The start of the name of each [`Set::Clients`].
 pub(crate) const CLIENTS: &str = "clients/";
 
-impl FrontendKey {
-    pub(crate) const BOTH: [Self; 2] = [Self::Address, Self::NodePort];
+impl RangeCopy {
+    pub(crate) const BOTH: [Self; 2] = [Self::First, Self::Second];
+}
 
-    pub(crate) fn of(destination: Destination) -> Self {
-        if destination.is_node_port() { Self::NodePort } else { Self::Address }
-    }
-
-    /// The key of a frontend, followed by `more`.
-    pub(crate) fn key(self, more: &[Field]) -> Vec<Field> {
-        let address: &[_] = if self == Self::Address { &[Field::Destination] } else { &[] };
-        [address, &[Field::Protocol, Field::Port], more].concat()
-    }
+impl Tally {
+    pub(crate) const BOTH: [Self; 2] = [Self::New, Self::Rejected];
 }
 
 impl Scope {
@@ -171,33 +154,31 @@ impl Set {
             Self::Frontends(keyed_by)
             | Self::Affinity(keyed_by)
             | Self::Arrivals(keyed_by)
-            | Self::Counters(keyed_by, _) => keyed_by.key(&[]),
+            | Self::Counters(keyed_by, _) => keyed_by.fields(&[]),
             // nft 1.0.6 aborts on a rule that changes a map with a key of more than 16 bytes.
-            Self::Senders(FrontendKey::Address) => vec![Field::Destination],
-            Self::Senders(keyed_by) => keyed_by.key(&[]),
-            Self::Backends(keyed_by, _) => keyed_by.key(&[Field::Slot(2)]),
-            Self::Pinned(keyed_by, _) => keyed_by.key(&[Field::Pin]),
-            Self::Restricted => FrontendKey::Address.key(&[]),
+            Self::Senders(FrontendKey::Address) => vec![IP_DADDR],
+            Self::Senders(keyed_by) => keyed_by.fields(&[]),
+            Self::Backends(keyed_by, _) => keyed_by.fields(&[numgen(2)]),
+            Self::Pinned(keyed_by, _) => keyed_by.fields(&[PIN]),
+            Self::Restricted => FrontendKey::Address.fields(&[]),
             // In a look-up of ranges, some versions of `nft` swap the bytes of `meta l4proto`.
             Self::AllowedSources(_) => {
-                vec![Field::Destination, Field::ConnectionProtocol, Field::Port, Field::Source]
+                vec![IP_DADDR, CT_PROTOCOL, TH_DPORT, IP_SADDR]
             }
             Self::ClusterIps | Self::DelegatedIps | Self::LocalEndpoints => {
-                vec![Field::Destination]
+                vec![IP_DADDR]
             }
-            Self::Hairpins => vec![Field::Source, Field::Destination],
-            Self::Clients(_) => vec![Field::Source],
+            Self::Hairpins => vec![IP_SADDR, IP_DADDR],
+            Self::Clients(_) => vec![IP_SADDR],
         }
     }
 
     pub(crate) fn data(&self) -> Data {
         match self {
             Self::Frontends(_) | Self::Affinity(_) => Data::Verdict,
-            Self::Backends(..) | Self::Pinned(..) => {
-                Data::Fields(&[Field::Destination, Field::Port])
-            }
-            Self::Clients(_) => Data::Fields(&[Field::Pin]),
-            Self::Senders(_) => Data::Fields(&[Field::Source]),
+            Self::Backends(..) | Self::Pinned(..) => Data::Fields(BACKEND),
+            Self::Clients(_) => Data::Fields(&[PIN]),
+            Self::Senders(_) => Data::Fields(&[IP_SADDR]),
             _ => Data::Nothing,
         }
     }
@@ -228,114 +209,23 @@ impl Set {
     }
 
     pub(crate) fn declare(&self, family: Family) -> nft::Set {
-        let key = self.key();
+        let (key, data) = (self.key(), self.data());
         nft::Set {
             name: self.name(),
             key_type: user_data::type_number(&key, family),
-            key_fields: key.iter().map(|field| field.length(family)).collect(),
-            data: match self.data() {
+            key_fields: key.iter().map(|field| field.data_type.info(family).length).collect(),
+            data: match data {
                 Data::Nothing => SetData::Nothing,
                 Data::Verdict => SetData::Verdict,
                 Data::Fields(fields) => SetData::Bytes {
                     data_type: user_data::type_number(fields, family),
-                    length: fields.iter().map(|field| field.words(family) * 4).sum(),
+                    length: fields.iter().map(|field| field.data_type.registers(family) * 4).sum(),
                 },
             },
             intervals: self.has_intervals(),
             dynamic: self.is_dynamic(),
             counters: self.has_counters(),
-            user_data: user_data::of(self, family),
+            user_data: user_data::of(&key, data, self.needs_typeof(), family),
         }
     }
-}
-
-/// Builds a key or a value, field by field.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Packer(pub(crate) Bytes);
-
-impl Packer {
-    pub(crate) fn address(self, address: IpAddr) -> Self {
-        match address {
-            IpAddr::V4(address) => self.field(&address.octets()),
-            IpAddr::V6(address) => self.field(&address.octets()),
-        }
-    }
-
-    pub(crate) fn frontend(to: Destination) -> Self {
-        let start =
-            if to.is_node_port() { Self::default() } else { Self::default().address(to.address) };
-        start.field(&[to.protocol.number(), 0, 0, 0]).port(to.port)
-    }
-
-    pub(crate) fn backend(backend: Backend) -> Self {
-        Self::default().address(backend.address).port(backend.port)
-    }
-
-    /// A slot or a pin.
-    pub(crate) fn number(self, number: u32) -> Self {
-        self.field(&number.to_ne_bytes())
-    }
-
-    fn port(self, port: u16) -> Self {
-        let [high, low] = port.to_be_bytes();
-        self.field(&[high, low, 0, 0])
-    }
-
-    fn field(mut self, bytes: &[u8]) -> Self {
-        self.0.try_extend_from_slice(bytes).expect("the longest key has 40 bytes");
-        self
-    }
-}
-
-/// Takes apart what a [`Packer`] has built. Each method gives `None` for what none builds.
-pub(crate) struct Unpacker<'a> {
-    pub(crate) family: Family,
-    pub(crate) rest: &'a [u8],
-}
-
-impl Unpacker<'_> {
-    pub(crate) fn address(&mut self) -> Option<IpAddr> {
-        match self.family {
-            Family::V4 => self.take::<4>().map(IpAddr::from),
-            Family::V6 => self.take::<16>().map(IpAddr::from),
-        }
-    }
-
-    pub(crate) fn protocol(&mut self) -> Option<Protocol> {
-        let [number, 0, 0, 0] = self.take()? else { return None };
-        Protocol::from_number(number)
-    }
-
-    pub(crate) fn port(&mut self) -> Option<u16> {
-        let [high, low, 0, 0] = self.take()? else { return None };
-        Some(u16::from_be_bytes([high, low]))
-    }
-
-    pub(crate) fn number(&mut self) -> Option<u32> {
-        self.take().map(u32::from_ne_bytes)
-    }
-
-    pub(crate) fn frontend(&mut self, keyed_by: FrontendKey) -> Option<Destination> {
-        if keyed_by == FrontendKey::NodePort {
-            return Some(Destination::node_port(self.family, self.protocol()?, self.port()?));
-        }
-        let address = self.address().filter(|address| !address.is_unspecified())?;
-        Some(Destination { address, protocol: self.protocol()?, port: self.port()? })
-    }
-
-    pub(crate) fn backend(&mut self) -> Option<Backend> {
-        Some(Backend { address: self.address()?, port: self.port()? })
-    }
-
-    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
-        let (field, rest) = self.rest.split_first_chunk()?;
-        self.rest = rest;
-        Some(*field)
-    }
-}
-
-/// The prefix that reaches from `first` to `last`, if there is one.
-pub(crate) fn prefix(first: IpAddr, last: IpAddr) -> Option<IpNet> {
-    let mut ranges = (0..=128).filter_map(|length| IpNet::new(first, length).ok());
-    ranges.find(|range| range.network() == first && range.broadcast() == last)
 }

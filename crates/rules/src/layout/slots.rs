@@ -1,7 +1,5 @@
 //! Endpoints sit in numbered slots, from which the packet path draws at random.
 
-use sluice_model::Backend;
-
 /// The power of two below which slots are drawn. Changing it changes a verdict, which makes the
 /// kernel check the whole table, so it changes rarely.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,20 +32,4 @@ impl SizeClass {
     pub(crate) fn draws(self) -> impl Iterator<Item = u32> {
         std::iter::repeat_n(self.0, Self::TRIES).chain([self.0 / 2, 1, 1])
     }
-}
-
-/// Puts `wanted`, which is sorted and distinct, into slots from 0 up, moving as few as can be.
-pub(crate) fn arrange(elements: &[(u32, Backend)], wanted: &[Backend]) -> Box<[Backend]> {
-    let mut slots = vec![None; wanted.len()];
-    let mut placed = vec![false; wanted.len()];
-    for &(number, backend) in elements {
-        if let Some(slot @ None) = slots.get_mut(number as usize)
-            && let Ok(index) = wanted.binary_search(&backend)
-            && !placed[index]
-        {
-            (*slot, placed[index]) = (Some(backend), true);
-        }
-    }
-    let mut unplaced = wanted.iter().zip(placed).filter(|(_, placed)| !placed).map(|(&it, _)| it);
-    slots.into_iter().filter_map(|slot| slot.or_else(|| unplaced.next())).collect()
 }

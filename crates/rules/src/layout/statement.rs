@@ -1,126 +1,152 @@
-//! The words of which rules are made. Netlink, text and JSON are all derived from these.
-
-mod lower;
-
-use std::num::NonZeroU32;
-use std::sync::Arc;
+//! The part of the grammar of `nft` that our rules use. Netlink, text and JSON are derived from it.
 
 use ipnet::IpNet;
-use sluice_model::{Family, InterfaceName, MarkBit, Protocol};
-use sluice_netfilter::nft::Compare;
+use sluice_model::{InterfaceName, Protocol};
+use sluice_netfilter::nft::{Compare, SetUpdate, Verdict};
 
-pub(crate) use self::lower::lower;
-use crate::compile::frontend::PortId;
-use crate::layout::chain::Chain;
-use crate::layout::set::{FrontendKey, Set};
+use super::chain::Chain;
+use super::field::{DataType, Field};
+use super::set::Set;
 
-/// Statements, up to the first that fails.
+/// The kernel runs the statements of a rule in order, and leaves the rule at the first that fails.
 pub(crate) type Rule = Vec<Statement>;
-
-/// A part of a key or a value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Field {
-    Source,
-    Destination,
-    Protocol,
-    Port,
-    ConnectionProtocol,
-    /// The address before translation.
-    OriginalDestination,
-    /// The port before translation.
-    OriginalPort,
-    /// A random slot below this one.
-    Slot(u32),
-    /// Look-ups cannot nest, so a pin passes from one to the next in the packet's priority. The
-    /// mark, which is the only other such place, belongs to the CNI.
-    Pin,
-}
-
-/// One end of a packet's way.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum End {
-    Source,
-    Destination,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Statement {
-    /// Tests whether an address is in a range.
-    Within(End, Compare, IpNet),
-    /// Tests whether an address is one of the node's.
-    OnNode(End, Compare),
-    /// Tests the name of the interface that the packet came in by.
-    Interface(Compare, InterfaceName),
-    /// Tests the start of that name.
-    InterfacePrefix(Compare, InterfaceName),
-    /// Tests the protocol.
-    Protocol(Protocol),
-    /// Tests for TCP, and for this destination port.
-    TcpPort(u16),
-    /// Tests whether the destination has been translated.
-    Translated,
-    /// Tests whether the connection has this mark.
-    ConnectionMark(u32),
-    /// Tests whether the packet goes the way of its connection's first.
-    FromClient,
-    /// Tests whether the packet's key is in a set.
-    In(Compare, Set),
-    /// Tests a bit of the mark.
-    Marked(MarkBit),
-    /// Sets a bit of the mark.
-    Mark(MarkBit),
-    /// Clears a bit of the mark that is set.
-    Unmark(MarkBit),
-    /// Follows the verdict that a map has for this key.
-    Dispatch(Vec<Field>, Set),
-    /// Sends the connection to the endpoint that a map has for this key.
-    Dnat(Vec<Field>, Set),
-    /// Sets the packet's pin to none.
-    ClearPin,
-    /// Sets the packet's pin to the client's.
-    LoadPin(Arc<PortId>),
-    /// Sets the packet's pin to that of its destination.
-    ComputePin,
-    /// Gives the client the packet's pin for so many seconds. One that has a pin keeps it, and
-    /// only gets the time.
-    SavePin(Arc<PortId>, NonZeroU32),
-    /// Forgets the client's pin.
-    DeletePin(Arc<PortId>),
-    /// Notes the time of this connection to its frontend.
-    NoteArrival(FrontendKey),
-    /// Notes its source, unless the frontend has a recent one.
-    NoteSender(FrontendKey),
+    /// `ip daddr != 10.0.0.0/8`
+    Match(Expression, Compare, Constant),
+    /// `ct status dnat`, which holds if any bit of the constant is set.
+    MatchFlags(Field, Constant),
+    /// `ip daddr != @set`
+    MatchSet(Expression, Compare, Set),
+    /// `meta mark set 0x1`
+    Assign(Field, Expression),
+    /// `update @map { ip saddr timeout 3s : meta mark }`, and likewise `add` and `delete`.
+    UpdateSet { update: SetUpdate, set: Set, key: Expression, value: Option<Expression> },
+    /// `ip daddr vmap @map`
+    Vmap(Expression, Set),
+    /// `dnat ip to ...`, with an expression that gives an address and a port.
+    Dnat(Expression),
+    /// `masquerade fully-random`
     Masquerade,
+    /// `redirect`
     Redirect,
+    /// `reject`
     Reject,
-    Reset,
-    Drop,
-    Jump(Chain),
-    Goto(Chain),
+    /// `reject with tcp reset`
+    RejectWithReset,
+    /// `drop`, `jump` or `goto`
+    Verdict(Verdict),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Expression {
+    /// `ip daddr`, and the other `payload`, `meta`, `ct`, `fib` and `numgen` expressions.
+    Field(Field),
+    Constant(DataType, Constant),
+    /// `ip daddr . th dport`
+    Concat(Vec<Self>),
+    /// `meta mark & 0x1`
+    Bitwise(Field, BitOperator, Constant),
+    /// `jhash ip daddr mod 8 seed 0x1 offset 1`
+    Jhash {
+        input: Box<Self>,
+        modulus: u32,
+        seed: u32,
+        offset: u32,
+    },
+    /// `ip daddr map @map`
+    Map(Box<Self>, Set),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BitOperator {
+    And,
+    Or,
+    Xor,
+}
+
+/// A value. A number takes its width and byte order from the field that it is used with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Constant {
+    /// A range, or a single address.
+    Prefix(IpNet),
+    Protocol(Protocol),
+    Number(u32),
+    /// A number that the text shows in hexadecimal.
+    Hex(u32),
+    /// A number that `nft` knows by a name.
+    Symbol(&'static str, u32),
+    Interface(InterfaceName),
+    /// Every interface whose name starts with this one.
+    InterfacePrefix(InterfaceName),
+}
+
+pub(crate) const DROP: Statement = Statement::Verdict(Verdict::Drop);
+
+pub(crate) fn jump(chain: Chain) -> Statement {
+    Statement::Verdict(Verdict::Jump(chain.name()))
+}
+
+pub(crate) fn goto(chain: Chain) -> Statement {
+    Statement::Verdict(Verdict::Goto(chain.name()))
 }
 
 impl Field {
-    /// In bytes, without padding.
-    pub(crate) fn length(self, family: Family) -> u32 {
-        match (self, family) {
-            (Self::Source | Self::Destination | Self::OriginalDestination, Family::V6) => 16,
-            (Self::Protocol | Self::ConnectionProtocol, _) => 1,
-            (Self::Port | Self::OriginalPort, _) => 2,
-            _ => 4,
-        }
+    pub(crate) fn is(self, value: impl Into<Constant>) -> Statement {
+        Statement::Match(self.into(), Compare::Is, value.into())
     }
 
-    /// How many registers it fills.
-    pub(crate) fn words(self, family: Family) -> u32 {
-        self.length(family).div_ceil(4)
+    pub(crate) fn is_not(self, value: impl Into<Constant>) -> Statement {
+        Statement::Match(self.into(), Compare::IsNot, value.into())
+    }
+
+    pub(crate) fn set_to(self, value: Constant) -> Statement {
+        Statement::Assign(self, Expression::Constant(self.data_type, value))
     }
 }
 
-impl From<End> for Field {
-    fn from(end: End) -> Self {
-        match end {
-            End::Source => Self::Source,
-            End::Destination => Self::Destination,
-        }
+/// The statements that read the key of a set from the fields that the set is declared with.
+impl Set {
+    pub(crate) fn contains(self) -> Statement {
+        Statement::MatchSet(concat(&self.key()), Compare::Is, self)
+    }
+
+    pub(crate) fn lacks(self) -> Statement {
+        Statement::MatchSet(concat(&self.key()), Compare::IsNot, self)
+    }
+
+    pub(crate) fn look_up(self) -> Expression {
+        Expression::Map(concat(&self.key()).into(), self)
+    }
+
+    pub(crate) fn vmap(self) -> Statement {
+        Statement::Vmap(concat(&self.key()), self)
+    }
+
+    /// In a map, the value also comes from the fields that it is declared with.
+    pub(crate) fn update(self, update: SetUpdate) -> Statement {
+        let (key, value) = (concat(&self.key()), self.data().fields().map(concat));
+        Statement::UpdateSet { update, set: self, key, value }
+    }
+}
+
+/// The concatenation of `fields`. A single field stays as it is.
+pub(crate) fn concat(fields: &[Field]) -> Expression {
+    match fields {
+        &[only] => only.into(),
+        _ => Expression::Concat(fields.iter().map(|&field| field.into()).collect()),
+    }
+}
+
+impl From<Field> for Expression {
+    fn from(field: Field) -> Self {
+        Self::Field(field)
+    }
+}
+
+impl From<IpNet> for Constant {
+    fn from(range: IpNet) -> Self {
+        Self::Prefix(range)
     }
 }

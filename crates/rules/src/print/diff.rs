@@ -1,43 +1,82 @@
-//! The steps of a take-over, one operation a line.
+//! The operations of a take-over, one to a line.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::io::{self, Write};
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 use sluice_model::{Family, Host, Name, Plan};
-use sluice_netfilter::nft::{Element, Operation};
+use sluice_netfilter::nft::{self, Element, Operation};
 
-use super::{json, text};
+use super::{json, syntax, text};
 use crate::layout::chain::Chain;
 use crate::layout::set::Set;
 use crate::layout::statement::Rule;
-use crate::{Found, Ruleset, table};
+use crate::layout::table::table;
+use crate::reconcile::found::Found;
+use crate::reconcile::ruleset::Ruleset;
 
-impl Ruleset {
-    /// Writes what would bring the tables in `found` to those for `plans`: nothing if they agree.
-    pub fn write_diff<'a>(
+/// The changes that would bring the kernel's tables to those that some plans need.
+#[derive(Debug)]
+pub struct Diff {
+    ruleset: Ruleset,
+    operations: Vec<(nft::Table, Operation)>,
+    sets: HashMap<nft::Name, Set>,
+}
+
+impl Diff {
+    /// Compares the tables in `found` with those for `plans`.
+    pub fn new<'a>(
         found: Vec<Found>,
         host: &Arc<Host>,
         plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
-        out: &mut dyn Write,
-    ) -> io::Result<()> {
-        each_change(found, host, plans, |change| change.write_text(out))
+    ) -> Self {
+        let mut operations = Vec::new();
+        let Ok(ruleset) = Ruleset::take_over(found, host, plans, |step| {
+            operations.extend(step.operations().cloned());
+            Ok::<_, Infallible>(())
+        });
+        let sets = Set::known().into_iter().map(|it| (it.name(), it)).collect();
+        Self { ruleset, operations, sets }
     }
 
-    /// Writes the same as `{"changes": [...]}`, with elements and rules in libnftables JSON.
-    pub fn write_diff_json<'a>(
-        found: Vec<Found>,
-        host: &Arc<Host>,
-        plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
-        out: &mut dyn Write,
-    ) -> io::Result<()> {
-        write!(out, r#"{{"changes":["#)?;
-        let mut comma = "";
-        each_change(found, host, plans, |change| {
-            write!(out, "{}\n{}", std::mem::replace(&mut comma, ","), change.to_json())
-        })?;
-        writeln!(out, "\n]}}")
+    /// Writes a line for each change, and nothing if the tables agree.
+    pub fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
+        self.changes().try_for_each(|change| change.write_text(out))
+    }
+
+    /// Writes `{"changes": [...]}`, with elements and rules in libnftables JSON.
+    pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
+        json::write_list("changes", self.changes().map(|change| change.to_json()), out)
+    }
+
+    fn changes(&self) -> impl Iterator<Item = Change<'_>> {
+        self.ruleset.tables.iter().flat_map(move |ours| {
+            let (family, host, sets) = (ours.family, &ours.host, &self.sets);
+            let chains = ours.chains.keys().cloned().chain(Chain::fixed(host).cloned());
+            let chains: HashMap<_, _> = chains.map(|it| (it.name(), it)).collect();
+            let operations = self.operations.iter().filter(move |it| it.0 == table(family));
+            operations.map(move |(_, operation)| {
+                use {Action::*, Operation::*};
+                let (action, object) = match operation {
+                    AddTable => (Add, Object::Table),
+                    DeleteTable => (Remove, Object::Table),
+                    AddSet(set) => (Add, Object::Set(&set.name)),
+                    DeleteSet(name) => (Remove, Object::Set(name)),
+                    AddChain(name, _) => (Add, Object::Chain(name)),
+                    DeleteChain(name) => (Remove, Object::Chain(name)),
+                    SetRules(name, _) => {
+                        let rules = chains.get(name).map(|chain| chain.rules(host, family));
+                        (Replace, Object::Rules(name, rules.unwrap_or_default()))
+                    }
+                    AddElement(set, it) => (Add, Object::Element(set, sets.get(set), it)),
+                    ReplaceElement(set, it) => (Replace, Object::Element(set, sets.get(set), it)),
+                    DeleteElement(set, it) => (Remove, Object::Element(set, sets.get(set), it)),
+                };
+                Change { family, action, object }
+            })
+        })
     }
 }
 
@@ -61,45 +100,6 @@ enum Object<'a> {
     Rules(&'a str, Vec<Rule>),
     /// With the name of its set, and the set if it is one whose elements we can read.
     Element(&'a str, Option<&'a Set>, &'a Element),
-}
-
-fn each_change<'a>(
-    found: Vec<Found>,
-    host: &Arc<Host>,
-    plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
-    mut each: impl FnMut(Change<'_>) -> io::Result<()>,
-) -> io::Result<()> {
-    let mut operations = Vec::new();
-    let ruleset = Ruleset::take_over(found, host, plans, |step| {
-        operations.extend(step.operations().cloned());
-        io::Result::Ok(())
-    })?;
-    let sets: HashMap<_, _> = Set::known().into_iter().map(|it| (it.name(), it)).collect();
-    for ours in &ruleset.tables {
-        let family = ours.family;
-        let chains = ours.chains.keys().cloned().chain(Chain::fixed(host).cloned());
-        let chains: HashMap<_, _> = chains.map(|it| (it.name(), it)).collect();
-        for (_, operation) in operations.iter().filter(|it| it.0.family == table(family).family) {
-            use {Action::*, Operation::*};
-            let (action, object) = match operation {
-                AddTable => (Add, Object::Table),
-                DeleteTable => (Remove, Object::Table),
-                AddSet(set) => (Add, Object::Set(&set.name)),
-                DeleteSet(name) => (Remove, Object::Set(name)),
-                AddChain(name, _) => (Add, Object::Chain(name)),
-                DeleteChain(name) => (Remove, Object::Chain(name)),
-                SetRules(name, _) => {
-                    let rules = chains.get(name).map(|chain| chain.rules(host, family));
-                    (Replace, Object::Rules(name, rules.unwrap_or_default()))
-                }
-                AddElement(set, it) => (Add, Object::Element(set, sets.get(set), it)),
-                ReplaceElement(set, it) => (Replace, Object::Element(set, sets.get(set), it)),
-                DeleteElement(set, it) => (Remove, Object::Element(set, sets.get(set), it)),
-            };
-            each(Change { family, action, object })?;
-        }
-    }
-    Ok(())
 }
 
 impl Object<'_> {
@@ -134,8 +134,7 @@ impl Change<'_> {
         print(line)?;
         if let Object::Rules(_, rules) = &self.object {
             for rule in rules {
-                let statements = rule.iter().map(|it| text::statement(it, family));
-                print(format!("    {}", Vec::from_iter(statements).join(" ")))?;
+                print(format!("    {}", syntax::text::rule(rule, family)))?;
             }
         }
         Ok(())
@@ -160,10 +159,7 @@ impl Change<'_> {
                 change["element"] = json!(set.map(|set| json::element(set, element, family)));
             }
             Object::Rules(_, rules) => {
-                let rule = |rule: &Rule| {
-                    Value::from_iter(rule.iter().map(|it| json::statement(it, family)))
-                };
-                change["rules"] = rules.iter().map(rule).collect();
+                change["rules"] = rules.iter().map(|it| syntax::json::rule(it, family)).collect();
             }
             Object::Table | Object::Set(_) | Object::Chain(_) => {}
         }

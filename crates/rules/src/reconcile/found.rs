@@ -6,9 +6,11 @@ use sluice_model::{Destination, Family, Name};
 use sluice_netfilter::nft::{Bytes, Element, FoundSet, FoundTable, Value};
 
 use crate::compile::elements::FrontendElements;
-use crate::compile::frontend::{self, SharedAddress};
+use crate::compile::frontend::comment_names;
+use crate::compile::shared::SharedAddress;
 use crate::layout::chain::Chain;
-use crate::layout::set::{CLIENTS, FrontendKey, Packer, Scope, Set, Unpacker, prefix};
+use crate::layout::key::{FrontendKey, Packer, Unpacker, prefix};
+use crate::layout::set::{CLIENTS, Scope, Set};
 
 /// From this many elements on, looking them up is quicker than listing them.
 const LOOK_UP_FROM: u32 = 30_000;
@@ -82,8 +84,11 @@ impl Found {
     /// Has a take-over leave the frontends of `service` as they are, unless a plan claims them. They
     /// stay until the next take-over, and so does all garbage, since they may lead to it.
     pub fn spare(&mut self, service: &Name) {
-        let is_ours = |elements: &FrontendElements| matches!(&elements.verdict, Some((_, Some(it))) if frontend::comment_names(it, service));
-        self.preserved.extend(self.frontends.iter().filter(|it| is_ours(it.1)).map(|it| *it.0));
+        for (&to, elements) in &self.frontends {
+            if matches!(&elements.verdict, Some((_, Some(it))) if comment_names(it, service)) {
+                self.preserved.insert(to);
+            }
+        }
     }
 
     /// Looks up each frontend's slots from 0, and returns how many there are. Unlike a listing that

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use sluice_model::{Family, Host, Name, Plan, Revision};
 use sluice_netfilter::nft::{self, Operation};
 
-use crate::reconcile::table::Table;
-use crate::{Found, table};
+use super::found::Found;
+use super::step::Step;
+use super::table::Table;
+use crate::layout::table::table;
 
 /// What the kernel holds once every [`Step`] so far has been committed.
 ///
@@ -15,42 +17,6 @@ use crate::{Found, table};
 #[derive(Debug)]
 pub struct Ruleset {
     pub(crate) tables: Vec<Table>,
-}
-
-/// Some operations. Steps are to be committed in order, and may share a commit.
-#[derive(Debug, Default)]
-pub struct Step {
-    /// The Service that they are for.
-    pub service: Option<Name>,
-    /// What must be in an earlier commit than `change`: new chains, which a packet that is under
-    /// way during a commit finds empty; new sets; and one of the two copies of source ranges.
-    pub prepare: Vec<(nft::Table, Operation)>,
-    /// Best committed together, but every state between them routes correctly.
-    pub change: Vec<(nft::Table, Operation)>,
-    /// The step may not share a commit with those before it.
-    pub apart: bool,
-}
-
-impl Step {
-    /// All its operations, in order.
-    pub fn operations(&self) -> impl Iterator<Item = &(nft::Table, Operation)> {
-        self.prepare.iter().chain(&self.change)
-    }
-
-    /// Hands the step over, unless it is empty, and makes it ready for the next use.
-    fn send<E>(
-        &mut self,
-        service: Option<&Name>,
-        emit: &mut impl FnMut(&Self) -> Result<(), E>,
-    ) -> Result<(), E> {
-        if !(self.prepare.is_empty() && self.change.is_empty()) {
-            self.service = service.cloned();
-            emit(self)?;
-        }
-        self.prepare.clear();
-        self.change.clear();
-        Ok(())
-    }
 }
 
 impl Ruleset {

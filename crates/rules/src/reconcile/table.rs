@@ -5,16 +5,20 @@ use std::mem;
 use std::sync::Arc;
 
 use sluice_model::{Destination, Family, Host, Name, Plan, Revision};
-use sluice_netfilter::nft::{Element, Operation};
+use sluice_netfilter::nft::Operation;
 
+use super::found::Found;
+use super::garbage::{Garbage, Unused};
+use super::step::Step;
 use crate::compile::elements::{Edit, FrontendElements};
-use crate::compile::frontend::{CompiledFrontend, PortId, SharedAddress};
+use crate::compile::frontend::CompiledFrontend;
+use crate::compile::shared::SharedAddress;
 use crate::layout::chain::Chain;
-use crate::layout::set::{FrontendKey, RangeCopy, Scope, Set};
+use crate::layout::key::{FrontendKey, PortId};
+use crate::layout::netlink::lower;
+use crate::layout::set::{Scope, Set};
 use crate::layout::slots::SizeClass;
-use crate::layout::statement::lower;
-use crate::reconcile::garbage::{Garbage, Unused};
-use crate::{Found, Step, table};
+use crate::layout::table::table;
 
 /// For each rule that is added, the kernel checks every element of the map that the rule reads: 2 s
 /// for a picker at 500,000 slots. So a map that reaches this size gets the pickers of all classes.
@@ -38,9 +42,9 @@ pub(crate) struct Table {
     /// The frontends that were [spared](Found::spare), and that no Service has claimed since.
     pub(crate) preserved: HashMap<Destination, FrontendElements>,
     /// While taking over: what the kernel has, and no Service has asked for yet.
-    unclaimed: Found,
+    pub(super) unclaimed: Found,
     /// While taking over: new rules for chains that are in use. They wait for their elements.
-    rewrites: Vec<Operation>,
+    pub(super) rewrites: Vec<Operation>,
 }
 
 /// What a Service has given up. It goes at the end of a sync, unless another has taken it by then.
@@ -51,28 +55,7 @@ pub(crate) enum Released {
 }
 
 impl Table {
-    /// Begins to take over `found`. Every Service is then to be [put](Self::put).
-    pub(crate) fn begin_take_over(mut found: Found, host: Arc<Host>, step: &mut Step) -> Self {
-        let family = found.family;
-        let prepare = &mut step.prepare;
-        if found.incompatible {
-            prepare.push((table(family), Operation::DeleteTable));
-        }
-        if found.table.chains.is_empty() || found.table.dormant {
-            prepare.push((table(family), Operation::AddTable));
-        }
-        for set in Set::fixed(&host) {
-            if found.table.sets.remove(&*set.name()).is_none() {
-                prepare.push((table(family), Operation::AddSet(set.declare(family))));
-            }
-        }
-        for (set, element) in mem::take(&mut found.unrecognised) {
-            step.edit(family, Edit::Delete, &set, element);
-        }
-        Self { unclaimed: found, ..Self::empty(family, host) }
-    }
-
-    fn empty(family: Family, host: Arc<Host>) -> Self {
+    pub(super) fn empty(family: Family, host: Arc<Host>) -> Self {
         Self {
             family,
             host,
@@ -103,65 +86,17 @@ impl Table {
                     let to = frontend.destination;
                     copy.frontends.extend(self.frontends.get(&to).map(|it| (to, it.clone())));
                     copy.preserved.extend(self.preserved.get(&to).map(|it| (to, it.clone())));
-                    let compiled = CompiledFrontend::new(
-                        plan,
-                        (&id, port),
-                        frontend,
-                        &FrontendElements::default(),
-                    );
-                    let pickers =
-                        Scope::BOTH.map(|scope| usual_pickers(FrontendKey::of(to), scope));
-                    for chain in compiled.chains().into_iter().chain(pickers.into_iter().flatten())
-                    {
+                    let empty = FrontendElements::default();
+                    let needed =
+                        CompiledFrontend::new(plan, (&id, port), frontend, &empty).chains();
+                    let pickers = Scope::BOTH.map(|it| usual_pickers(FrontendKey::of(to), it));
+                    for chain in needed.into_iter().chain(pickers.into_iter().flatten()) {
                         copy.chains.extend(self.chains.get(&chain).map(|&users| (chain, users)));
                     }
                 }
             }
         }
         copy
-    }
-
-    /// Removes the elements that no Service has asked for.
-    pub(crate) fn remove_unclaimed(&mut self, step: &mut Step) {
-        let Found { frontends, preserved, shared, .. } = &mut self.unclaimed;
-        self.preserved = frontends.extract_if(|to, _| preserved.contains(to)).collect();
-        for needed in self.preserved.iter().flat_map(|(&to, elements)| elements.shared(to)) {
-            if shared.remove(&needed) || self.shared.contains_key(&needed) {
-                count_up(self.shared.entry(needed).or_default());
-            }
-        }
-        for shared in mem::take(&mut self.unclaimed.shared) {
-            let (set, element) = shared.element();
-            step.edit(self.family, Edit::Delete, &set, element);
-        }
-        for (to, elements) in mem::take(&mut self.unclaimed.frontends) {
-            self.write(to, &elements, &FrontendElements::default(), step);
-        }
-    }
-
-    /// Puts the rules in force. A new table sees no packet before this.
-    pub(crate) fn install_fixed_chains(&mut self, step: &mut Step) {
-        for chain in Chain::fixed(&self.host) {
-            self.ensure_chain(chain, step);
-        }
-        step.change.extend(self.rewrites.drain(..).map(|it| (table(self.family), it)));
-    }
-
-    /// Ends the take-over. What is left of another layout stops seeing packets, and is garbage.
-    pub(crate) fn finish_take_over(&mut self, step: &mut Step) {
-        let left = mem::replace(&mut self.unclaimed, Found::nothing(self.family)).table;
-        for (name, chain) in left.chains {
-            if chain.is_hooked() {
-                let gone = [
-                    Operation::SetRules(name.clone().into(), Vec::new()),
-                    Operation::DeleteChain(name.into()),
-                ];
-                step.change.extend(gone.map(|it| (table(self.family), it)));
-            } else {
-                self.garbage.add(Unused::Chain(name.into()));
-            }
-        }
-        left.sets.into_keys().for_each(|name| self.garbage.add(Unused::Set(name.into())));
     }
 
     /// Rewrites the chains whose rules depend on what has changed.
@@ -202,11 +137,9 @@ impl Table {
             let id = PortId::new(name, &port.port);
             for &frontend in &port.frontends {
                 let to = frontend.destination;
-                self.set_frontend(
-                    to,
-                    |elements| Some(CompiledFrontend::new(plan, (&id, port), frontend, elements)),
-                    step,
-                );
+                let compile =
+                    |old: &_| Some(CompiledFrontend::new(plan, (&id, port), frontend, old));
+                self.set_frontend(to, compile, step);
                 kept.push(to);
             }
         }
@@ -262,11 +195,10 @@ impl Table {
         step: &mut Step,
     ) {
         let old = self.frontends.remove(&to);
-        let elements = old
-            .as_ref()
-            .map(CompiledFrontend::elements)
-            .or_else(|| self.unclaimed.frontends.remove(&to));
-        let elements = elements.or_else(|| self.preserved.remove(&to)).unwrap_or_default();
+        let elements = (old.as_ref().map(CompiledFrontend::elements))
+            .or_else(|| self.unclaimed.frontends.remove(&to))
+            .or_else(|| self.preserved.remove(&to))
+            .unwrap_or_default();
         let new = compile(&elements);
         let [had, needs] =
             [&old, &new].map(|it| it.as_ref().map(CompiledFrontend::chains).unwrap_or_default());
@@ -275,27 +207,22 @@ impl Table {
             had.iter().for_each(|chain| self.release(chain));
         }
         for scope in Scope::BOTH {
-            let [had, has] =
-                [&old, &new].map(|it| it.as_ref().map_or(0, |it| it.slot_count(scope)));
-            self.count_slots(FrontendKey::of(to), scope, had, has, step);
+            let counts = [&old, &new].map(|it| it.as_ref().map_or(0, |it| it.slot_count(scope)));
+            self.count_slots(to, scope, counts, step);
         }
-        self.write(
-            to,
-            &elements,
-            &new.as_ref().map(CompiledFrontend::elements).unwrap_or_default(),
-            step,
-        );
+        let wanted = new.as_ref().map(CompiledFrontend::elements).unwrap_or_default();
+        step.write_frontend(self.family, to, &elements, &wanted);
         self.frontends.extend(new.map(|compiled| (to, compiled)));
     }
 
     fn count_slots(
         &mut self,
-        keyed_by: FrontendKey,
+        to: Destination,
         scope: Scope,
-        had: usize,
-        has: usize,
+        [had, has]: [usize; 2],
         step: &mut Step,
     ) {
+        let keyed_by = FrontendKey::of(to);
         let count = &mut self.slots[keyed_by as usize][scope as usize];
         let before = mem::replace(count, *count - had + has);
         let pickers = usual_pickers(keyed_by, scope);
@@ -304,16 +231,6 @@ impl Table {
             (true, false) => pickers.for_each(|chain| self.release(&chain)),
             _ => {}
         }
-    }
-
-    fn write(
-        &self,
-        to: Destination,
-        old: &FrontendElements,
-        new: &FrontendElements,
-        step: &mut Step,
-    ) {
-        old.diff(new, to, |edit, set, element| step.edit(self.family, edit, set, element));
     }
 
     fn acquire(&mut self, chain: Chain, step: &mut Step) {
@@ -347,7 +264,7 @@ impl Table {
         }
     }
 
-    fn ensure_chain(&mut self, chain: &Chain, step: &mut Step) {
+    pub(super) fn ensure_chain(&mut self, chain: &Chain, step: &mut Step) {
         let (name, hook) = (chain.name(), chain.hook());
         let rules = lower(&chain.rules(&self.host, self.family), self.family);
         match self.unclaimed.table.chains.remove(&*name) {
@@ -363,25 +280,12 @@ impl Table {
     }
 }
 
-impl Step {
-    fn edit(&mut self, family: Family, edit: Edit, set: &Set, element: Element) {
-        let operation = match edit {
-            Edit::Add => Operation::AddElement(set.name(), element),
-            Edit::Replace => Operation::ReplaceElement(set.name(), element),
-            Edit::Delete => Operation::DeleteElement(set.name(), element),
-        };
-        let is_first_copy = *set == Set::AllowedSources(RangeCopy::First);
-        let phase = if is_first_copy { &mut self.prepare } else { &mut self.change };
-        phase.push((table(family), operation));
-    }
-}
-
 fn usual_pickers(keyed_by: FrontendKey, scope: Scope) -> impl Iterator<Item = Chain> {
     SizeClass::usual().map(move |class| Chain::Pick(keyed_by, scope, class))
 }
 
 /// Whether this is the first user.
-fn count_up(users: &mut u32) -> bool {
+pub(super) fn count_up(users: &mut u32) -> bool {
     *users += 1;
     *users == 1
 }

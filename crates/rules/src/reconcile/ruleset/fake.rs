@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use sluice_model::Family;
 use sluice_netfilter::nft::{self, Bytes, Element, Expression, Operation, Value, Verdict};
 
-use crate::layout::set::{FrontendKey, Scope, Set};
+use crate::layout::key::FrontendKey;
+use crate::layout::set::{Scope, Set};
 use crate::{Found, Step, table};
 
 type Id = (sluice_netfilter::Family, String);
@@ -103,7 +104,7 @@ impl Fake {
                 match expression {
                     Expression::Verdict(verdict) => check(family, verdict),
                     Expression::Member(_, _, map)
-                    | Expression::Dispatch(_, map)
+                    | Expression::Vmap(_, map)
                     | Expression::Lookup { map, .. }
                     | Expression::Update { map, .. } => {
                         assert!(self.sets.contains_key(&(family, map.to_string())), "no set {map}");

@@ -5,8 +5,8 @@
 
 use sluice_model::Family;
 
-use super::{Data, Set};
-use crate::layout::statement::Field;
+use super::field::{Field, IP_DADDR, Selector, TH_DPORT};
+use super::key::Data;
 
 const KEY_BYTE_ORDER: u8 = 0;
 const DATA_BYTE_ORDER: u8 = 1;
@@ -21,30 +21,22 @@ const NUMGEN: u32 = 23;
 
 /// The type of a concatenation holds six bits for each field.
 pub(super) fn type_number(fields: &[Field], family: Family) -> u32 {
-    let number = |field: &Field| match (field, family) {
-        (Field::Source | Field::Destination | Field::OriginalDestination, Family::V4) => 7,
-        (Field::Source | Field::Destination | Field::OriginalDestination, Family::V6) => 8,
-        (Field::Protocol | Field::ConnectionProtocol, _) => 12,
-        (Field::Port | Field::OriginalPort, _) => 13,
-        (Field::Slot(_), _) => 4,
-        (Field::Pin, _) => 23,
-    };
-    fields.iter().fold(0, |so_far, field| so_far << 6 | number(field))
+    fields.iter().fold(0, |so_far, field| so_far << 6 | field.data_type.info(family).number)
 }
 
-pub(super) fn of(set: &Set, family: Family) -> Vec<u8> {
+pub(super) fn of(key: &[Field], data: Data, has_typeof: bool, family: Family) -> Vec<u8> {
     let describe = |kind, fields: &[Field]| match fields {
         [_] => Vec::new(),
-        _ if set.needs_typeof() => item(kind, &concatenation(fields, family)),
+        _ if has_typeof => item(kind, &concatenation(fields, family)),
         _ => item(kind, &concatenation(&[], family)),
     };
-    let key = set.key();
-    let mut parts = vec![number(KEY_BYTE_ORDER, byte_order(&key)), describe(KEY_TYPEOF, &key)];
-    match set.data() {
+    let mut parts =
+        vec![number(KEY_BYTE_ORDER, byte_order(key, family)), describe(KEY_TYPEOF, key)];
+    match data {
         Data::Nothing => {}
         Data::Verdict => parts.extend([number(DATA_BYTE_ORDER, 0), number(DATA_INTERVAL, 0)]),
         Data::Fields(fields) => parts.extend([
-            number(DATA_BYTE_ORDER, byte_order(fields)),
+            number(DATA_BYTE_ORDER, byte_order(fields, family)),
             describe(DATA_TYPEOF, fields),
             number(DATA_INTERVAL, 0),
         ]),
@@ -52,27 +44,23 @@ pub(super) fn of(set: &Set, family: Family) -> Vec<u8> {
     parts.concat()
 }
 
-fn byte_order(fields: &[Field]) -> u32 {
-    const HOST: u32 = 1;
-    const NETWORK: u32 = 2;
-    match fields {
-        [Field::Pin] => HOST,
-        [_] => NETWORK,
-        _ => 0,
-    }
+fn byte_order(fields: &[Field], family: Family) -> u32 {
+    if let [only] = fields { only.data_type.info(family).byte_order as u32 } else { 0 }
 }
 
 fn concatenation(fields: &[Field], family: Family) -> Vec<u8> {
     let numbered = |values: &[u32]| -> Vec<u8> {
         (0..).zip(values).flat_map(|(kind, &value)| number(kind, value)).collect()
     };
-    let describe = |field: &Field| match (field, family) {
-        (Field::Destination, Family::V4) => expression(PAYLOAD, &numbered(&[12, 12])),
-        (Field::Destination, Family::V6) => expression(PAYLOAD, &numbered(&[13, 9])),
-        (Field::Port, _) => expression(PAYLOAD, &numbered(&[11, 2])),
-        (Field::Protocol, _) => expression(META, &numbered(&[16])),
-        (Field::Pin, _) => expression(META, &numbered(&[2])),
-        (&Field::Slot(modulus), _) => expression(NUMGEN, &numbered(&[1, modulus, 0])),
+    // `nft` identifies a payload field by its own numbers for the header and the field.
+    let describe = |field: &Field| match field.selector {
+        Selector::Meta { key, .. } => expression(META, &numbered(&[key])),
+        Selector::Numgen { modulus } => expression(NUMGEN, &numbered(&[1, modulus, 0])),
+        _ if *field == IP_DADDR && family == Family::V4 => {
+            expression(PAYLOAD, &numbered(&[12, 12]))
+        }
+        _ if *field == IP_DADDR => expression(PAYLOAD, &numbered(&[13, 9])),
+        _ if *field == TH_DPORT => expression(PAYLOAD, &numbered(&[11, 2])),
         _ => unreachable!("no set that is declared with `typeof` has {field:?}"),
     };
     let members: Vec<_> =

@@ -1,0 +1,48 @@
+//! The elements of the sets of addresses. Several Services may need the same one.
+
+use std::net::IpAddr;
+
+use sluice_model::{Backend, Candidate, Family, Place, Plan, PortPlan};
+use sluice_netfilter::nft::Element;
+
+use crate::layout::key::Packer;
+use crate::layout::set::Set;
+
+/// A member of one of the sets of addresses, which Services may share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum SharedAddress {
+    ClusterIp(IpAddr),
+    Delegated(IpAddr),
+    Hairpin(IpAddr),
+    Local(IpAddr),
+}
+
+impl SharedAddress {
+    /// Those of one Service, sorted. Endpoints count in any state, so that a change of state
+    /// writes nothing here.
+    pub(crate) fn of(plan: &Plan, family: Family, ports: &[PortPlan]) -> Vec<Self> {
+        let own = if plan.service.delegated { Self::Delegated } else { Self::ClusterIp };
+        let mut all: Vec<_> = (ports.iter().flat_map(|port| &port.candidates))
+            .filter(|candidate| candidate.node != Place::Elsewhere)
+            .flat_map(|&Candidate { backend: Backend { address, .. }, node, .. }| {
+                let is_gated = node == Place::Here && plan.host().drain_port.is_some();
+                [Self::Hairpin(address)].into_iter().chain(is_gated.then_some(Self::Local(address)))
+            })
+            .chain(plan.service.cluster_ips[family].map(own))
+            .collect();
+        all.sort_unstable();
+        all.dedup();
+        all
+    }
+
+    pub(crate) fn element(self) -> (Set, Element) {
+        let key = |address| Packer::default().address(address);
+        let (set, key) = match self {
+            Self::ClusterIp(address) => (Set::ClusterIps, key(address)),
+            Self::Delegated(address) => (Set::DelegatedIps, key(address)),
+            Self::Hairpin(address) => (Set::Hairpins, key(address).address(address)),
+            Self::Local(address) => (Set::LocalEndpoints, key(address)),
+        };
+        (set, Element { key: key.0, ..Element::default() })
+    }
+}

@@ -1,0 +1,177 @@
+//! The keys and values of elements, as fields and as bytes.
+
+use std::net::IpAddr;
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use sluice_model::{Backend, Destination, Family, Name, Protocol, ServicePort};
+use sluice_netfilter::nft::Bytes;
+
+use super::field::{Field, IP_DADDR, META_L4PROTO, TH_DPORT};
+
+/// The fields of an endpoint.
+pub(crate) const BACKEND: &[Field] = &[IP_DADDR, TH_DPORT];
+
+/// The longest comment that `nft` accepts. It also leaves room in a chain's name.
+pub(crate) const LONGEST_TEXT: usize = 128;
+
+/// What a set's keys map to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Data {
+    Nothing,
+    Verdict,
+    Fields(&'static [Field]),
+}
+
+impl Data {
+    pub(crate) fn fields(self) -> Option<&'static [Field]> {
+        if let Self::Fields(fields) = self { Some(fields) } else { None }
+    }
+}
+
+/// How a frontend is recognised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum FrontendKey {
+    /// By address, protocol and port.
+    Address,
+    /// By protocol and port, on any of the node's NodePort addresses.
+    NodePort,
+}
+
+impl FrontendKey {
+    pub(crate) const BOTH: [Self; 2] = [Self::Address, Self::NodePort];
+
+    pub(crate) fn of(destination: Destination) -> Self {
+        if destination.is_node_port() { Self::NodePort } else { Self::Address }
+    }
+
+    /// The fields of the key, followed by `more`.
+    pub(crate) fn fields(self, more: &[Field]) -> Vec<Field> {
+        let address: &[_] = if self == Self::Address { &[IP_DADDR] } else { &[] };
+        [address, &[META_L4PROTO, TH_DPORT], more].concat()
+    }
+}
+
+/// A Service port. Two that differ must differ in [`identifier`](Self::identifier), or one would
+/// give up the other's chains. So the port's name is not part of it.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct PortId {
+    pub(crate) service: Name,
+    protocol: Protocol,
+    number: NonZeroU16,
+}
+
+impl PortId {
+    pub(crate) fn new(service: &Name, port: &ServicePort) -> Arc<Self> {
+        Arc::new(Self { service: service.clone(), protocol: port.protocol, number: port.port })
+    }
+
+    pub(crate) fn placeholder() -> Arc<Self> {
+        let (protocol, number) = (Protocol::Tcp, NonZeroU16::MIN);
+        Arc::new(Self { service: Name::new("", ""), protocol, number })
+    }
+
+    /// Part of the names of its chains and its map. Decoding admits only names that this leaves
+    /// as they are.
+    pub(crate) fn identifier(&self) -> String {
+        format!("{}/{}/{}", sanitize(self.service.as_str()), self.protocol, self.number)
+    }
+}
+
+/// Text that `nft` reads as part of one word.
+pub(crate) fn sanitize(text: &str) -> String {
+    let is_plain = |it: char| it.is_ascii_alphanumeric() || "-./".contains(it);
+    text.chars().map(|it| if is_plain(it) { it } else { '_' }).take(LONGEST_TEXT).collect()
+}
+
+/// Builds a key or a value, field by field.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Packer(pub(crate) Bytes);
+
+impl Packer {
+    pub(crate) fn address(self, address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => self.field(&address.octets()),
+            IpAddr::V6(address) => self.field(&address.octets()),
+        }
+    }
+
+    pub(crate) fn frontend(to: Destination) -> Self {
+        let start =
+            if to.is_node_port() { Self::default() } else { Self::default().address(to.address) };
+        start.field(&[to.protocol.number(), 0, 0, 0]).port(to.port)
+    }
+
+    pub(crate) fn backend(backend: Backend) -> Self {
+        Self::default().address(backend.address).port(backend.port)
+    }
+
+    /// A slot or a pin.
+    pub(crate) fn number(self, number: u32) -> Self {
+        self.field(&number.to_ne_bytes())
+    }
+
+    fn port(self, port: u16) -> Self {
+        let [high, low] = port.to_be_bytes();
+        self.field(&[high, low, 0, 0])
+    }
+
+    fn field(mut self, bytes: &[u8]) -> Self {
+        self.0.try_extend_from_slice(bytes).expect("the longest key has 40 bytes");
+        self
+    }
+}
+
+/// Takes apart what a [`Packer`] has built. Each method gives `None` for what none builds.
+pub(crate) struct Unpacker<'a> {
+    pub(crate) family: Family,
+    pub(crate) rest: &'a [u8],
+}
+
+impl Unpacker<'_> {
+    pub(crate) fn address(&mut self) -> Option<IpAddr> {
+        match self.family {
+            Family::V4 => self.take::<4>().map(IpAddr::from),
+            Family::V6 => self.take::<16>().map(IpAddr::from),
+        }
+    }
+
+    pub(crate) fn protocol(&mut self) -> Option<Protocol> {
+        let [number, 0, 0, 0] = self.take()? else { return None };
+        Protocol::from_number(number)
+    }
+
+    pub(crate) fn port(&mut self) -> Option<u16> {
+        let [high, low, 0, 0] = self.take()? else { return None };
+        Some(u16::from_be_bytes([high, low]))
+    }
+
+    pub(crate) fn number(&mut self) -> Option<u32> {
+        self.take().map(u32::from_ne_bytes)
+    }
+
+    pub(crate) fn frontend(&mut self, keyed_by: FrontendKey) -> Option<Destination> {
+        if keyed_by == FrontendKey::NodePort {
+            return Some(Destination::node_port(self.family, self.protocol()?, self.port()?));
+        }
+        let address = self.address().filter(|address| !address.is_unspecified())?;
+        Some(Destination { address, protocol: self.protocol()?, port: self.port()? })
+    }
+
+    pub(crate) fn backend(&mut self) -> Option<Backend> {
+        Some(Backend { address: self.address()?, port: self.port()? })
+    }
+
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (field, rest) = self.rest.split_first_chunk()?;
+        self.rest = rest;
+        Some(*field)
+    }
+}
+
+/// The prefix that reaches from `first` to `last`, if there is one.
+pub(crate) fn prefix(first: IpAddr, last: IpAddr) -> Option<IpNet> {
+    let mut ranges = (0..=128).filter_map(|length| IpNet::new(first, length).ok());
+    ranges.find(|range| range.network() == first && range.broadcast() == last)
+}

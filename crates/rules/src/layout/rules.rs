@@ -1,0 +1,42 @@
+//! The rules of each chain. They follow from the chain's name and the node's settings, and never
+//! from endpoints.
+
+mod affinity;
+mod base;
+mod common;
+mod route;
+
+use sluice_model::{Family, Host};
+
+pub use self::base::DEAD_FLOW_MARK;
+use self::common::{count_refusal, source_ranges};
+use super::chain::Chain;
+use super::key::FrontendKey;
+use super::statement::{DROP, Rule, Statement};
+
+impl Chain {
+    pub(crate) fn rules(&self, host: &Host, family: Family) -> Vec<Rule> {
+        let stack = &host.stacks[family];
+        match self {
+            Self::Layout => Vec::new(),
+            &Self::Pick(keyed_by, scope, class) => route::pick(keyed_by, scope, class),
+            &Self::PickPinned(keyed_by, scope) => affinity::pick_pinned(keyed_by, scope),
+            Self::NoEndpoints => {
+                let reject = count_refusal(host, &FrontendKey::BOTH, vec![Statement::Reject]);
+                [source_ranges(host), reject].concat()
+            }
+            Self::NoLocalEndpoints => count_refusal(host, &[FrontendKey::Address], vec![DROP]),
+            &Self::Route(route, choice) => route::rules(route, choice, host, family),
+            Self::Sticky(port, route) => affinity::sticky(port, *route),
+            Self::RecordPin(port, seconds) => affinity::record_pin(port, *seconds),
+            Self::Affinity => affinity::dispatch(),
+            Self::NodePorts => base::dispatch(host, FrontendKey::NodePort),
+            Self::Services => base::services(host, family),
+            Self::Prerouting => base::prerouting(stack),
+            Self::Output => base::output(host, stack),
+            Self::Input => base::input(),
+            Self::Postrouting => base::postrouting(host, stack),
+            Self::ResetPrerouting | Self::ResetOutput => base::reset_dead_flows(),
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The rules of session affinity, which keep a [pin](crate::layout::pin) for each client.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sluice_model::Protocol;
+use sluice_netfilter::nft::SetUpdate;
+
+use crate::layout::chain::{Chain, Choice, Route};
+use crate::layout::field::{CT_ORIGINAL_DADDR, CT_ORIGINAL_DPORT, META_L4PROTO};
+use crate::layout::key::{BACKEND, FrontendKey, PortId};
+use crate::layout::pin::{MODULUS, OFFSET, PIN, SEED};
+use crate::layout::set::{Scope, Set};
+use crate::layout::statement::Statement::{self, Assign, Dnat, Vmap};
+use crate::layout::statement::{Constant, Expression, Rule, concat, goto, jump};
+
+/// Follows the client's pin. If its endpoint is no longer in use, the jump returns, the pin is
+/// deleted, and an endpoint is chosen at random.
+pub(super) fn sticky(port: &Arc<PortId>, route: Route) -> Vec<Rule> {
+    let clients = || Set::Clients(port.clone());
+    vec![
+        vec![clear_pin()],
+        vec![Assign(PIN, clients().look_up()), jump(Chain::Route(route, Choice::Pinned))],
+        vec![clients().update(SetUpdate::Delete)],
+        vec![clear_pin(), goto(Chain::Route(route, Choice::Random))],
+    ]
+}
+
+pub(super) fn pick_pinned(keyed_by: FrontendKey, scope: Scope) -> Vec<Rule> {
+    vec![vec![Dnat(Set::Pinned(keyed_by, scope).look_up())]]
+}
+
+/// A client that has a pin keeps it, and only its timeout starts again. The update fails when the
+/// map is full, so the pin is cleared from the packet in a rule of its own.
+pub(super) fn record_pin(port: &Arc<PortId>, seconds: NonZeroU32) -> Vec<Rule> {
+    let input = concat(BACKEND).into();
+    let pin = Expression::Jhash { input, modulus: MODULUS, seed: SEED, offset: OFFSET };
+    let refresh = SetUpdate::Refresh(Duration::from_secs(seconds.get().into()));
+    vec![vec![Assign(PIN, pin), Set::Clients(port.clone()).update(refresh)], vec![clear_pin()]]
+}
+
+/// Finds the frontend of a translated connection. There is a rule for each protocol, because `nft`
+/// knows the type of the original port only after a test for one protocol.
+///
+/// Another Service's port may have a NodePort's number. Its clients then refresh their pin for that
+/// NodePort, or get one that names no endpoint and is deleted at its first use.
+pub(super) fn dispatch() -> Vec<Rule> {
+    let original = [CT_ORIGINAL_DADDR, META_L4PROTO, CT_ORIGINAL_DPORT];
+    let keys = [(FrontendKey::Address, &original[..]), (FrontendKey::NodePort, &original[1..])];
+    let rules = keys.map(|(keyed_by, key)| {
+        let look_up = Vmap(concat(key), Set::Affinity(keyed_by));
+        Protocol::ALL.map(|it| vec![META_L4PROTO.is(Constant::Protocol(it)), look_up.clone()])
+    });
+    rules.concat()
+}
+
+fn clear_pin() -> Statement {
+    PIN.set_to(Constant::Symbol("none", 0))
+}

@@ -1,0 +1,42 @@
+//! Statements and rules that several chains use.
+
+use sluice_model::Host;
+
+use crate::layout::field::META_MARK;
+use crate::layout::key::FrontendKey;
+use crate::layout::set::{RangeCopy, Set, Tally};
+use crate::layout::statement::{BitOperator, Constant, DROP, Expression, Rule, Statement};
+
+/// `RTN_LOCAL`, the route type of the node's own addresses.
+pub(super) const LOCAL: Constant = Constant::Symbol("local", 2);
+
+/// The packet's mark, combined with the bit that asks for masquerade.
+pub(super) fn masquerade_bit(host: &Host, operator: BitOperator) -> Expression {
+    Expression::Bitwise(META_MARK, operator, Constant::Hex(host.masquerade_bit.mask()))
+}
+
+/// Drops the clients that a frontend's source ranges do not allow.
+pub(super) fn source_ranges(host: &Host) -> Vec<Rule> {
+    let [first, second] = RangeCopy::BOTH.map(|copy| Set::AllowedSources(copy).lacks());
+    let refusal = vec![Set::Restricted.contains(), first, second, DROP];
+    count_refusal(host, &[FrontendKey::Address], refusal)
+}
+
+/// `refusal` is a rule that ends in a reject or a drop. With `--service-metrics`, a copy that also
+/// counts goes first for each of `keys`. The original stays, so that a missing counter lets no
+/// packet through.
+pub(super) fn count_refusal(host: &Host, keys: &[FrontendKey], refusal: Rule) -> Vec<Rule> {
+    let counted = |&keyed_by| {
+        let mut rule = refusal.clone();
+        rule.insert(refusal.len() - 1, count(keyed_by, Tally::Rejected));
+        rule
+    };
+    let mut rules = Vec::from_iter(keys.iter().filter(|_| host.service_metrics).map(counted));
+    rules.push(refusal);
+    rules
+}
+
+/// Each element of these sets has a counter, so looking the frontend up counts the packet.
+pub(super) fn count(keyed_by: FrontendKey, tally: Tally) -> Statement {
+    Set::Counters(keyed_by, tally).contains()
+}

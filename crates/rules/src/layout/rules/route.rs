@@ -1,0 +1,86 @@
+//! The rules that take a frontend's connections to an endpoint: which clients are admitted, which
+//! are masqueraded, and which endpoints serve them.
+
+use sluice_model::{Clause, Clients, Family, Host, PodMatch, TrafficPath};
+use sluice_netfilter::nft::{Compare, SetUpdate};
+
+use super::common::{LOCAL, count_refusal, masquerade_bit, source_ranges};
+use crate::layout::arrivals::{ARRIVAL_TIMEOUT, SENDER_TIMEOUT};
+use crate::layout::chain::{Choice, Route};
+use crate::layout::field::{FIB_SADDR_TYPE, IIFNAME, IP_SADDR, META_MARK, numgen};
+use crate::layout::key::FrontendKey;
+use crate::layout::set::{Scope, Set};
+use crate::layout::slots::SizeClass;
+use crate::layout::statement::Statement::{self, Assign, Dnat, Match};
+use crate::layout::statement::{BitOperator, Constant, DROP, Expression, Rule, concat, goto};
+
+/// Translates the clauses of the route's traffic path into rules.
+pub(super) fn rules(route: Route, choice: Choice, host: &Host, family: Family) -> Vec<Rule> {
+    let Route { keyed_by, path, .. } = route;
+    let record_arrival =
+        || vec![Set::Arrivals(keyed_by).update(SetUpdate::Refresh(ARRIVAL_TIMEOUT))];
+    let record_sender = || vec![Set::Senders(keyed_by).update(SetUpdate::Add(SENDER_TIMEOUT))];
+    let mark = || Assign(META_MARK, masquerade_bit(host, BitOperator::Or));
+    let mut rules = match (path, keyed_by) {
+        (TrafficPath::InternalLocal, _) if host.drain_port.is_some() => vec![record_arrival()],
+        (TrafficPath::External | TrafficPath::ExternalLocal, FrontendKey::Address) => {
+            source_ranges(host)
+        }
+        _ => Vec::new(),
+    };
+    for Clause { clients, masquerade, policy } in path.clauses(host, family) {
+        for mut rule in client_tests(clients, host.stacks[family].pods.as_ref()) {
+            rule.extend(masquerade.then(mark));
+            if policy == Some(path.main_policy()) {
+                rule.push(goto(route.main_picker(choice)));
+            } else if policy.is_some() {
+                // An update fails when its set is full, which ends the rule, so each has its own.
+                rules.extend([record_sender(), record_arrival()]);
+                let Some(picker) = route.local_picker(choice) else {
+                    rule.push(DROP);
+                    rules.extend(count_refusal(host, &[keyed_by], rule));
+                    continue;
+                };
+                rule.push(goto(picker));
+            }
+            rules.push(rule);
+        }
+    }
+    rules
+}
+
+/// Draws slots at random until one holds an endpoint.
+pub(super) fn pick(keyed_by: FrontendKey, scope: Scope, class: SizeClass) -> Vec<Rule> {
+    let draw = |modulus| {
+        let slot = concat(&keyed_by.fields(&[numgen(modulus)]));
+        vec![Dnat(Expression::Map(slot.into(), Set::Backends(keyed_by, scope)))]
+    };
+    // A packet that left untranslated would leave a conntrack entry that misleads its retries.
+    // Local slots also vanish when the policy becomes Cluster, so there the packet returns, to be
+    // dispatched again.
+    let end = (scope == Scope::Main).then(|| vec![DROP]);
+    class.draws().map(draw).chain(end).collect()
+}
+
+/// The conditions of the rules that together match `clients`.
+fn client_tests(clients: Clients, pods: Option<&PodMatch>) -> Vec<Rule> {
+    let tests = |sense| pods.map(|pods| pod_tests(pods, sense)).unwrap_or_default();
+    match clients {
+        Clients::All => vec![Vec::new()],
+        // A client is a pod if any test matches, and is not a pod only if none does.
+        Clients::Pods => tests(Compare::Is).into_iter().map(|test| vec![test]).collect(),
+        Clients::NotPods => vec![tests(Compare::IsNot)],
+        Clients::Node => vec![vec![FIB_SADDR_TYPE.is(LOCAL)]],
+    }
+}
+
+fn pod_tests(pods: &PodMatch, sense: Compare) -> Vec<Statement> {
+    let interface = |name| vec![Match(IIFNAME.into(), sense, name)];
+    match pods {
+        PodMatch::Source(ranges) => {
+            ranges.iter().map(|&range| Match(IP_SADDR.into(), sense, range.into())).collect()
+        }
+        PodMatch::Interface(name) => interface(Constant::Interface(name.clone())),
+        PodMatch::InterfacePrefix(name) => interface(Constant::InterfacePrefix(name.clone())),
+    }
+}

@@ -1,0 +1,73 @@
+//! A table in the order in which it is printed.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use sluice_model::Family;
+use sluice_netfilter::nft::Element;
+
+use crate::compile::elements::FrontendElements;
+use crate::layout::chain::Chain;
+use crate::layout::field::{DataType, Field};
+use crate::layout::key::{Unpacker, prefix};
+use crate::layout::set::Set;
+use crate::layout::statement::{Constant, Rule};
+use crate::reconcile::table::Table;
+
+/// A table in a fixed order. Its elements are the bytes that the kernel would get.
+pub(super) struct Listing {
+    pub(super) family: Family,
+    pub(super) sets: BTreeMap<Set, Vec<Element>>,
+    /// Each before those that it calls.
+    pub(super) chains: Vec<(Chain, Vec<Rule>)>,
+}
+
+impl Listing {
+    pub(super) fn of(table: &Table) -> Self {
+        let clients = table.clients.keys().cloned().map(Set::Clients);
+        let mut sets: BTreeMap<_, Vec<_>> =
+            Set::fixed(&table.host).chain(clients).map(|set| (set, Vec::new())).collect();
+        let mut add = |set: &Set, element| sets.entry(set.clone()).or_default().push(element);
+        for (&to, compiled) in BTreeMap::from_iter(&table.frontends) {
+            FrontendElements::default()
+                .diff(&compiled.elements(), to, |_, set, element| add(set, element));
+        }
+        for shared in BTreeMap::from_iter(&table.shared).into_keys() {
+            let (set, element) = shared.element();
+            add(&set, element);
+        }
+        let used = table.chains.iter().filter(|(_, users)| **users > 0).map(|(chain, _)| chain);
+        let mut chains: Vec<_> = used.cloned().chain(Chain::fixed(&table.host).cloned()).collect();
+        chains.sort_by_key(|chain| {
+            (chain.hook().map_or(u8::MAX, |it| it.point as u8), Reverse(chain.clone()))
+        });
+        let with_rules = |chain: Chain| {
+            let rules = chain.rules(&table.host, table.family);
+            (chain, rules)
+        };
+        Self { family: table.family, sets, chains: chains.into_iter().map(with_rules).collect() }
+    }
+}
+
+/// Decodes the key or the value of an element. An address that differs in `end` starts a range.
+pub(super) fn constants(
+    fields: &[Field],
+    family: Family,
+    bytes: &[u8],
+    end: &[u8],
+) -> Vec<Constant> {
+    let [mut first, mut last] = [bytes, end].map(|rest| Unpacker { family, rest });
+    let read = |field: &Field, from: &mut Unpacker<'_>| match field.data_type {
+        DataType::Address => from.address().map(|it| Constant::Prefix(it.into())),
+        DataType::InetProto => from.protocol().map(Constant::Protocol),
+        DataType::InetService => from.port().map(|it| Constant::Number(it.into())),
+        _ => from.number().map(Constant::Number),
+    };
+    let read_range = |field| match (read(field, &mut first)?, read(field, &mut last)) {
+        (Constant::Prefix(first), Some(Constant::Prefix(last))) => {
+            prefix(first.addr(), last.addr()).map(Constant::Prefix)
+        }
+        (constant, _) => Some(constant),
+    };
+    fields.iter().map_while(read_range).collect()
+}

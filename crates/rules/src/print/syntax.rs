@@ -1,0 +1,4 @@
+//! Statements and expressions in each of the two syntaxes.
+
+pub(super) mod json;
+pub(super) mod text;

@@ -1,0 +1,66 @@
+//! The unit in which operations are handed to the kernel's writer.
+
+use sluice_model::{Destination, Family, Name};
+use sluice_netfilter::nft::{self, Element, Operation};
+
+use crate::compile::elements::{Edit, FrontendElements};
+use crate::layout::set::{RangeCopy, Set};
+use crate::layout::table::table;
+
+/// Some operations. Steps are to be committed in order, and may share a commit.
+#[derive(Debug, Default)]
+pub struct Step {
+    /// The Service that they are for.
+    pub service: Option<Name>,
+    /// What must be in an earlier commit than `change`: new chains, which a packet that is under
+    /// way during a commit finds empty; new sets; and one of the two copies of source ranges.
+    pub prepare: Vec<(nft::Table, Operation)>,
+    /// Best committed together, but every state between them routes correctly.
+    pub change: Vec<(nft::Table, Operation)>,
+    /// The step may not share a commit with those before it.
+    pub apart: bool,
+}
+
+impl Step {
+    /// All its operations, in order.
+    pub fn operations(&self) -> impl Iterator<Item = &(nft::Table, Operation)> {
+        self.prepare.iter().chain(&self.change)
+    }
+
+    /// Adds the operations that change the elements of the frontend `to` from `old` to `new`.
+    pub(super) fn write_frontend(
+        &mut self,
+        family: Family,
+        to: Destination,
+        old: &FrontendElements,
+        new: &FrontendElements,
+    ) {
+        old.diff(new, to, |edit, set, element| self.edit(family, edit, set, element));
+    }
+
+    pub(super) fn edit(&mut self, family: Family, edit: Edit, set: &Set, element: Element) {
+        let operation = match edit {
+            Edit::Add => Operation::AddElement(set.name(), element),
+            Edit::Replace => Operation::ReplaceElement(set.name(), element),
+            Edit::Delete => Operation::DeleteElement(set.name(), element),
+        };
+        let is_first_copy = *set == Set::AllowedSources(RangeCopy::First);
+        let phase = if is_first_copy { &mut self.prepare } else { &mut self.change };
+        phase.push((table(family), operation));
+    }
+
+    /// Hands the step over, unless it is empty, and makes it ready for the next use.
+    pub(super) fn send<E>(
+        &mut self,
+        service: Option<&Name>,
+        emit: &mut impl FnMut(&Self) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if !(self.prepare.is_empty() && self.change.is_empty()) {
+            self.service = service.cloned();
+            emit(self)?;
+        }
+        self.prepare.clear();
+        self.change.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! The phases in which a table that was read from the kernel becomes the one that the plans need.
+
+use std::mem;
+use std::sync::Arc;
+
+use sluice_model::Host;
+use sluice_netfilter::nft::Operation;
+
+use super::found::Found;
+use super::garbage::Unused;
+use super::step::Step;
+use super::table::{Table, count_up};
+use crate::compile::elements::{Edit, FrontendElements};
+use crate::layout::chain::Chain;
+use crate::layout::set::Set;
+use crate::layout::table::table;
+
+impl Table {
+    /// Begins to take over `found`. Every Service is then to be [put](Self::put).
+    pub(crate) fn begin_take_over(mut found: Found, host: Arc<Host>, step: &mut Step) -> Self {
+        let family = found.family;
+        let prepare = &mut step.prepare;
+        if found.incompatible {
+            prepare.push((table(family), Operation::DeleteTable));
+        }
+        if found.table.chains.is_empty() || found.table.dormant {
+            prepare.push((table(family), Operation::AddTable));
+        }
+        for set in Set::fixed(&host) {
+            if found.table.sets.remove(&*set.name()).is_none() {
+                prepare.push((table(family), Operation::AddSet(set.declare(family))));
+            }
+        }
+        for (set, element) in mem::take(&mut found.unrecognised) {
+            step.edit(family, Edit::Delete, &set, element);
+        }
+        let mut ours = Self::empty(family, host);
+        ours.unclaimed = found;
+        ours
+    }
+
+    /// Removes the elements that no Service has asked for.
+    pub(crate) fn remove_unclaimed(&mut self, step: &mut Step) {
+        let Found { frontends, preserved, shared, .. } = &mut self.unclaimed;
+        self.preserved = frontends.extract_if(|to, _| preserved.contains(to)).collect();
+        for needed in self.preserved.iter().flat_map(|(&to, elements)| elements.shared(to)) {
+            if shared.remove(&needed) || self.shared.contains_key(&needed) {
+                count_up(self.shared.entry(needed).or_default());
+            }
+        }
+        for shared in mem::take(&mut self.unclaimed.shared) {
+            let (set, element) = shared.element();
+            step.edit(self.family, Edit::Delete, &set, element);
+        }
+        for (to, elements) in mem::take(&mut self.unclaimed.frontends) {
+            step.write_frontend(self.family, to, &elements, &FrontendElements::default());
+        }
+    }
+
+    /// Puts the rules in force. A new table sees no packet before this.
+    pub(crate) fn install_fixed_chains(&mut self, step: &mut Step) {
+        for chain in Chain::fixed(&self.host) {
+            self.ensure_chain(chain, step);
+        }
+        step.change.extend(self.rewrites.drain(..).map(|it| (table(self.family), it)));
+    }
+
+    /// Ends the take-over. What is left of another layout stops seeing packets, and is garbage.
+    pub(crate) fn finish_take_over(&mut self, step: &mut Step) {
+        let left = mem::replace(&mut self.unclaimed, Found::nothing(self.family)).table;
+        for (name, chain) in left.chains {
+            if chain.is_hooked() {
+                let gone = [
+                    Operation::SetRules(name.clone().into(), Vec::new()),
+                    Operation::DeleteChain(name.into()),
+                ];
+                step.change.extend(gone.map(|it| (table(self.family), it)));
+            } else {
+                self.garbage.add(Unused::Chain(name.into()));
+            }
+        }
+        left.sets.into_keys().for_each(|name| self.garbage.add(Unused::Set(name.into())));
+    }
+}
