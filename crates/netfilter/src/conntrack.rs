@@ -76,7 +76,7 @@ impl Connection {
         Socket::open().map(Self)
     }
 
-    /// The number of entries in this namespace. It takes no walk of the table.
+    /// The number of entries in this namespace. The kernel answers without walking the table.
     pub fn count(&mut self) -> Result<u32, Error> {
         let header = Header { kind: GET_STATS, flags: NLM_F_ACK, ..Header::default() };
         let mut count = None;
@@ -88,8 +88,8 @@ impl Connection {
         count.ok_or(Error::Malformed)
     }
 
-    /// Passes on each flow that `filter` admits, as it arrives. One that is made or deleted
-    /// meanwhile may be left out, and any may come twice.
+    /// Passes each flow that `filter` admits to `each`, as it arrives. A flow that is created or
+    /// deleted during the listing may be left out, and any flow may come twice.
     pub fn list(
         &mut self,
         filter: Filter,
@@ -121,19 +121,21 @@ impl Connection {
         Ok(found.filter(|found| found.is_same_entry(flow)))
     }
 
-    /// Deletes a flow, but not a later one with the same addresses. `false` if it had ended.
+    /// Deletes a flow, but not a later one with the same addresses. Returns `false` if it had
+    /// ended.
     pub fn delete(&mut self, flow: &Flow) -> Result<bool, Error> {
         self.address("delete a conntrack entry", DELETE, flow, None, |_| {})
     }
 
-    /// Replaces a flow's conntrack mark. `false` if it had ended.
+    /// Replaces a flow's conntrack mark. Returns `false` if the flow had ended.
     pub fn mark(&mut self, flow: &Flow, mark: u32) -> Result<bool, Error> {
-        // An update ignores the id. Without `NLM_F_CREATE` it makes no entry.
+        // An update ignores the id, so the entry is checked first. Without `NLM_F_CREATE`, an
+        // update creates no entry.
         Ok(self.refresh(flow)?.is_some()
             && self.address("mark a conntrack entry", NEW, flow, Some(mark), |_| {})?)
     }
 
-    /// Sends a request about one entry, and returns whether that exists.
+    /// Sends a request about one entry, and returns whether the entry exists.
     fn address(
         &mut self,
         request: &str,

@@ -5,10 +5,10 @@ use nix::errno::Errno;
 /// Why a request to netfilter failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The kernel said no. Of a batch, nothing was applied.
+    /// The kernel refused the request. If that was a batch, none of it was applied.
     #[error("the kernel refused to {request}: {}", .errno.desc())]
     Refused {
-        /// What was asked, as words that follow "to".
+        /// The request, as words that can follow "refused to".
         request: String,
         /// The kernel's reason.
         errno: Errno,

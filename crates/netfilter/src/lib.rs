@@ -1,4 +1,4 @@
-//! nftables and conntrack over netlink. Blocking, and ignorant of Kubernetes.
+//! nftables and conntrack over blocking netlink sockets. This crate knows nothing of Kubernetes.
 
 pub mod conntrack;
 mod error;

@@ -1,4 +1,4 @@
-//! nftables: atomic batches of changes, reading a table back, and notices of changes.
+//! nftables: atomic batches of changes, reading a table back, and notifications of commits.
 //!
 //! Only what sluice uses is bound. Attribute numbers are those of `linux/netfilter/nf_tables.h`.
 
@@ -70,7 +70,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Opens a socket. Whether the caller may use it shows at the first request.
+    /// Opens a socket. A lack of permission shows only at the first request.
     pub fn open() -> Result<Self, Error> {
         let socket = Socket::open()?;
         let batch_limit = socket.grow_send_buffer(LARGEST_BATCH)?;
@@ -82,28 +82,28 @@ impl Connection {
         Batch::new(self.batch_limit)
     }
 
-    /// Applies all of `batch` at one instant, or none of it, and leaves it empty.
+    /// Applies `batch` atomically, and leaves it empty.
     pub fn commit(&mut self, batch: &mut Batch) -> Result<(), Error> {
         if batch.is_empty() {
             return Ok(());
         }
         let reply = self.socket.transact(batch.seal());
-        let result = judge(batch, reply);
+        let result = outcome(batch, reply);
         batch.clear();
         result
     }
 
-    /// Finds out whether the kernel would take `batch`, and changes nothing.
+    /// Checks whether the kernel would accept `batch`, as `nft --check` does. Nothing changes.
     pub fn rehearse(&mut self, mut batch: Batch) -> Result<(), Error> {
         if batch.is_empty() {
             return Ok(());
         }
         let reply = self.socket.transact(batch.without_end());
-        judge(&mut batch, reply)
+        outcome(&mut batch, reply)
     }
 }
 
-fn judge(batch: &mut Batch, reply: Result<Option<(u32, Errno)>, Error>) -> Result<(), Error> {
+fn outcome(batch: &mut Batch, reply: Result<Option<(u32, Errno)>, Error>) -> Result<(), Error> {
     batch.refused_at = None;
     let Some((sequence, errno)) = reply? else { return Ok(()) };
     batch.refused_at = (sequence > 0).then_some(sequence as usize);

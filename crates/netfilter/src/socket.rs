@@ -30,7 +30,7 @@ pub(crate) struct Socket {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dump {
     Consistent,
-    /// Something was committed meanwhile, so items may be missing or repeated.
+    /// A commit happened during the dump, so items may be missing or repeated.
     Interrupted,
 }
 
@@ -43,7 +43,7 @@ impl Socket {
         Ok(Self { socket, buffer: vec![0; RECEIVE_BUFFER] })
     }
 
-    /// Asks for room to send `wanted` bytes at once, and returns how many can be.
+    /// Asks for a send buffer that takes `wanted` bytes at once, and returns how many it does take.
     pub(crate) fn grow_send_buffer(&self, wanted: usize) -> Result<usize, Error> {
         // In a user namespace the size cannot be forced, and `net.core.wmem_max` caps it.
         setsockopt(&self.socket, sockopt::SndBufForce, &wanted)
@@ -51,14 +51,14 @@ impl Socket {
         Ok(getsockopt(&self.socket, sockopt::SndBuf)?.saturating_sub(SEND_OVERHEAD).min(wanted))
     }
 
-    /// Asks for room for `wanted` bytes that have not been read yet.
+    /// Asks for a receive buffer of `wanted` bytes.
     pub(crate) fn grow_receive_buffer(&self, wanted: usize) -> Result<(), Error> {
         setsockopt(&self.socket, sockopt::RcvBufForce, &wanted)
             .or_else(|_| setsockopt(&self.socket, sockopt::RcvBuf, &wanted))?;
         Ok(())
     }
 
-    /// Its address, which the kernel puts in the notices of what it commits.
+    /// The socket's netlink port, which the kernel puts in the notifications of its commits.
     pub(crate) fn port(&self) -> Result<u32, Error> {
         let mut address = netlink_sys::SocketAddr::new(0, 0);
         self.socket.get_address(&mut address)?;
@@ -90,7 +90,7 @@ impl Socket {
             let datagram = match self.receive(MsgFlags::MSG_DONTWAIT) {
                 Ok(datagram) => datagram,
                 Err(Errno::EAGAIN) => break,
-                // More refusals than the buffer holds. The first are there to be read.
+                // There were more refusals than the buffer holds. The first ones can still be read.
                 Err(Errno::ENOBUFS) => continue,
                 Err(errno) => return Err(errno.into()),
             };
@@ -118,7 +118,7 @@ impl Socket {
         mut each: impl FnMut(Message<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.send(requests)?;
-        // Everything is read, so that no reply is taken for that of a later request.
+        // All replies are read, so that none is mistaken for the reply to a later request.
         let mut outcome = Ok(());
         loop {
             let datagram = match self.receive(MsgFlags::MSG_DONTWAIT) {

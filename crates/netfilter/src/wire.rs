@@ -38,7 +38,7 @@ impl Writer {
         self.close_message(start);
     }
 
-    /// Makes the message at `start` reach to the end of the buffer.
+    /// Sets the length of the message at `start` so that it extends to the end of the buffer.
     pub(crate) fn close_message(&mut self, start: usize) {
         let length =
             u32::try_from(self.bytes.len() - start).expect("a message holds a few attributes");
@@ -79,7 +79,7 @@ impl Writer {
         self.bytes.resize(self.bytes.len().next_multiple_of(4), 0);
     }
 
-    /// Makes the attribute at `start` reach to the end of the buffer.
+    /// Sets the length of the attribute at `start` so that it extends to the end of the buffer.
     pub(crate) fn close_attribute(&mut self, start: usize) {
         let length =
             u16::try_from(self.bytes.len() - start).expect("long lists are split by the caller");
@@ -123,7 +123,7 @@ pub(crate) fn messages(mut rest: &[u8]) -> impl Iterator<Item = Result<Message<'
     })
 }
 
-/// A run of attributes. One that is malformed has none.
+/// A sequence of attributes. If it is malformed, it reads as empty.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Attributes<'a>(pub(crate) &'a [u8]);
 
@@ -150,13 +150,14 @@ impl<'a> Attributes<'a> {
         std::ffi::CStr::from_bytes_until_nul(self.raw(kind)?).ok()?.to_str().ok()
     }
 
-    /// Whether `self`, from the kernel, says all that `sent` does.
+    /// Whether `self`, which came from the kernel, has every attribute of `sent` with the same
+    /// value.
     ///
-    /// The kernel adds attributes of its own, more with each release, and leaves out some that
-    /// are zero.
-    pub(crate) fn echoes(self, sent: Attributes<'_>) -> bool {
+    /// The kernel adds attributes of its own, more with each release, and leaves out some that are
+    /// zero.
+    pub(crate) fn includes(self, sent: Attributes<'_>) -> bool {
         sent.iter().all(|sent| match self.raw(sent.kind_bare()) {
-            Some(found) if sent.is_nested() => Attributes(found).echoes(Attributes(sent.value())),
+            Some(found) if sent.is_nested() => Attributes(found).includes(Attributes(sent.value())),
             Some(found) => found == sent.value(),
             None => sent.value().iter().all(|&byte| byte == 0),
         })

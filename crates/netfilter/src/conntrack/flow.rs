@@ -33,15 +33,15 @@ pub(super) const SEEN_REPLY: u32 = 1 << 1;
 
 /// A tracked connection of a protocol with ports.
 ///
-/// Only the kernel's replies make one. A request to delete that names no tuple would flush the
-/// whole table, and this way none can be built.
+/// A `Flow` can only be made from a reply of the kernel, so it always has a tuple. A delete request
+/// without a tuple would flush the whole table.
 #[derive(Clone, Debug)]
 pub struct Flow {
     /// The protocol's number in the IP header.
     pub protocol: u8,
-    /// Who sent the first packet.
+    /// The source of the first packet.
     pub source: SocketAddr,
-    /// Where that packet was sent.
+    /// The destination of the first packet.
     pub destination: SocketAddr,
     /// Where replies come from: the destination, after any translation.
     pub reply_source: SocketAddr,
@@ -55,8 +55,8 @@ pub struct Flow {
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Key {
     family: Family,
-    /// The original tuple as it came, since a zone for one direction is inside it. With that, and
-    /// in IPv6, it takes 80 bytes.
+    /// The original tuple as the kernel sent it, because it contains the zone if that applies to
+    /// one direction only. With a zone and in IPv6, it takes 80 bytes.
     tuple: ArrayVec<u8, 128>,
     zone: Option<[u8; 2]>,
     id: u32,

@@ -9,21 +9,21 @@ use crate::wire::{Header, Writer, messages};
 /// One change to a table. It is never split between batches.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Operation {
-    /// Makes the table if it is missing, and wakes it if it is dormant.
+    /// Creates the table if it is missing, and clears its `dormant` flag.
     AddTable,
-    /// Removes the table and all in it, if it exists.
+    /// Removes the table and its contents, if it exists.
     DeleteTable,
-    /// Makes a set.
+    /// Creates a set.
     AddSet(Set),
     /// Removes a set to which no rule refers.
     DeleteSet(Name),
-    /// Makes a chain if it is missing.
+    /// Creates a chain if it is missing.
     AddChain(Name, Option<Hook>),
     /// Replaces all of a chain's rules.
     SetRules(Name, Vec<Vec<Expression>>),
     /// Removes a chain to which nothing refers.
     DeleteChain(Name),
-    /// Adds an element, unless the same is there.
+    /// Adds an element, unless an equal one exists.
     AddElement(Name, Element),
     /// Replaces the element with the same key, which must exist.
     ReplaceElement(Name, Element),
@@ -31,7 +31,7 @@ pub enum Operation {
     DeleteElement(Name, Element),
 }
 
-/// In every message, whatever it is about.
+/// Every kind of message names its table in this attribute.
 pub(super) const TABLE: u16 = 1;
 pub(super) const TABLE_FLAGS: u16 = 2;
 pub(super) const CHAIN_NAME: u16 = 3;
@@ -85,12 +85,12 @@ impl Batch {
         self.last_message == 0
     }
 
-    /// How many bytes it has, which is where the next operation will start.
+    /// The size in bytes, which is also the offset of the next operation.
     pub fn size(&self) -> usize {
         self.out.bytes.len()
     }
 
-    /// Where the operation was that the kernel refused in the last commit, if it named one.
+    /// The offset of the operation that the kernel refused in the last commit, if it named one.
     pub fn refused_at(&self) -> Option<usize> {
         self.refused_at
     }
@@ -98,7 +98,7 @@ impl Batch {
     /// Adds all of `operations` if they fit, and otherwise none.
     #[must_use]
     pub fn try_extend(&mut self, operations: &[(Table, Operation)]) -> bool {
-        // The messages so far are closed, so that going back is only a matter of cutting off.
+        // No element may join an earlier message, so that truncating the buffer undoes this call.
         self.open_list = None;
         let (length, last_message) = (self.out.bytes.len(), self.last_message);
         let fits = operations.iter().all(|(table, operation)| {
@@ -118,14 +118,14 @@ impl Batch {
         self.last_message = 0;
     }
 
-    /// The bytes to send. Only the last operation is acknowledged: one reply for each would
-    /// overflow the socket. Refusals come regardless.
+    /// The bytes to send. Only the last operation is acknowledged, because a reply for each would
+    /// overflow the socket. The kernel reports refusals in any case.
     pub(super) fn seal(&mut self) -> &[u8] {
         self.without_end();
         self.close()
     }
 
-    /// The bytes of a batch that the kernel works through, and then undoes for want of an end.
+    /// The bytes without the end marker. The kernel processes such a batch and then rolls it back.
     pub(super) fn without_end(&mut self) -> &[u8] {
         self.out.add_flags(self.last_message, NLM_F_ACK);
         &self.out.bytes

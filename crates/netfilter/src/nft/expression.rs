@@ -52,7 +52,7 @@ pub enum Direction {
     Reply = 1,
 }
 
-/// The sense of a test.
+/// Whether a test is for a match or for a mismatch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Compare {
     /// Equal, or in the set.
@@ -64,11 +64,12 @@ pub enum Compare {
 /// What a rule does to a dynamic map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SetUpdate {
-    /// Adds the element for so long. One that is there stays as it is.
+    /// Adds the element with this timeout. An existing element stays as it is.
     Add(Duration),
-    /// Adds the element with this timeout. One that exists gets the timeout and keeps its value.
+    /// Adds the element with this timeout. An existing element gets the timeout and keeps its
+    /// value.
     Refresh(Duration),
-    /// Removes it.
+    /// Removes the element.
     Delete,
 }
 

@@ -14,18 +14,18 @@ const FORWARD: u32 = 2;
 /// The kernel allows no deeper calls.
 const DEEPEST: usize = 16;
 
-/// A rule that decides for every packet, or at least for all that we care about.
+/// A rule that applies to every packet, or at least to every translated one.
 enum Step {
     End(End),
     Jump(String),
     Goto(String),
     /// `ct status dnat accept`.
     AcceptTranslated,
-    /// It returns under some condition.
+    /// A rule that returns under some condition.
     MayReturn,
 }
 
-/// Where a chain leaves the packets that it does not single out.
+/// What a chain does with the packets that none of its conditional rules match.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum End {
     Accept,
@@ -70,7 +70,7 @@ impl Connection {
         Ok(found)
     }
 
-    /// One chain at a time, since kube-proxy's table may hold a hundred thousand rules.
+    /// Reads one chain at a time, because kube-proxy's table may hold a hundred thousand rules.
     fn walk(&mut self, walk: Walk<'_>, chain: &str, depth: usize) -> Result<End, Error> {
         if depth > DEEPEST {
             return Ok(End::Return);
@@ -92,7 +92,7 @@ impl Connection {
                     end => return Ok(end),
                 },
                 Step::AcceptTranslated if walk.hook == FORWARD => return Ok(End::Accept),
-                // Such a chain sorts out what is bad, as ufw's do.
+                // Such a chain returns the good packets and drops the rest, as those of ufw do.
                 Step::MayReturn if depth > 0 => break,
                 Step::AcceptTranslated | Step::MayReturn => {}
             }

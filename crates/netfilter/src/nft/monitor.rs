@@ -1,4 +1,4 @@
-//! Notices of what other programs commit.
+//! Notifications of the commits of other programs.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -14,18 +14,18 @@ use crate::{Error, Family};
 
 /// `NFNLGRP_NFTABLES`.
 const GROUP: u32 = 7;
-/// Ends the notices of each commit, in a datagram of its own.
+/// The message that ends the notifications of each commit. It comes in a datagram of its own.
 const NEW_GENERATION: u16 = SUBSYSTEM << 8 | 15;
 const GET_GENERATION: u16 = SUBSYSTEM << 8 | 16;
 const GENERATION_ID: u16 = 1;
 const PROCESS_ID: u16 = 2;
 const PROCESS_NAME: u16 = 3;
-/// Room for the notices of some thousand commits. It takes memory only while they wait.
+/// Room for the notifications of several thousand commits. It takes memory only while they wait.
 const BACKLOG: usize = 2 << 20;
-/// A datagram of notices is at most a page, which on most machines holds fewer than this.
+/// A datagram of notifications is at most a page, which on most machines holds fewer than this.
 const MESSAGES_FILTERED: usize = 80;
 
-/// What a [`Monitor`] has heard.
+/// What a [`Monitor`] has received.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
     /// Another program has committed.
@@ -35,25 +35,26 @@ pub enum Notice {
         /// The program, if it has changed one of the watched tables.
         foreign_writer: Option<Program>,
     },
-    /// Some notices did not fit the socket.
+    /// Some notifications were lost because the receive buffer was full.
     Lost,
 }
 
-/// Who made a commit.
+/// The program that made a commit.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Program {
-    /// The name of its thread: at most 15 bytes, of its own choice.
+    /// The name of its thread, which the program chooses. It has at most 15 bytes.
     pub name: String,
     /// The id of its thread, outside any container.
     pub id: u32,
 }
 
-/// Hears of all commits but those of one [`Connection`]. It is readable when there is news.
+/// Receives notifications of all commits except those of one [`Connection`]. Its file descriptor is
+/// readable while notifications wait.
 #[derive(Debug)]
 pub struct Monitor {
     socket: Socket,
     table: &'static str,
-    /// The commit whose notices are arriving has changed a watched table.
+    /// Whether the commit whose notifications are arriving has changed a watched table.
     touched: bool,
 }
 
@@ -64,14 +65,15 @@ impl Connection {
         socket.grow_receive_buffer(BACKLOG)?;
         let own = self.socket.port()?;
         let attach = |depth| SockRef::from(&socket).attach_filter(&filter(own, table, depth));
-        // `net.core.optmem_max` may have no room for the longest. A shorter one passes more.
+        // `net.core.optmem_max` may leave no room for the longest filter. A shorter one works too,
+        // but passes more datagrams.
         let shorter = (1..MESSAGES_FILTERED).rev().step_by(8);
         shorter
             .fold(attach(MESSAGES_FILTERED), |so_far, depth| so_far.or_else(|_| attach(depth)))?;
         Ok(Monitor { socket, table, touched: false })
     }
 
-    /// A number that grows by one with each commit that changes any table. On return, the notices
+    /// A number that grows by one with each commit that changes any table. On return, the notifications
     /// of all commits up to that one have been sent.
     pub fn generation(&mut self) -> Result<u32, Error> {
         let header = Header { kind: GET_GENERATION, flags: NLM_F_ACK, ..Header::default() };
@@ -80,9 +82,9 @@ impl Connection {
             generation = message.attributes().number(GENERATION_ID);
             Ok(())
         };
-        self.socket.exchange("tell the generation of nftables", header, |_| {}, note)?;
-        // The number grows before the notices go out. An empty batch waits for the commit to end.
-        self.socket.look_up("commit nothing", self.batch().close(), |_| Ok(()))?;
+        self.socket.exchange("report the nftables generation", header, |_| {}, note)?;
+        // The number grows before the notifications go out. An empty batch waits for the commit to end.
+        self.socket.look_up("commit an empty batch", self.batch().close(), |_| Ok(()))?;
         generation.ok_or(Error::Malformed)
     }
 }
@@ -94,7 +96,7 @@ impl Monitor {
         self.socket.subscribe(GROUP, on)
     }
 
-    /// Passes on what has been heard so far, without waiting.
+    /// Passes on the notifications that have arrived, without waiting.
     pub fn drain(&mut self, mut each: impl FnMut(Notice)) {
         let Self { socket, table, touched } = self;
         loop {
@@ -127,7 +129,7 @@ impl AsFd for Monitor {
     }
 }
 
-/// A classic BPF program that drops the notices for the port `own`. Of the others it passes the
+/// A classic BPF program that drops the notifications for the port `own`. Of the others it passes the
 /// ends of commits, and datagrams in which the name of some table starts as `table` does.
 ///
 /// It cannot loop, so it has the steps for `depth` messages, and passes a datagram with more. A load
@@ -147,7 +149,7 @@ fn filter(own: u32, table: &str, depth: usize) -> Vec<SockFilter> {
     const RETURN: u16 = 0x06;
     const PASS: u32 = u32::MAX;
     const DROP: u32 = 0;
-    // Offsets in a message. Each notice has the name of its table as its first attribute.
+    // Offsets in a message. Each notification has the name of its table as its first attribute.
     const KIND: u32 = 4;
     const PORT: u32 = 12;
     const NAME: u32 = 24;

@@ -23,18 +23,18 @@ pub struct Table {
     pub name: &'static str,
 }
 
-/// Where a chain is called.
+/// Where the kernel calls a base chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hook {
-    /// For which packets.
+    /// The type of the chain.
     pub kind: HookKind,
-    /// The place on the packet's way.
+    /// The netfilter hook.
     pub point: HookPoint,
     /// Lower runs earlier.
     pub priority: i32,
 }
 
-/// The type of a hooked chain.
+/// The type of a base chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HookKind {
     /// Sees only a connection's first packet, and can translate it.
@@ -44,7 +44,7 @@ pub enum HookKind {
 }
 
 impl HookKind {
-    /// As the kernel and `nft` have it.
+    /// The name that the kernel and `nft` use.
     pub fn name(self) -> &'static str {
         match self {
             Self::Nat => "nat",
@@ -103,13 +103,13 @@ pub struct Set {
     pub key_fields: Vec<u32>,
     /// What keys map to.
     pub data: SetData,
-    /// Elements are ranges.
+    /// Whether the elements are ranges.
     pub intervals: bool,
-    /// Rules add the elements, and they expire.
+    /// Whether rules add the elements, which then expire.
     pub dynamic: bool,
-    /// Each element counts the packets for which a rule finds it.
+    /// Whether each element counts the packets for which a rule looks it up.
     pub counters: bool,
-    /// More that only `nft` reads; at most 256 bytes.
+    /// Data that only `nft` reads, of at most 256 bytes.
     pub user_data: Vec<u8>,
 }
 
@@ -172,7 +172,7 @@ impl Set {
         const USER_DATA: u16 = 13;
         const EXPRESSION: u16 = 17;
         self.encode_type(out);
-        // Required, though only anonymous sets are referred to by it.
+        // The kernel requires an id, although it uses one only for anonymous sets.
         out.number(ID, 1);
         if self.has_field_ranges() {
             out.nest(DESCRIPTION, |out| {
@@ -203,7 +203,7 @@ pub enum Verdict {
     Jump(Name),
     /// It goes on in that chain instead of this one.
     Goto(Name),
-    /// One that was read from the kernel, and that we never write.
+    /// A verdict that was read from the kernel, and that we never write.
     Other(i32),
 }
 
@@ -259,9 +259,9 @@ pub struct Element {
     pub value: Value,
     /// Shown by `nft`, which takes no more than 128 bytes.
     pub comment: Option<String>,
-    /// The time that it has left, in a set with timeouts. Only read, never written.
+    /// The time until it expires, in a set with timeouts. It is read but never written.
     pub expires_in: Option<Duration>,
-    /// What it has counted, in a set with counters. Only read, never written.
+    /// Its packet count, in a set with counters. It is read but never written.
     pub packets: Option<u64>,
 }
 
@@ -286,7 +286,8 @@ impl Element {
     const EXPRESSION: u16 = 7;
     const KEY_END: u16 = 10;
     const CATCH_ALL: u32 = 2;
-    /// In the user data, which is a list of one-byte type, one-byte length and value.
+    /// The type of a comment in the user data, which is a list of a one-byte type, a one-byte
+    /// length and a value.
     const COMMENT: u8 = 0;
 
     pub(super) fn encode_key(&self, out: &mut Writer) {

@@ -13,7 +13,7 @@ use crate::Error;
 use crate::socket::Dump;
 use crate::wire::{Attributes, Message, Writer};
 
-/// How often a read is begun again because some table changed meanwhile.
+/// How often a read is tried when commits to any table keep interrupting it.
 const ATTEMPTS: usize = 5;
 /// Each element that is looked up comes in a datagram of its own, and a stock receive buffer holds
 /// about 160 of those.
@@ -22,7 +22,7 @@ const KEYS_AT_ONCE: usize = 64;
 /// A table's chains, rules and sets as the kernel has them, without the elements.
 #[derive(Clone, Debug, Default)]
 pub struct FoundTable {
-    /// Its chains are not called.
+    /// Whether the table has the `dormant` flag, with which its chains see no packets.
     pub dormant: bool,
     /// Its chains, by name.
     pub chains: BTreeMap<String, FoundChain>,
@@ -44,14 +44,14 @@ pub struct FoundSet {
 }
 
 impl FoundChain {
-    /// Whether the kernel calls it.
+    /// Whether it is a base chain.
     pub fn is_hooked(&self) -> bool {
         Attributes(&self.attributes).raw(4).is_some()
     }
 
-    /// Whether it is called from just there, and lets through what no rule decides.
+    /// Whether it has exactly this hook, and with a hook the policy `accept`.
     pub fn has_hook(&self, hook: Option<Hook>) -> bool {
-        hook.map_or(!self.is_hooked(), |hook| echoes(&self.attributes, |out| hook.encode(out)))
+        hook.map_or(!self.is_hooked(), |hook| includes(&self.attributes, |out| hook.encode(out)))
     }
 
     /// Whether it has exactly these rules.
@@ -61,15 +61,17 @@ impl FoundChain {
             rule.iter().for_each(|expression| expression.encode(&mut sent));
             let found = Attributes(found);
             found.iter().count() == rule.len()
-                && (found.iter().zip(Attributes(&sent.bytes).iter()))
-                    .all(|(found, sent)| Attributes(found.value()).echoes(Attributes(sent.value())))
+                && (found.iter().zip(Attributes(&sent.bytes).iter())).all(|(found, sent)| {
+                    Attributes(found.value()).includes(Attributes(sent.value()))
+                })
         };
         self.rules.len() == rules.len() && self.rules.iter().zip(rules).all(same_rule)
     }
 }
 
 impl FoundSet {
-    /// How many elements it has, if the kernel says. Older ones do not, and none does for 0.
+    /// The number of its elements. Older kernels do not report it, and no kernel does for an empty
+    /// set.
     pub fn count(&self) -> Option<u32> {
         const COUNT: u16 = 20;
         Attributes(&self.attributes).number(COUNT)
@@ -77,14 +79,14 @@ impl FoundSet {
 
     /// Whether it has the type and flags of `set`.
     pub fn is_like(&self, set: &Set) -> bool {
-        echoes(&self.attributes, |out| set.encode_type(out))
+        includes(&self.attributes, |out| set.encode_type(out))
     }
 }
 
-fn echoes(found: &[u8], sent: impl FnOnce(&mut Writer)) -> bool {
+fn includes(found: &[u8], sent: impl FnOnce(&mut Writer)) -> bool {
     let mut out = Writer::default();
     sent(&mut out);
-    Attributes(found).echoes(Attributes(&out.bytes))
+    Attributes(found).includes(Attributes(&out.bytes))
 }
 
 fn elements(message: Message<'_>, each: &mut impl FnMut(Element)) -> Result<(), Error> {
@@ -110,7 +112,7 @@ impl Connection {
         Ok(found)
     }
 
-    /// The number of a table, if it exists. A table that was made later has a higher one.
+    /// The handle of a table, if it exists. A table that was created later has a higher handle.
     pub fn table_handle(&mut self, table: Table) -> Result<Option<u64>, Error> {
         const HANDLE: u16 = 4;
         let mut handle = None;
@@ -192,7 +194,7 @@ impl Connection {
             });
         })?;
         let Some(mut found) = found else { return Ok((None, tables)) };
-        // Anonymous chains and sets come and go with the rule that holds them.
+        // Anonymous chains and sets are created and deleted with the rule that holds them.
         let chains = self.list(table, Request::GetChain, |object| {
             let name =
                 object.text(CHAIN_NAME).filter(|_| !has_flag(object, CHAIN_FLAGS, ANONYMOUS_CHAIN));
@@ -224,7 +226,7 @@ impl Connection {
         mut each: impl FnMut(Attributes<'_>),
     ) -> Result<Dump, Error> {
         let filter = |out: &mut Writer| out.text(TABLE, table.name);
-        // The kernel heeds the filter for some kinds only.
+        // The kernel applies the filter only to some kinds of objects.
         let dump = self.socket.dump("list nftables", request.header(table), filter, |message| {
             if message.attributes().text(TABLE) == Some(table.name) {
                 each(message.attributes());

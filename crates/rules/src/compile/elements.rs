@@ -1,4 +1,4 @@
-//! The elements of one frontend, and how to get from some to others.
+//! The elements of one frontend, and the edits that change them.
 
 use ipnet::IpNet;
 use sluice_model::{Backend, Destination};
@@ -11,8 +11,8 @@ use crate::layout::set::{RangeCopy, Scope, Set, Tally};
 /// A verdict and its comment.
 type CommentedVerdict = (Verdict, Option<String>);
 
-/// The elements that have one destination in their key. In a table that was read back they need
-/// not make sense together.
+/// The elements that have one destination in their key. Those that were read from the kernel may be
+/// inconsistent with each other.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct FrontendElements {
     pub(crate) verdict: Option<CommentedVerdict>,
@@ -21,10 +21,10 @@ pub(crate) struct FrontendElements {
     pub(crate) slots: [Vec<(u32, Backend)>; 2],
     /// For each scope, sorted by pin.
     pub(crate) pins: [Vec<(u32, Backend)>; 2],
-    /// For each tally, whether it has a counter.
+    /// For each kind of counter, whether the frontend has one.
     pub(crate) counted: [bool; 2],
     pub(crate) restricted: bool,
-    /// For each twin, sorted.
+    /// For each copy, sorted.
     pub(crate) allowed_sources: [Vec<IpNet>; 2],
 }
 
@@ -37,9 +37,9 @@ pub(crate) enum Edit {
 }
 
 impl FrontendElements {
-    /// Passes on the edits that make `self` into `new`.
+    /// Passes to `emit` the edits that turn `self` into `new`.
     ///
-    /// A very large Service needs several commits, so they come in an order that can be cut
+    /// A very large Service needs several commits, so the edits come in an order that can be cut
     /// anywhere: a verdict never leads to slots that are not there.
     pub(crate) fn diff(
         &self,
@@ -104,7 +104,7 @@ impl FrontendElements {
         }
     }
 
-    /// The members of the shared sets that it may rely on.
+    /// The shared addresses on which the frontend may rely.
     pub(crate) fn shared(&self, to: Destination) -> impl Iterator<Item = SharedAddress> {
         let endpoints = self.slots.iter().flatten().map(|(_, backend)| backend.address);
         (endpoints
@@ -112,7 +112,7 @@ impl FrontendElements {
         .chain([SharedAddress::ClusterIp(to.address)])
     }
 
-    /// Ranges go before others come, because the kernel refuses an overlap.
+    /// Old ranges are deleted before new ones are added, because the kernel refuses an overlap.
     fn diff_source_ranges(
         &self,
         new: &Self,
@@ -144,7 +144,7 @@ fn plain(key: Packer) -> Element {
 }
 
 fn find(items: &[(u32, Backend)], number: u32) -> Option<Backend> {
-    // Slots are dense, so this is nearly always the place.
+    // Slots are dense, so the number is nearly always the index.
     let direct = items.get(number as usize).filter(|item| item.0 == number);
     let searched = || Some(&items[items.binary_search_by_key(&number, |item| item.0).ok()?]);
     direct.or_else(searched).map(|item| item.1)

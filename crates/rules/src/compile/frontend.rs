@@ -1,4 +1,4 @@
-//! The compiler: from a Service's plan to what each of its frontends needs.
+//! Compiles one frontend of a Service's plan.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub(crate) fn comment_names(comment: &str, service: &Name) -> bool {
     comment.split(':').next() == Some(&sanitize(service.as_str()))
 }
 
-/// All that the table has for one frontend.
+/// The compact form of a frontend, from which its chains and elements are derived.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct CompiledFrontend {
     pub(crate) port: Arc<PortId>,
@@ -35,15 +35,15 @@ pub(crate) struct CompiledFrontend {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Action {
-    /// No endpoint anywhere.
+    /// The Service has no endpoint.
     Reject,
-    /// None on this node, under the internal policy Local.
+    /// The internal policy is Local, and this node has no endpoint.
     Drop,
     Route(Route),
 }
 
 impl CompiledFrontend {
-    /// Endpoints keep the slots that they have in `held`, as far as they can.
+    /// Endpoints keep the slots that they have in `elements`, as far as they can.
     pub(crate) fn new(
         plan: &Plan,
         (id, port): (&Arc<PortId>, &PortPlan),
@@ -79,7 +79,7 @@ impl CompiledFrontend {
         self.slots[scope as usize].len()
     }
 
-    /// The chains that it needs, each after those that it calls.
+    /// The chains that the frontend needs, each after those that it calls.
     pub(crate) fn chains(&self) -> Vec<Chain> {
         let mut chains = Vec::from_iter(self.record_pin());
         if let Action::Route(route) = self.action {
@@ -93,7 +93,6 @@ impl CompiledFrontend {
         chains
     }
 
-    /// Its elements.
     pub(crate) fn elements(&self) -> FrontendElements {
         let verdict = self.first_chain().map_or(Verdict::Drop, |it| Verdict::Jump(it.name()));
         let numbered = |slots: &[Backend]| (0..).zip(slots.iter().copied()).collect();

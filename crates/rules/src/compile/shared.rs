@@ -18,8 +18,8 @@ pub(crate) enum SharedAddress {
 }
 
 impl SharedAddress {
-    /// Those of one Service, sorted. Endpoints count in any state, so that a change of state
-    /// writes nothing here.
+    /// The addresses that one Service needs, sorted. Endpoints count in any state, so that a change
+    /// of state writes no element.
     pub(crate) fn of(plan: &Plan, family: Family, ports: &[PortPlan]) -> Vec<Self> {
         let own = if plan.service.delegated { Self::Delegated } else { Self::ClusterIp };
         let mut all: Vec<_> = (ports.iter().flat_map(|port| &port.candidates))

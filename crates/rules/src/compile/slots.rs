@@ -2,7 +2,8 @@
 
 use sluice_model::Backend;
 
-/// Puts `wanted`, which is sorted and distinct, into slots from 0 up, moving as few as can be.
+/// Puts `wanted`, which is sorted and distinct, into the slots from 0 up. As many endpoints as
+/// possible keep their `previous` slot.
 pub(crate) fn arrange(previous: &[(u32, Backend)], wanted: &[Backend]) -> Box<[Backend]> {
     let mut slots = vec![None; wanted.len()];
     let mut placed = vec![false; wanted.len()];

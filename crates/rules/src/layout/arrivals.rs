@@ -1,6 +1,7 @@
-//! What the rules note of new connections under a policy Local, and how to read it.
+//! The sets in which rules record new connections under a Local policy, and how to read them.
 //!
-//! Conntrack cannot tell: a connection that is dropped for want of an endpoint leaves no entry.
+//! Conntrack cannot show these, because a connection that is dropped for lack of an endpoint leaves
+//! no entry.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -12,12 +13,13 @@ use super::key::{FrontendKey, Packer, Unpacker};
 use super::set::Set;
 use super::table::table;
 
-/// Each connection starts this anew, so the time that is left tells when the last one came.
+/// Each connection restarts this timeout, so the remaining time tells when the last one came.
 pub(crate) const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(10);
-/// A rule cannot overwrite a value. So a source expires, and the next connection gives another.
+/// A rule cannot overwrite a value, so a recorded source expires and the next connection replaces
+/// it.
 pub(crate) const SENDER_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The notes on the frontends of one family and kind.
+/// The records of recent connections to the frontends of one family and kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RecentConnections {
     family: Family,
@@ -34,10 +36,10 @@ pub struct Arrival {
 }
 
 impl RecentConnections {
-    /// Who reads this often misses no note.
+    /// A reader that polls at this interval misses no record.
     pub const READ_EVERY: Duration = SENDER_TIMEOUT.saturating_sub(Duration::from_secs(1));
 
-    /// The one that has the frontend `to`.
+    /// The records that cover the frontend `to`.
     pub fn of(to: Destination) -> Self {
         Self { family: Family::of(to.address), keyed_by: FrontendKey::of(to) }
     }
@@ -47,12 +49,12 @@ impl RecentConnections {
         Packer::frontend(to).0
     }
 
-    /// Its key among the senders. Frontends on one address share it.
+    /// The key of a frontend among the senders. Frontends on one address share it.
     pub fn sender_key(to: Destination) -> Bytes {
         if to.is_node_port() { Self::key(to) } else { Packer::default().address(to.address).0 }
     }
 
-    /// The table that has its sets.
+    /// The table that holds the records.
     pub fn table(self) -> nft::Table {
         table(self.family)
     }
@@ -67,7 +69,7 @@ impl RecentConnections {
         Set::Senders(self.keyed_by).name()
     }
 
-    /// `None` for an element that no rule has written.
+    /// Decodes an arrival. Returns `None` for an element that no rule has written.
     pub fn arrival(self, element: &Element) -> Option<Arrival> {
         let age = ARRIVAL_TIMEOUT.checked_sub(element.expires_in?)?;
         Some(Arrival { to: self.unpack(&element.key).frontend(self.keyed_by)?, age })

@@ -11,17 +11,17 @@ use super::key::{FrontendKey, PortId};
 use super::set::{Scope, Set};
 use super::slots::SizeClass;
 
-/// The version of the stored layout, as the name of an empty chain: unlike a table's comment, that
-/// can be changed without replacing the table.
+/// The version of the stored layout, as the name of an empty chain. Unlike a table's comment, that
+/// name can be changed without replacing the table.
 const LAYOUT: &str = "layout-1";
 
-/// Just ahead of kube-proxy's -100 and 100, so that its leftovers cannot get in first.
+/// Just ahead of kube-proxy's -100 and 100, so that rules it has left behind cannot act first.
 const BEFORE_DNAT: i32 = -105;
 const BEFORE_SNAT: i32 = 95;
-/// Before other programs can change the connection's mark.
+/// Ahead of the programs that may change the connection's mark.
 const AFTER_CONNTRACK: i32 = -195;
 
-/// A chain comes after those that it calls.
+/// The variants are ordered so that a chain comes after those that it calls.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Chain {
     Layout,
@@ -30,12 +30,12 @@ pub(crate) enum Chain {
     /// Translates to the endpoint that the packet's pin names.
     PickPinned(FrontendKey, Scope),
     NoEndpoints,
-    /// Drops under the internal policy Local. Only a node that counts needs a chain for that.
+    /// Drops under the internal policy Local. It exists only with `--service-metrics`, to count.
     NoLocalEndpoints,
     Route(Route, Choice),
-    /// Follows a client's pin while it is good, and otherwise forgets it.
+    /// Follows a client's pin while its endpoint is in use, and otherwise deletes the pin.
     Sticky(Arc<PortId>, Route),
-    /// Pins a client, for so many seconds, to the endpoint that it got.
+    /// Pins a client to the endpoint that it was given, for this many seconds.
     RecordPin(Arc<PortId>, NonZeroU32),
     /// Finds the [`Chain::RecordPin`] for a translated connection.
     Affinity,
@@ -65,7 +65,7 @@ impl Chain {
 
     pub(crate) const RESETS: [Self; 2] = [Self::ResetPrerouting, Self::ResetOutput];
 
-    /// The chains that a table has whatever its Services. They are settled when it is made.
+    /// The chains that do not depend on Services. They are chosen when the table is taken over.
     pub(crate) fn fixed(host: &Host) -> impl Iterator<Item = &'static Self> + use<> {
         let resets: &[Self] = if host.reset_dead_flows { &Self::RESETS } else { &[] };
         Self::FIXED.iter().chain(resets)
@@ -115,14 +115,14 @@ impl Chain {
     }
 }
 
-/// The way of a frontend that has endpoints.
+/// How a frontend that has endpoints is routed. Frontends with equal routes share a chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Route {
     pub(crate) keyed_by: FrontendKey,
     pub(crate) path: TrafficPath,
-    /// The class of the endpoints for clients from outside, if they have some of their own.
+    /// The size class of the endpoints for outside clients, if those are separate.
     pub(crate) local: Option<SizeClass>,
-    /// The class of its main endpoints.
+    /// The size class of the main endpoints.
     pub(crate) class: SizeClass,
 }
 
@@ -135,7 +135,7 @@ pub(crate) enum Choice {
 }
 
 impl Route {
-    /// The chains in which it ends.
+    /// The chains in which the route ends.
     pub(crate) fn pickers(self, choice: Choice) -> impl Iterator<Item = Chain> {
         [Some(self.main_picker(choice)), self.local_picker(choice)].into_iter().flatten()
     }

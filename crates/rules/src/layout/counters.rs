@@ -1,6 +1,7 @@
-//! The counters of `--service-metrics`: the rules that count, and how to read the result.
+//! Reads the counters of `--service-metrics`.
 //!
-//! Each frontend is an element of two sets whose elements have counters. A rule counts by finding it.
+//! Each frontend is an element of two sets whose elements have counters. A rule counts a packet by
+//! looking its frontend up.
 
 use sluice_model::{Destination, Family};
 use sluice_netfilter::nft::{self, Element};
@@ -9,7 +10,7 @@ use super::key::{FrontendKey, Unpacker};
 use super::set::{Set, Tally};
 use super::table::table;
 
-/// One tally of the frontends of one family and kind.
+/// One kind of counter, for the frontends of one family and kind of key.
 #[derive(Clone, Copy, Debug)]
 pub struct Counters {
     family: Family,
@@ -19,7 +20,7 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// All that a family's table has.
+    /// All the counters in a family's table.
     pub fn of(family: Family) -> impl Iterator<Item = Self> {
         let with_key = move |keyed_by| Tally::BOTH.map(|tally| Self { family, keyed_by, tally });
         FrontendKey::BOTH.into_iter().flat_map(with_key)

@@ -30,7 +30,7 @@ impl Data {
     }
 }
 
-/// How a frontend is recognised.
+/// The fields by which a packet's frontend is looked up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum FrontendKey {
     /// By address, protocol and port.
@@ -53,8 +53,8 @@ impl FrontendKey {
     }
 }
 
-/// A Service port. Two that differ must differ in [`identifier`](Self::identifier), or one would
-/// give up the other's chains. So the port's name is not part of it.
+/// A Service port. Two ports that differ must differ in [`identifier`](Self::identifier), or one
+/// would release the other's chains. The port's name is therefore not part of it.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct PortId {
     pub(crate) service: Name,
@@ -72,14 +72,14 @@ impl PortId {
         Arc::new(Self { service: Name::new("", ""), protocol, number })
     }
 
-    /// Part of the names of its chains and its map. Decoding admits only names that this leaves
-    /// as they are.
+    /// The part of the names of the port's chains and map that identifies it. Decoding admits only
+    /// Service names that [`sanitize`] leaves unchanged.
     pub(crate) fn identifier(&self) -> String {
         format!("{}/{}/{}", sanitize(self.service.as_str()), self.protocol, self.number)
     }
 }
 
-/// Text that `nft` reads as part of one word.
+/// Replaces the characters that `nft` would not read as part of one word.
 pub(crate) fn sanitize(text: &str) -> String {
     let is_plain = |it: char| it.is_ascii_alphanumeric() || "-./".contains(it);
     text.chars().map(|it| if is_plain(it) { it } else { '_' }).take(LONGEST_TEXT).collect()
@@ -123,7 +123,8 @@ impl Packer {
     }
 }
 
-/// Takes apart what a [`Packer`] has built. Each method gives `None` for what none builds.
+/// Takes apart what a [`Packer`] has built. Each method returns `None` for bytes that a `Packer`
+/// never builds.
 pub(crate) struct Unpacker<'a> {
     pub(crate) family: Family,
     pub(crate) rest: &'a [u8],

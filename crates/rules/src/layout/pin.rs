@@ -1,4 +1,5 @@
-//! Pins: 31-bit names for endpoints, which the packet path can compute by itself.
+//! A pin is a 31-bit hash of an endpoint. Session affinity stores one for each client, and the
+//! rules can compute it without the daemon.
 
 use sluice_model::Backend;
 
@@ -13,11 +14,11 @@ pub(crate) const PIN: Field = META_PRIORITY;
 pub(crate) const SEED: u32 = 1;
 /// `nft` prints the modulus as a signed number.
 pub(crate) const MODULUS: u32 = i32::MAX as u32;
-/// Leaves 0 for "no pin".
+/// The offset keeps 0 free to mean "no pin".
 pub(crate) const OFFSET: u32 = 1;
 
-/// The pins of `backends`, sorted. Of two endpoints with one pin the first gets it, so the other's
-/// clients move once, and then stay.
+/// The pins of `backends`, sorted. If two endpoints have the same pin, the first gets it, so the
+/// other's clients move once and then stay.
 pub(crate) fn pins(backends: &[Backend]) -> Vec<(u32, Backend)> {
     let mut pins: Vec<_> = backends.iter().map(|&backend| (pin(backend), backend)).collect();
     pins.sort_unstable();

@@ -10,17 +10,18 @@ use super::key::{BACKEND, Data, FrontendKey, PortId};
 use super::pin::PIN;
 use super::user_data;
 
-/// A frontend has up to two sets of endpoints.
+/// Which of a frontend's two sets of endpoints is meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Scope {
-    /// For all its clients but those below.
+    /// For every client that [`Scope::Local`] does not cover.
     Main,
     /// For outside clients, under the external policy Local.
     Local,
 }
 
-/// In older kernels, such as 6.1, a look-up finds neither the old nor the new ranges while a commit replaces
-/// them. So there are two copies, which change in different commits, and either admits a client.
+/// Source ranges are stored twice. In older kernels, such as 6.1, a look-up finds neither the old
+/// nor the new ranges while a commit replaces them. So the copies change in different commits, and
+/// either one admits a client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum RangeCopy {
     First,
@@ -30,9 +31,9 @@ pub(crate) enum RangeCopy {
 /// What is counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Tally {
-    /// First packets, whatever becomes of them.
+    /// The first packets of connections, whether or not they are routed.
     New,
-    /// Those of them that are rejected or dropped.
+    /// The first packets that are rejected or dropped.
     Rejected,
 }
 
@@ -59,13 +60,13 @@ pub(crate) enum Set {
     Hairpins,
     /// Each endpoint that is on this node, if the drain gate is on.
     LocalEndpoints,
-    /// The frontends that have lately had a connection under a policy Local. The packet path fills it.
+    /// The frontends that recently had a connection under a Local policy. Rules fill this set.
     Arrivals(FrontendKey),
-    /// Such a frontend's address, or NodePort, to the source of one of those connections.
+    /// The address or NodePort of such a frontend, to the source of one of those connections.
     Senders(FrontendKey),
-    /// Every frontend, with a counter, if the node counts.
+    /// Every frontend, with a counter. It exists only with `--service-metrics`.
     Counters(FrontendKey, Tally),
-    /// Client to pin, for one Service port. The packet path fills it.
+    /// Client to pin, for one Service port. Rules fill this map.
     Clients(Arc<PortId>),
 }
 
@@ -85,13 +86,13 @@ impl Scope {
 }
 
 impl Set {
-    /// The sets that a table has whatever its Services.
+    /// The sets that do not depend on Services.
     pub(crate) fn fixed(host: &Host) -> impl Iterator<Item = Self> {
         let is_wanted = |set: &Self| host.service_metrics || !set.has_counters();
         Self::known().into_iter().filter(is_wanted)
     }
 
-    /// The same under any settings.
+    /// The sets that [`fixed`](Self::fixed) gives under any settings.
     pub(crate) fn known() -> Vec<Self> {
         let mut sets = vec![
             Self::Restricted,
@@ -197,13 +198,13 @@ impl Set {
         matches!(self, Self::Counters(..))
     }
 
-    /// No size is declared for these. The kernel then allows 65,535 elements, and does not
-    /// allocate for them in advance.
+    /// Whether rules add the elements. Such a set is declared without a size, so the kernel allows
+    /// 65,535 elements and does not allocate for them in advance.
     pub(crate) fn is_dynamic(&self) -> bool {
         matches!(self, Self::Clients(_) | Self::Arrivals(_) | Self::Senders(_))
     }
 
-    /// The declaration of a [`Set::Clients`], but for its name.
+    /// The declaration that all [`Set::Clients`] share, apart from their names.
     pub(crate) fn any_clients(family: Family) -> nft::Set {
         Self::Clients(PortId::placeholder()).declare(family)
     }

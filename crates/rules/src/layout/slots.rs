@@ -1,14 +1,14 @@
-//! Endpoints sit in numbered slots, from which the packet path draws at random.
+//! A frontend's endpoints fill numbered slots, from which the rules draw at random.
 
-/// The power of two below which slots are drawn. Changing it changes a verdict, which makes the
-/// kernel check the whole table, so it changes rarely.
+/// The power of two below which slots are drawn. A new class means a new verdict, which makes the
+/// kernel validate the whole table, so classes are coarse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct SizeClass(u32);
 
 impl SizeClass {
-    /// Spares a Service of one to four replicas any change of class in a rollout.
+    /// With this minimum, a Service of one to four replicas keeps its class during a rollout.
     const SMALLEST: u32 = 4;
-    /// More than half of the slots are full, so all of these miss less than once in 4,096.
+    /// More than half of the slots are full, so all these tries miss less than once in 4,096.
     const TRIES: usize = 12;
 
     /// `None` if there are no endpoints.
@@ -16,7 +16,7 @@ impl SizeClass {
         (endpoints > 0).then(|| Self((endpoints as u32).next_power_of_two().max(Self::SMALLEST)))
     }
 
-    /// All that are enough for up to 32,768 endpoints.
+    /// The classes for up to 32,768 endpoints.
     pub(crate) fn usual() -> impl Iterator<Item = Self> {
         (Self::SMALLEST.ilog2()..=15).map(|power| Self(1 << power))
     }

@@ -1,4 +1,4 @@
-//! What `nft` needs to find on a set in order to print it, and that the kernel only stores.
+//! The user data of a set, which `nft` needs in order to print it and the kernel only stores.
 //!
 //! This is what nft 1.0.6 writes. Newer versions read it, while what they write can crash older
 //! ones (kubernetes/kubernetes#136786). The numbers are those of nft's own enums.

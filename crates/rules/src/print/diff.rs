@@ -98,12 +98,12 @@ enum Object<'a> {
     Set(&'a str),
     Chain(&'a str),
     Rules(&'a str, Vec<Rule>),
-    /// With the name of its set, and the set if it is one whose elements we can read.
+    /// The name of the element's set, that set if we know its layout, and the element.
     Element(&'a str, Option<&'a Set>, &'a Element),
 }
 
 impl Object<'_> {
-    /// What it is, and the name of its set or chain.
+    /// The kind of the object, and the name of its set or chain.
     fn title(&self) -> (&'static str, Option<&str>) {
         match *self {
             Self::Table => ("table", None),
@@ -117,7 +117,7 @@ impl Object<'_> {
 
 impl Change<'_> {
     fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
-        // Names and comments that were read from the kernel may be anyone's.
+        // Any program may have written the names and comments that were read from the kernel.
         let mut print = |line: String| writeln!(out, "{}", line.replace(char::is_control, " "));
         let (family, (kind, name)) = (self.family, self.object.title());
         let sign = match self.action {

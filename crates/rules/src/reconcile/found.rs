@@ -1,4 +1,4 @@
-//! What a table holds when sluice takes it over.
+//! The contents of a table as they were read from the kernel.
 
 use std::collections::{HashMap, HashSet};
 
@@ -21,7 +21,7 @@ const RUN_LENGTH: u32 = 16;
 pub enum Query<'a> {
     /// All of them.
     All,
-    /// Those with these keys; of each run, only those before the first that is missing.
+    /// The elements with these keys. Each run of keys ends at the first that is missing.
     Runs(&'a mut dyn Iterator<Item = Vec<Bytes>>),
 }
 
@@ -30,18 +30,18 @@ pub enum Query<'a> {
 pub struct Found {
     pub(crate) family: Family,
     pub(crate) table: FoundTable,
-    /// Something has one of our names but not its type, so the table must be made anew.
+    /// A set or a chain has one of our names but another type, so the table must be recreated.
     pub(crate) incompatible: bool,
     pub(crate) frontends: HashMap<Destination, FrontendElements>,
     pub(crate) shared: HashSet<SharedAddress>,
     /// Elements of a form that we never write.
     pub(crate) unrecognised: Vec<(Set, Element)>,
-    /// The frontends that stay although no plan has them.
+    /// The frontends that are kept although no plan has them.
     pub(crate) preserved: HashSet<Destination>,
 }
 
 impl Found {
-    /// No table.
+    /// The state of a kernel that has no such table.
     pub fn nothing(family: Family) -> Self {
         Self {
             family,
@@ -54,7 +54,8 @@ impl Found {
         }
     }
 
-    /// Takes in `table`, and has `read` pass on the elements of the named set that a query asks for.
+    /// Reads the elements of `table`. `read` is called with the name of a set and a query, and
+    /// passes on each element that the query selects.
     pub fn read<E>(
         family: Family,
         table: FoundTable,
@@ -64,7 +65,7 @@ impl Found {
         if !is_compatible(&table, family) {
             return Ok(Self { incompatible: true, ..found });
         }
-        // The frontends come first in this order.
+        // The maps of frontends come first in this order, which `read_slots` relies on.
         for set in Set::known().into_iter().filter(|set| !set.is_dynamic()) {
             let Some(count) = table.sets.get(&*set.name()).map(FoundSet::count) else { continue };
             let complete = match (&set, count) {
@@ -81,8 +82,9 @@ impl Found {
         Ok(Self { table, ..found })
     }
 
-    /// Has a take-over leave the frontends of `service` as they are, unless a plan claims them. They
-    /// stay until the next take-over, and so does all garbage, since they may lead to it.
+    /// Makes a take-over leave the frontends of `service` as they are, unless a plan claims them.
+    /// They stay until the next take-over. So do all unused chains and sets, which they may refer
+    /// to.
     pub fn spare(&mut self, service: &Name) {
         for (&to, elements) in &self.frontends {
             if matches!(&elements.verdict, Some((_, Some(it))) if comment_names(it, service)) {
@@ -91,8 +93,9 @@ impl Found {
         }
     }
 
-    /// Looks up each frontend's slots from 0, and returns how many there are. Unlike a listing that
-    /// takes linear time, but it finds only what is where it belongs.
+    /// Looks up each frontend's slots from 0, and returns how many there are. This takes linear
+    /// time, where a listing takes quadratic time, but it misses slots after a gap or without a
+    /// frontend.
     fn read_slots<E>(
         &mut self,
         keyed_by: FrontendKey,
@@ -125,7 +128,7 @@ impl Found {
         }
     }
 
-    /// The kernel lists elements in no order, and now and then one twice.
+    /// The kernel lists elements in no order, and sometimes lists one twice.
     pub(crate) fn sort_elements(&mut self) {
         for elements in self.frontends.values_mut() {
             for items in elements.slots.iter_mut().chain(&mut elements.pins) {

@@ -1,14 +1,14 @@
-//! Chains and sets that are no longer needed.
+//! Garbage collection of the chains and sets that are no longer needed.
 //!
-//! They go some time after their last use. Kernels before 6.2 count a deleted element's chain as
-//! busy for a while, and a chain that was just given up is often wanted again.
+//! They are deleted some time after their last use. Kernels before 6.2 count a deleted element's
+//! chain as busy for a while, and a chain that was just released is often needed again.
 
 use std::collections::BTreeSet;
 use std::mem;
 
 use sluice_netfilter::nft::{Name, Operation};
 
-/// Sets go first, because a map of verdicts refers to chains.
+/// Sets sort first and so are deleted first, because a map of verdicts refers to chains.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Unused {
     Set(Name),
@@ -39,7 +39,7 @@ impl Garbage {
         self.due.remove(needed);
     }
 
-    /// The operations that remove what was already here at the last call.
+    /// The operations that delete what was already unused at the last call.
     pub(crate) fn collect(&mut self) -> Vec<Operation> {
         let due = mem::replace(&mut self.due, mem::take(&mut self.recent));
         // Their rules refer to the sets and to one another, so all chains are emptied first.

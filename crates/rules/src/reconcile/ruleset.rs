@@ -13,7 +13,8 @@ use crate::layout::table::table;
 
 /// What the kernel holds once every [`Step`] so far has been committed.
 ///
-/// If one is not, the ruleset is of no more use: read the kernel, and take over again.
+/// If a step fails, the ruleset no longer describes the kernel. The caller must then read the
+/// kernel and take the tables over again.
 #[derive(Debug)]
 pub struct Ruleset {
     pub(crate) tables: Vec<Table>,
@@ -31,8 +32,8 @@ impl Ruleset {
         ruleset
     }
 
-    /// Passes to `emit` the steps that lead from the tables in `found` to those for `plans`. What
-    /// is already right is left as it is, and so are the clients' pins.
+    /// Passes to `emit` the steps that lead from the tables in `found` to those for `plans`.
+    /// Whatever is already correct stays untouched, and so do the clients' pins.
     pub fn take_over<'a, E>(
         found: Vec<Found>,
         host: &Arc<Host>,
@@ -55,7 +56,8 @@ impl Ruleset {
             tables.iter_mut().for_each(|table| phase(table, &mut step));
             step.send(None, &mut emit)?;
         }
-        // A packet could pass a new hook just before it fills, and an old one just after it goes.
+        // New base chains are committed before old ones are deleted. In a single commit, a packet
+        // could pass the new chain while it is still empty, and the old one after it has gone.
         step.apart = true;
         tables.iter_mut().for_each(|table| table.finish_take_over(&mut step));
         step.send(None, &mut emit)?;

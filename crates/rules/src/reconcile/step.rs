@@ -7,15 +7,16 @@ use crate::compile::elements::{Edit, FrontendElements};
 use crate::layout::set::{RangeCopy, Set};
 use crate::layout::table::table;
 
-/// Some operations. Steps are to be committed in order, and may share a commit.
+/// A group of operations. Steps must be committed in order, and may share a commit.
 #[derive(Debug, Default)]
 pub struct Step {
-    /// The Service that they are for.
+    /// The Service that the operations are for.
     pub service: Option<Name>,
-    /// What must be in an earlier commit than `change`: new chains, which a packet that is under
-    /// way during a commit finds empty; new sets; and one of the two copies of source ranges.
+    /// The operations that must be in an earlier commit than `change`. These are new sets, one of
+    /// the two copies of source ranges, and new chains, which a packet in flight during a commit
+    /// finds empty.
     pub prepare: Vec<(nft::Table, Operation)>,
-    /// Best committed together, but every state between them routes correctly.
+    /// These operations are best committed together, but every state between them routes correctly.
     pub change: Vec<(nft::Table, Operation)>,
     /// The step may not share a commit with those before it.
     pub apart: bool,
@@ -49,7 +50,7 @@ impl Step {
         phase.push((table(family), operation));
     }
 
-    /// Hands the step over, unless it is empty, and makes it ready for the next use.
+    /// Passes the step to `emit`, unless it is empty, and clears it for the next use.
     pub(super) fn send<E>(
         &mut self,
         service: Option<&Name>,

@@ -1,4 +1,4 @@
-//! One family's table: what it holds, and the operations that keep it so.
+//! The contents of one family's table, and the operations that change them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
@@ -29,25 +29,28 @@ pub(crate) struct Table {
     pub(crate) family: Family,
     pub(crate) host: Arc<Host>,
     pub(crate) frontends: HashMap<Destination, CompiledFrontend>,
-    /// The chains that frontends need, each with the number of those frontends. One that has none
-    /// stays until it is collected.
+    /// The chains that frontends need, each with the number of those frontends. A chain whose count
+    /// is zero stays until it is collected.
     pub(crate) chains: BTreeMap<Chain, u32>,
-    /// The same for the maps of clients.
+    /// The maps of clients, with the same kind of count.
     pub(crate) clients: BTreeMap<Arc<PortId>, u32>,
-    /// Each with the number of Services that list it.
+    /// The shared addresses, each with the number of Services that need it.
     pub(crate) shared: HashMap<SharedAddress, u32>,
-    /// How many slots are full, by door and scope.
+    /// How many slots are full, by kind of key and scope.
     slots: [[usize; 2]; 2],
     pub(crate) garbage: Garbage,
-    /// The frontends that were [spared](Found::spare), and that no Service has claimed since.
+    /// The frontends that a take-over [preserved](Found::spare), and that no Service has claimed
+    /// since.
     pub(crate) preserved: HashMap<Destination, FrontendElements>,
-    /// While taking over: what the kernel has, and no Service has asked for yet.
+    /// During a take-over, what the kernel holds and no Service has claimed yet.
     pub(super) unclaimed: Found,
-    /// While taking over: new rules for chains that are in use. They wait for their elements.
+    /// During a take-over, the new rules of chains that are in use. They are written after the
+    /// elements.
     pub(super) rewrites: Vec<Operation>,
 }
 
-/// What a Service has given up. It goes at the end of a sync, unless another has taken it by then.
+/// Something that a Service no longer needs. It is deleted at the end of the sync, unless another
+/// Service has claimed it by then.
 #[derive(Debug)]
 pub(crate) enum Released {
     Frontend(Destination),
@@ -111,7 +114,7 @@ impl Table {
         }
     }
 
-    /// Writes what a Service has gained or changed, and returns what it has given up.
+    /// Writes what a Service has gained or changed, and returns what it has released.
     pub(crate) fn put(
         &mut self,
         name: &Name,
@@ -127,8 +130,8 @@ impl Table {
             (ports, shared)
         });
         let gained = new_shared.iter().filter(|it| old_shared.binary_search(it).is_err());
-        // A hairpin must be known before its endpoint is chosen. A ClusterIP that is known before
-        // its frontends would refuse connections.
+        // A hairpin element must exist before its endpoint can be chosen. A ClusterIP must be added
+        // after its frontends, or it would refuse connections in between.
         let (before, after): (Vec<_>, _) =
             gained.partition(|it| matches!(it, SharedAddress::Hairpin(_)));
         before.into_iter().for_each(|shared| self.add_shared(shared, step));
@@ -153,7 +156,7 @@ impl Table {
             .collect()
     }
 
-    /// Removes what the Service `name` has given up.
+    /// Removes what the Service `name` has released.
     pub(crate) fn remove(&mut self, name: &Name, released: Released, step: &mut Step) {
         match released {
             Released::Frontend(to) => {
@@ -284,13 +287,13 @@ fn usual_pickers(keyed_by: FrontendKey, scope: Scope) -> impl Iterator<Item = Ch
     SizeClass::usual().map(move |class| Chain::Pick(keyed_by, scope, class))
 }
 
-/// Whether this is the first user.
+/// Adds a user, and returns whether it is the first.
 pub(super) fn count_up(users: &mut u32) -> bool {
     *users += 1;
     *users == 1
 }
 
-/// Whether this was the last user.
+/// Removes a user, and returns whether it was the last.
 fn count_down(users: &mut u32) -> bool {
     *users -= 1;
     *users == 0

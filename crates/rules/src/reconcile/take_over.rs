@@ -16,7 +16,7 @@ use crate::layout::set::Set;
 use crate::layout::table::table;
 
 impl Table {
-    /// Begins to take over `found`. Every Service is then to be [put](Self::put).
+    /// Begins to take over `found`. The caller must then [put](Self::put) every Service.
     pub(crate) fn begin_take_over(mut found: Found, host: Arc<Host>, step: &mut Step) -> Self {
         let family = found.family;
         let prepare = &mut step.prepare;
@@ -39,7 +39,7 @@ impl Table {
         ours
     }
 
-    /// Removes the elements that no Service has asked for.
+    /// Removes the elements that no Service has claimed.
     pub(crate) fn remove_unclaimed(&mut self, step: &mut Step) {
         let Found { frontends, preserved, shared, .. } = &mut self.unclaimed;
         self.preserved = frontends.extract_if(|to, _| preserved.contains(to)).collect();
@@ -57,7 +57,8 @@ impl Table {
         }
     }
 
-    /// Puts the rules in force. A new table sees no packet before this.
+    /// Adds the fixed chains and writes the rules that differ. A new table sees no packet before
+    /// this.
     pub(crate) fn install_fixed_chains(&mut self, step: &mut Step) {
         for chain in Chain::fixed(&self.host) {
             self.ensure_chain(chain, step);
@@ -65,7 +66,8 @@ impl Table {
         step.change.extend(self.rewrites.drain(..).map(|it| (table(self.family), it)));
     }
 
-    /// Ends the take-over. What is left of another layout stops seeing packets, and is garbage.
+    /// Ends the take-over. Unknown base chains are deleted at once, so that they see no more
+    /// packets. Other unknown chains and sets are left to garbage collection.
     pub(crate) fn finish_take_over(&mut self, step: &mut Step) {
         let left = mem::replace(&mut self.unclaimed, Found::nothing(self.family)).table;
         for (name, chain) in left.chains {
