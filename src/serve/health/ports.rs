@@ -49,7 +49,7 @@ impl<R: FnMut(Failure)> Ports<R> {
     pub(super) async fn run(mut self, mut interfaces: watch::Receiver<BTreeSet<IpAddr>>) {
         loop {
             let changed = self.changed_ports(&interfaces.borrow_and_update());
-            changed.into_iter().for_each(|port| self.assign(port));
+            let conflicts = Vec::from_iter(changed.into_iter().flat_map(|port| self.assign(port)));
             for event in self.listeners.sync().await {
                 match event {
                     ListenerEvent::Opened(_) => {}
@@ -60,6 +60,7 @@ impl<R: FnMut(Failure)> Ports<R> {
                     ListenerEvent::Recovered(_, port) => info!("health port {port} is served now"),
                 }
             }
+            conflicts.into_iter().for_each(&mut self.report);
             tokio::select! {
                 () = self.health.ports_changed.notified() => {}
                 Ok(()) = interfaces.changed() => {}
@@ -84,8 +85,8 @@ impl<R: FnMut(Failure)> Ports<R> {
         changed
     }
 
-    /// Gives `port`, in each family, to the first Service that claims it, and reports the others.
-    fn assign(&mut self, port: u16) {
+    /// Gives `port`, in each family, to the first Service that claims it, and returns the new conflicts.
+    fn assign(&mut self, port: u16) -> Vec<Failure> {
         let (wanted, mut losers) = (self.listeners.wanted(port), BTreeMap::new());
         let mut is_claimed = false;
         wanted.clear();
@@ -101,9 +102,9 @@ impl<R: FnMut(Failure)> Ports<R> {
         if is_claimed {
             self.losers.insert(port, losers.keys().cloned().collect());
         }
-        for (service, owner) in losers.into_iter().filter(|(it, _)| !reported.contains(it)) {
-            (self.report)(Failure { service, port, cause: Cause::Claimed(owner) });
-        }
+        let new = losers.into_iter().filter(|(service, _)| !reported.contains(service));
+        new.map(|(service, owner)| Failure { service, port, cause: Cause::Claimed(owner) })
+            .collect()
     }
 }
 
