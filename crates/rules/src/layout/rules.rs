@@ -16,7 +16,6 @@ use super::statement::{DROP, Rule, Statement};
 
 impl Chain {
     pub(crate) fn rules(&self, host: &Host, family: Family) -> Vec<Rule> {
-        let stack = &host.stacks[family];
         match self {
             Self::Layout => Vec::new(),
             &Self::Pick(keyed_by, scope, class) => route::pick(keyed_by, scope, class),
@@ -32,10 +31,10 @@ impl Chain {
             Self::Affinity => affinity::dispatch(),
             Self::NodePorts => base::dispatch(host, FrontendKey::NodePort),
             Self::Services => base::services(host, family),
-            Self::Prerouting => base::prerouting(stack),
-            Self::Output => base::output(host, stack),
+            Self::Prerouting => base::prerouting(host, family),
+            Self::Output => base::output(host, family),
             Self::Input => base::input(),
-            Self::Postrouting => base::postrouting(host, stack),
+            Self::Postrouting => base::postrouting(host, family),
             Self::ResetPrerouting | Self::ResetOutput => base::reset_dead_flows(),
         }
     }

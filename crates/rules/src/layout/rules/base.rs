@@ -3,7 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
-use sluice_model::{Family, Host, NodePortScope, Stack};
+use sluice_model::{
+    AddressAction, AddressClause, Addresses, Family, Host, NodePortScope, Stack, Stage,
+};
 use sluice_netfilter::nft::Compare;
 
 use super::common::{LOCAL, count, masquerade_bit};
@@ -22,26 +24,24 @@ pub const DEAD_FLOW_MARK: u32 = 0x736c_7565;
 const IS_TRANSLATED: Statement = MatchFlags(CT_STATUS, Constant::Symbol("dnat", 0x20));
 const ORIGINAL: Constant = Constant::Symbol("original", 0);
 
-/// A packet that arrives for one of the node's own addresses is for a local program, so it is
-/// never refused.
-pub(super) fn prerouting(stack: &Stack) -> Vec<Rule> {
-    route_or_refuse(stack, &[FIB_DADDR_TYPE.is_not(LOCAL)])
+pub(super) fn prerouting(host: &Host, family: Family) -> Vec<Rule> {
+    [vec![vec![jump(Chain::Services)]], address_rules(Stage::Received, host, family)].concat()
 }
 
-pub(super) fn output(host: &Host, stack: &Stack) -> Vec<Rule> {
-    [to_drain_gate(host, stack), route_or_refuse(stack, &[])].concat()
+pub(super) fn output(host: &Host, family: Family) -> Vec<Rule> {
+    let stage = |stage| address_rules(stage, host, family);
+    [stage(Stage::BeforeLookup), vec![vec![jump(Chain::Services)]], stage(Stage::Sent)].concat()
 }
 
 pub(super) fn input() -> Vec<Rule> {
     vec![vec![IS_TRANSLATED, jump(Chain::Affinity)]]
 }
 
-pub(super) fn postrouting(host: &Host, stack: &Stack) -> Vec<Rule> {
-    // The other proxy has seen the packet by now, and has left it untranslated.
-    let untranslated = |&range| vec![IP_DADDR.is(range), Set::DelegatedIps.contains(), DROP];
+pub(super) fn postrouting(host: &Host, family: Family) -> Vec<Rule> {
     let marked = Match(masquerade_bit(host, BitOperator::And), Compare::IsNot, Constant::Number(0));
     let unmark = Assign(META_MARK, masquerade_bit(host, BitOperator::Xor));
-    (stack.service_cidrs.iter().map(untranslated))
+    address_rules(Stage::Leaving, host, family)
+        .into_iter()
         .chain([
             vec![IS_TRANSLATED, jump(Chain::Affinity)],
             vec![marked, unmark, Masquerade],
@@ -86,19 +86,24 @@ fn to_node_ports(stack: &Stack, family: Family) -> Vec<Rule> {
     }
 }
 
-/// The kubelet sends a pod's preStop hook to the pod's address, so it is redirected to sluice.
-fn to_drain_gate(host: &Host, stack: &Stack) -> Vec<Rule> {
-    let Some(port) = host.drain_port.map(|it| u32::from(it.get())) else { return Vec::new() };
-    let ranges = stack.pod_cidrs.iter().map(|&range| IP_DADDR.is(range));
-    let pods = [Set::LocalEndpoints.contains()].into_iter().chain(ranges);
-    pods.map(|is_pod| vec![TCP_DPORT.is(Constant::Number(port)), is_pod, Redirect]).collect()
-}
-
-/// Routes Services, and then refuses the packets for a ClusterIP that matched no frontend.
-fn route_or_refuse(stack: &Stack, refuse_if: &[Statement]) -> Vec<Rule> {
-    let unknown_port = [&[Set::ClusterIps.contains()], refuse_if, &[Reject]].concat();
-    let unallocated =
-        |&range| [&[IP_DADDR.is(range), Set::DelegatedIps.lacks()], refuse_if, &[DROP]].concat();
-    let rules = [vec![jump(Chain::Services)], unknown_port];
-    rules.into_iter().chain(stack.service_cidrs.iter().map(unallocated)).collect()
+/// Translates the model's clauses for the connections that are not for a frontend.
+fn address_rules(stage: Stage, host: &Host, family: Family) -> Vec<Rule> {
+    let rule = |clause: AddressClause| {
+        let port = clause.tcp_port.map(|port| TCP_DPORT.is(Constant::Number(port.get().into())));
+        let addresses = match clause.addresses {
+            Addresses::LocalEndpoints => vec![Set::LocalEndpoints.contains()],
+            Addresses::PodCidr(range) => vec![IP_DADDR.is(range)],
+            Addresses::ClusterIps => vec![Set::ClusterIps.contains()],
+            Addresses::NotDelegated(range) => vec![IP_DADDR.is(range), Set::DelegatedIps.lacks()],
+            Addresses::Delegated(range) => vec![IP_DADDR.is(range), Set::DelegatedIps.contains()],
+        };
+        let not_to_node = clause.except_node_addresses.then(|| FIB_DADDR_TYPE.is_not(LOCAL));
+        let action = match clause.action {
+            AddressAction::Redirect => Redirect,
+            AddressAction::Reject => Reject,
+            AddressAction::Drop => DROP,
+        };
+        port.into_iter().chain(addresses).chain(not_to_node).chain([action]).collect()
+    };
+    stage.clauses(host, family).into_iter().map(rule).collect()
 }
