@@ -1,7 +1,7 @@
 //! Two nodes and a real API server, with the drain gate turned on.
 
 use std::{
-    net::SocketAddr,
+    io,
     thread::{self, JoinHandle},
 };
 
@@ -62,15 +62,15 @@ pub(crate) fn endpoint(pod: &Pod) -> Endpoint {
 }
 
 /// A preStop hook that the drain gate holds.
-pub(crate) struct HeldHook(JoinHandle<Response>);
+pub(crate) struct HeldHook(JoinHandle<io::Result<Response>>);
 
 impl HeldHook {
     /// Sends the pod's hook, and waits until `daemon` holds it.
     #[track_caller]
     pub(crate) fn send(pod: &Pod, daemon: &Daemon) -> Self {
-        let (node, address): (_, SocketAddr) = (pod.node().clone(), pod.at(V4, DRAIN_PORT));
+        let (node, address) = (pod.node().clone(), pod.at(V4, DRAIN_PORT));
         let call = move || node.get(address, "/drain?settle=1m&timeout=1m");
-        let hook = Self(thread::spawn(move || call().expect("a reply to the hook")));
+        let hook = Self(thread::spawn(call));
         hook.wait_until_held_by(daemon);
         hook
     }
@@ -86,7 +86,9 @@ impl HeldHook {
 
     #[track_caller]
     pub(crate) fn assert_drained(self) -> Response {
-        let reply = self.0.join().expect("a reply to the hook");
+        let reply = self.0.join().expect("the hook's thread");
+        let reply =
+            reply.unwrap_or_else(|error| panic!("the gate did not release the hook: {error}"));
         assert!(reply.status == 200 && reply.json()["outcome"] == "drained", "{reply:?}");
         reply
     }

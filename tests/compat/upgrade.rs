@@ -51,8 +51,10 @@ fn upgrade_and_roll_back(strategy: Strategy) {
     let mut clients = Clients::start(&workload);
 
     let new = workload.replace(old, New, &clients);
+    let moved = workload.pins().into_iter().filter(|(client, now)| pins[client] != *now);
+    let moved = Vec::from_iter(moved.map(|(client, _)| client));
+    assert!(moved.is_empty(), "the upgrade moved these pinned clients: {moved:?}");
     clients.assert_undisturbed("the upgrade");
-    assert_eq!(workload.pins(), pins, "the upgrade moved pinned clients");
 
     // An older release need not understand the pins of a newer one, so they may move here.
     let _old = workload.replace(new, Old, &clients);
