@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tracing::info;
 
 use self::shutdown::Shutdown;
-use crate::conntrack::{ConnectionCounter, Conntrack};
+use crate::conntrack::Conntrack;
 use crate::drain::{self, Drain, Peers};
 use crate::handover::{Handover, Instance};
 use crate::http::{Server, Sockets};
@@ -116,8 +116,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
                 waker: store.waker(),
                 lease: lease.clone(),
                 sockets: sockets.clone(),
-                udp_sweeps: conntrack.udp_sweeps(),
-                census: ConnectionCounter::default(),
+                conntrack: conntrack.clone(),
                 addresses: addresses.clone(),
                 events: events.clone(),
                 metrics: metrics.clone(),
@@ -154,7 +153,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     // The node reports a commit as made only when the parts before the publisher have followed it.
     let subscribers: Vec<Arc<dyn Subscriber>> =
-        vec![relay, Arc::new(conntrack), health, balancers, Arc::new(publisher)];
+        vec![relay, Arc::new(conntrack.clone()), health, balancers, Arc::new(publisher)];
     let writer = store.writer();
     let reconciler = Reconciler::new(in_force, store, kernel, lease, subscribers, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
@@ -167,6 +166,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     tokio::select! {
         Err(error) = source.follow(writer) => Err(error),
         _ = died => bail!("the sync thread has crashed"),
+        () = conntrack.crashed() => bail!("the conntrack thread has crashed"),
         _ = health_ports => bail!("the health servers have crashed"),
         Some(ended) = own_ports.join_next() => match ended.context("a server has crashed")?? {},
         _ = handover => bail!("the hand-over has crashed"),

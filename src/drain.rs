@@ -3,6 +3,7 @@
 mod gates;
 mod hold;
 mod hook;
+mod interim;
 mod peers;
 mod protocol;
 mod wait;
@@ -26,7 +27,7 @@ use self::hook::Hook;
 pub(crate) use self::peers::Peers;
 use self::protocol::Question;
 use self::wait::Wait;
-use crate::conntrack::{ConnectionCounter, UdpSweeps};
+use crate::conntrack::Conntrack;
 use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
 use crate::node::interfaces;
 use crate::serve::balancers::Balancers;
@@ -62,8 +63,7 @@ pub(crate) struct Parts {
     pub(crate) waker: SyncWaker,
     pub(crate) lease: WriteLease,
     pub(crate) sockets: Arc<http::Sockets>,
-    pub(crate) udp_sweeps: UdpSweeps,
-    pub(crate) census: ConnectionCounter,
+    pub(crate) conntrack: Conntrack,
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
     pub(crate) events: Arc<Events>,
     pub(crate) metrics: Arc<Metrics>,

@@ -12,7 +12,8 @@ use std::time::Instant;
 
 use sluice_config::Settings;
 use sluice_model::{
-    Changes, Commit, Key, Kind, Origin, Planner, Problem, Reason, Revision, SliceVersions,
+    Changes, Commit, Key, Kind, Name, Origin, Plan, Planner, Problem, Reason, Revision,
+    SliceVersions,
 };
 use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
@@ -161,6 +162,9 @@ impl Reconciler {
             self.origin = if permit.is_some() { Origin::TookOver } else { Origin::Planned };
         }
         if permit.is_none() {
+            // Only the writer can know what the kernel refuses.
+            self.backlog.retry();
+            self.backlog.rehearse(|_| true);
             let planned = self.backlog.committed(Instant::now());
             self.publish(planned, slice_versions, false);
             return true;
@@ -191,33 +195,37 @@ impl Reconciler {
 
     /// Commits the backlog, but for the Services that the kernel refuses.
     fn write(&mut self) -> Result<Synced, sluice_netfilter::Error> {
+        if self.kernel.is_known() {
+            self.backlog.rehearse(|revision| {
+                let result = self.kernel.rehearse(revision);
+                if let (Err(error), Some(plan)) = (&result, &revision.new) {
+                    self.events.problem(refusal(revision.name.clone(), plan, error));
+                }
+                result.is_ok()
+            });
+        }
         loop {
-            let spared = self.backlog.spared().map(|it| it.0.clone()).collect();
+            let preserved = self.backlog.preserved().map(|it| it.0.clone()).collect();
             let plans = || self.backlog.plans(&self.planner);
-            let Failure { error, refused } =
-                match self.kernel.sync(self.planner.host(), &self.backlog.pending(), spared, plans)
-                {
-                    Ok(synced) => {
-                        if synced.was_full {
-                            self.meter.read_back();
-                        }
-                        return Ok(synced);
+            let Failure { error, refused } = match self.kernel.sync(
+                self.planner.host(),
+                &self.backlog.pending(),
+                preserved,
+                plans,
+            ) {
+                Ok(synced) => {
+                    if synced.was_full {
+                        self.meter.read_back();
                     }
-                    Err(failure) => failure,
-                };
+                    return Ok(synced);
+                }
+                Err(failure) => failure,
+            };
             let Some(name) = refused else { return Err(error) };
-            let Some(plan) = self.backlog.set_aside(&name, &self.planner) else {
+            let Some(plan) = self.backlog.refuse(&name, &self.planner) else {
                 return Err(error);
             };
-            self.events.problem(Problem {
-                object: Key { kind: Kind::Service, name },
-                uid: plan.service.uid.clone(),
-                reason: Reason::RulesRefused,
-                message: format!(
-                    "{error}; this version is set aside, and will be tried again. \
-                     Undo its last change, or see the node's kernel log"
-                ),
-            });
+            self.events.problem(refusal(name, &plan, &error));
         }
     }
 
@@ -246,9 +254,10 @@ impl Reconciler {
         check_all_flows: bool,
     ) {
         self.sequence += 1;
-        // Without the spared Services, their flows would count as those of deleted ones.
+        // Without the preserved Services, their flows would count as those of deleted ones.
         let all_plans = || {
-            let plans = self.backlog.plans(&self.planner).into_iter().chain(self.backlog.spared());
+            let plans =
+                self.backlog.plans(&self.planner).into_iter().chain(self.backlog.preserved());
             plans.map(|(_, plan)| plan.clone()).collect()
         };
         let commit = Arc::new(Commit {
@@ -272,6 +281,18 @@ impl Reconciler {
         } else {
             debug!(services, operations, commits, ?longest_commit, ?took, "synced");
         }
+    }
+}
+
+fn refusal(name: Name, plan: &Plan, error: &sluice_netfilter::Error) -> Problem {
+    Problem {
+        object: Key { kind: Kind::Service, name },
+        uid: plan.service.uid.clone(),
+        reason: Reason::RulesRefused,
+        message: format!(
+            "{error}; this version of the Service is set aside and will be tried again, and its \
+             earlier rules stay in force. Undo its last change, or see the node's kernel log"
+        ),
     }
 }
 

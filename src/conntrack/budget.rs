@@ -1,4 +1,4 @@
-//! When the next sweep may run, given what the last ones cost.
+//! When the next walk may run, given what the last ones cost.
 
 use std::time::{Duration, Instant};
 
@@ -8,10 +8,11 @@ const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from
 
 /// A token bucket of CPU time, with a limit to the wait.
 pub(super) struct Budget {
-    /// Sweeps may take one part in so many of a core.
+    /// Walks may take one part in so many of a core.
     parts: u32,
-    /// The CPU time that they may take without a pause, after a quiet spell.
+    /// The CPU time that they may take without a pause, after an idle time.
     burst: Duration,
+    shortest_wait: Duration,
     longest_wait: Duration,
     /// When all that was spent will have been earned.
     repaid_at: Instant,
@@ -19,42 +20,54 @@ pub(super) struct Budget {
     backoff: Backoff,
 }
 
-impl Budget {
-    /// For UDP and SCTP, where a wrong entry loses packets until it goes.
-    pub(super) fn urgent(now: Instant) -> Self {
-        Self::new(now, 200, Duration::from_millis(150), Duration::from_secs(2))
-    }
-
-    /// For TCP, where it holds up only a handshake whose retries are seconds apart.
-    pub(super) fn patient(now: Instant) -> Self {
-        Self::new(now, 1000, Duration::from_millis(40), Duration::from_secs(15))
-    }
-
+/// One budget for each kind of walk.
+pub(super) struct Budgets {
+    /// For UDP and SCTP, where a stale entry loses packets until it goes.
+    pub(super) udp: Budget,
     /// For UDP while the drain gate waits. Anyone can ask the gate, so this too has a limit.
-    pub(super) fn hurried(now: Instant) -> Self {
-        Self::new(now, 20, Duration::from_millis(500), Duration::from_secs(2))
-    }
-
+    pub(super) awaited_udp: Budget,
+    /// For TCP, where a stale entry holds up only a handshake whose retries are seconds apart.
+    pub(super) tcp: Budget,
     /// For dead connections, which are promised a reset within 2 s.
-    pub(super) fn resetting(now: Instant) -> Self {
-        Self::new(now, 200, Duration::from_millis(150), Duration::from_secs(1))
-    }
+    pub(super) reset: Budget,
+    /// For counting open connections, which is asked for in a loop.
+    pub(super) count: Budget,
+}
 
-    fn new(now: Instant, parts: u32, burst: Duration, longest_wait: Duration) -> Self {
-        Self { parts, burst, longest_wait, repaid_at: now, ready_at: now, backoff: RETRIES }
+impl Budgets {
+    pub(super) fn new(now: Instant) -> Self {
+        let budget = |parts, burst_millis, longest_wait_secs| Budget {
+            parts,
+            burst: Duration::from_millis(burst_millis),
+            shortest_wait: Duration::ZERO,
+            longest_wait: Duration::from_secs(longest_wait_secs),
+            repaid_at: now,
+            ready_at: now,
+            backoff: RETRIES,
+        };
+        Self {
+            udp: budget(200, 150, 2),
+            awaited_udp: budget(20, 500, 2),
+            tcp: budget(1000, 40, 15),
+            reset: budget(200, 150, 1),
+            count: Budget { shortest_wait: Duration::from_millis(100), ..budget(9, 0, 60) },
+        }
     }
+}
 
+impl Budget {
     pub(super) fn ready_at(&self) -> Instant {
         self.ready_at
     }
 
-    /// Records a sweep that has just ended.
+    /// Records a walk that has just ended.
     pub(super) fn spend(&mut self, now: Instant, cpu: Duration, succeeded: bool) {
         let credit = self.burst * self.parts;
         let debt = self.repaid_at.saturating_duration_since(now) + cpu * self.parts;
         let debt = debt.min(credit + self.longest_wait);
         self.repaid_at = now + debt;
-        self.ready_at = self.ready_at.max(now + debt.saturating_sub(credit));
+        self.ready_at =
+            self.ready_at.max(now + debt.saturating_sub(credit).max(self.shortest_wait));
         if succeeded {
             self.backoff.reset();
         } else {
@@ -79,7 +92,7 @@ mod tests {
 
     #[test]
     fn a_burst_is_free_and_then_the_wait_follows_the_cost_up_to_a_limit() {
-        let mut budget = Budget::patient(Instant::now());
+        let mut budget = Budgets::new(Instant::now()).tcp;
         assert_eq!(waits(&mut budget, 10, true, 6), [0, 0, 0, 0, 10_000, 10_000]);
         assert_eq!(waits(&mut budget, 500, true, 2), [15_000, 15_000]);
         assert_eq!(waits(&mut budget, 1, true, 2), [1000, 1000]);
@@ -87,7 +100,7 @@ mod tests {
 
     #[test]
     fn failures_back_off_until_a_success() {
-        let mut budget = Budget::urgent(Instant::now());
+        let mut budget = Budgets::new(Instant::now()).udp;
         assert_eq!(waits(&mut budget, 0, false, 3), [100, 200, 400]);
         assert_eq!(waits(&mut budget, 0, false, 20).last(), Some(&30_000));
         assert_eq!(waits(&mut budget, 0, true, 1), [0]);

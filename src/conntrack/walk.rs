@@ -1,95 +1,94 @@
-//! Groups sweeps into as few walks of the kernel's table as pay.
+//! One walk of the kernel's conntrack table, and what it does to the flows that it finds.
 
-use std::fmt;
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
-use sluice_model::{Family, Protocol, Sweep};
-use sluice_netfilter::conntrack::Filter;
+use nix::time::ClockId;
+use sluice_model::{
+    Backend, Destination, Family, Flow, PerFamily, Protocol, RemovedEndpoints, StaleFlows,
+};
+use sluice_netfilter::Error;
+use sluice_netfilter::conntrack::{self, Connection, Filter};
+use sluice_rules::DEAD_FLOW_MARK;
 
-/// Reading this many entries costs about as much as one more walk over the hash buckets.
-const ENTRIES_PER_WALK: u32 = 8192;
-
-/// Sweeps that share one dump. There is at least one.
-pub(super) struct Walk(Vec<Sweep>);
-
-/// Whether the sweep is only for handshakes, which retry.
-pub(super) fn can_wait(sweep: Sweep) -> bool {
-    sweep.protocol == Protocol::Tcp
+/// What a walk does, and where it counts the flows that it has done it to.
+pub(super) enum Action<'a> {
+    /// Deletes stale flows.
+    Delete(&'a mut PerFamily<u64>),
+    /// Marks the connections to endpoints that were removed by then, so that the rules reset them.
+    ///
+    /// Deleting the entry would not do. The next packet might be dropped, leave the node
+    /// untranslated, or count as invalid, and its sender would go on waiting.
+    Mark(Instant, &'a mut usize),
+    /// Counts the open connections to these endpoints.
+    Count(&'a mut HashMap<Backend, usize>),
 }
 
-/// The walks for the sweeps that are `ready`, in a table of so many entries, the urgent ones
-/// first. Those that are `waiting` come along if that is free.
-pub(super) fn plan(mut ready: Vec<Sweep>, waiting: Vec<Sweep>, entries: u32) -> Vec<Walk> {
-    if entries <= ENTRIES_PER_WALK && !ready.is_empty() {
-        return vec![Walk([ready, waiting].concat())];
-    }
-    // The kernel filters by protocol only within one family.
-    ready.sort_by_key(|&sweep| can_wait(sweep));
-    ready.into_iter().map(|sweep| Walk(vec![sweep])).collect()
+/// What the commits so far say about flows.
+#[derive(Default)]
+pub(super) struct Criteria {
+    pub(super) stale: StaleFlows,
+    pub(super) removed: RemovedEndpoints,
 }
 
-pub(super) fn family(family: Family) -> sluice_netfilter::Family {
-    sluice_rules::table(family).family
+/// Applies `action` to each flow that `filter` admits and `criteria` select, on a node with the
+/// addresses `own`. Before it changes a flow it calls `update`, since a later commit may have
+/// brought the flow's endpoint back.
+pub(super) fn walk(
+    filter: Filter,
+    mut action: Action<'_>,
+    own: &BTreeSet<IpAddr>,
+    criteria: &mut Criteria,
+    mut update: impl FnMut(&mut Criteria),
+) -> Result<(), Error> {
+    let is_stale =
+        |it: &Criteria, flow: &_| describe(flow).is_some_and(|flow| it.stale.is_stale(&flow, own));
+    let is_dead = |it: &Criteria, flow: &_, by| {
+        describe(flow).is_some_and(|flow| it.removed.is_dead(&flow, own, by))
+    };
+    let mut editor = Connection::open()?;
+    Connection::open()?.list(filter, |flow| {
+        match &mut action {
+            Action::Delete(deleted) if is_stale(criteria, flow) => {
+                update(criteria);
+                // Its handshake may have completed since it was listed.
+                let flow = if flow.answered { Some(flow.clone()) } else { editor.refresh(flow)? };
+                if let Some(flow) = flow.filter(|flow| is_stale(criteria, flow)) {
+                    deleted[Family::of(flow.destination.ip())] += u64::from(editor.delete(&flow)?);
+                }
+            }
+            Action::Mark(by, marked) if flow.open && is_dead(criteria, flow, *by) => {
+                update(criteria);
+                if is_dead(criteria, flow, *by) {
+                    **marked += usize::from(editor.mark(flow, DEAD_FLOW_MARK)?);
+                }
+            }
+            Action::Count(counts) if flow.open => {
+                _ = counts.entry(backend(flow)).and_modify(|count| *count += 1)
+            }
+            _ => {}
+        }
+        Ok(())
+    })
 }
 
-impl Walk {
-    pub(super) fn sweeps(&self) -> impl Iterator<Item = Sweep> {
-        self.0.iter().copied()
-    }
-
-    pub(super) fn can_wait(&self) -> bool {
-        self.sweeps().all(can_wait)
-    }
-
-    /// The narrowest filter that admits the flows of all its sweeps.
-    pub(super) fn filter(&self) -> Filter {
-        let family = self.shared(|sweep| sweep.family).map(family);
-        let protocol = self.shared(|sweep| sweep.protocol).map(Protocol::number);
-        Filter { family, protocol, only_unanswered: self.can_wait() }
-    }
-
-    fn shared<T: PartialEq>(&self, field: impl Fn(Sweep) -> T) -> Option<T> {
-        let mut values = self.sweeps().map(field);
-        values.next().filter(|first| values.all(|value| value == *first))
-    }
+/// This thread's, which includes the kernel's walk of the table.
+pub(super) fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
-impl fmt::Display for Walk {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = self.sweeps().map(|sweep| format!("{}/{}", sweep.family, sweep.protocol));
-        f.write_str(&Vec::from_iter(names).join(","))
-    }
+fn describe(flow: &conntrack::Flow) -> Option<Flow> {
+    let (protocol, to) = (Protocol::from_number(flow.protocol)?, flow.destination);
+    Some(Flow {
+        client: flow.source.ip(),
+        destination: Destination { address: to.ip(), protocol, port: to.port() },
+        backend: backend(flow),
+        answered: flow.answered,
+    })
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn both(protocol: Protocol) -> Vec<Sweep> {
-        Family::BOTH.map(|family| Sweep { protocol, family }).into()
-    }
-
-    fn filters(walks: &[Walk]) -> Vec<Filter> {
-        walks.iter().map(Walk::filter).collect()
-    }
-
-    #[test]
-    fn a_small_table_is_read_once_for_everything() {
-        let walks = plan(both(Protocol::Udp), both(Protocol::Tcp), 100);
-        assert_eq!(filters(&walks), [Filter::default()]);
-        assert_eq!(walks[0].to_string(), "IPv4/udp,IPv6/udp,IPv4/tcp,IPv6/tcp");
-    }
-
-    #[test]
-    fn a_large_table_is_only_read_through_a_filter() {
-        use sluice_netfilter::Family::{Ip, Ip6};
-        let ready = [both(Protocol::Tcp), both(Protocol::Udp)].concat();
-        let expected = [(Ip, 17, false), (Ip6, 17, false), (Ip, 6, true), (Ip6, 6, true)].map(
-            |(family, protocol, only_unanswered)| Filter {
-                family: Some(family),
-                protocol: Some(protocol),
-                only_unanswered,
-            },
-        );
-        assert_eq!(filters(&plan(ready, both(Protocol::Sctp), 250_000)), expected);
-    }
+/// Replies come from the endpoint, whether this node translated the flow, another did, or none.
+fn backend(flow: &conntrack::Flow) -> Backend {
+    Backend { address: flow.reply_source.ip(), port: flow.reply_source.port() }
 }

@@ -15,7 +15,7 @@ use sluice_model::{Backend, Name};
 use tokio::time::{Instant, sleep};
 
 use super::Parts;
-use crate::conntrack::Awaited;
+use super::interim::Awaited;
 use crate::http::{self, Response};
 
 pub(super) const PATH: &str = "/peer/v1/drained";
@@ -103,7 +103,7 @@ pub(super) async fn answer(parts: &Parts, query: &str, may_wait: bool) -> Respon
                 if is_chosen {
                     choosing[index] = Arc::downgrade(&plan);
                 }
-                !is_chosen && parts.udp_sweeps.have_reached(&plan, &sweeps[index])
+                !is_chosen && parts.udp_follows(&plan, &sweeps[index])
             })
         }
     };

@@ -9,10 +9,10 @@ use tokio::sync::watch;
 
 use super::hold::Hold;
 use super::hook::Hook;
+use super::interim::Awaited;
 use super::peers::Ticket;
 use super::protocol::{MOST_QUESTIONS, Question};
 use super::{Outcome, Parts};
-use crate::conntrack::Awaited;
 use crate::serve::balancers::LastResort;
 use crate::state::committed::Committed;
 
@@ -29,7 +29,7 @@ pub(super) struct Wait<'a> {
     /// How far the watch had come when the time to settle ran out.
     settled_at: Option<u64>,
     /// Since when only open connections have held the hook.
-    closing_since: Option<Instant>,
+    closing_since: Option<super::interim::OpenCount>,
 }
 
 #[derive(Default)]
@@ -134,7 +134,7 @@ impl<'a> Wait<'a> {
         }
         holds.extend((now - self.started < self.hook.min).then_some(Hold::Minimum));
         if self.hook.flows_closed && !unmarked && holds.is_empty() {
-            holds.extend(self.open_connections(now));
+            holds.extend(self.open_connections());
         } else {
             self.closing_since = None;
         }
@@ -166,14 +166,14 @@ impl<'a> Wait<'a> {
     fn udp_flows(&self, service: &Name, endpoint: &Endpoint) -> Option<Hold> {
         // An instance that is not in charge has yet to order its first sweep.
         let plan = endpoint.basis.as_ref()?.plan.as_ref().filter(|_| self.parts.is_written())?;
-        let moved = self.parts.udp_sweeps.have_reached(plan, &endpoint.sweep);
+        let moved = self.parts.udp_follows(plan, &endpoint.sweep);
         (!moved).then(|| Hold::UdpFlows(service.clone()))
     }
 
     /// Only a count that began after new connections had ceased is final.
-    fn open_connections(&mut self, now: Instant) -> Option<Hold> {
+    fn open_connections(&mut self) -> Option<Hold> {
         let backends = Vec::from_iter(BTreeSet::from_iter(self.endpoints.keys().map(|it| it.1)));
-        let open = self.parts.census.open(&backends, *self.closing_since.get_or_insert(now));
+        let open = self.parts.open(backends, self.closing_since.get_or_insert_default());
         (open != Some(0)).then_some(Hold::Connections(open))
     }
 

@@ -1,115 +1,167 @@
-//! How the kernel lags behind the planner: by revisions that are yet to be committed, and by those
-//! that it has refused. It reads no clock.
+//! The Services whose rules lag behind their plans: because they are yet to be committed, or
+//! because the kernel refuses them. It reads no clock.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sluice_model::{Name, Plan, Planner, Revision};
+use sluice_model::{Backoff, Name, Plan, Planner, Revision};
 
-use sluice_model::Backoff;
-
-/// Finding each costs a reading of the tables. With more, the fault is not the Services'.
-const MOST_SET_ASIDE: usize = 32;
+/// Finding each costs a read of the tables. With more, the fault is not the Services'.
+const MOST_REFUSED: usize = 32;
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(300));
 
 #[derive(Debug)]
 pub(super) struct Backlog {
-    /// Each from the last plan that was committed.
-    pending: BTreeMap<Name, Revision>,
-    /// Each from the plan that stays in force to the one that was refused.
-    aside: BTreeMap<Name, Revision>,
+    services: BTreeMap<Name, Record>,
     retry_at: Option<Instant>,
     backoff: Backoff,
 }
 
+#[derive(Debug)]
+struct Record {
+    /// The plan that the subscribers know. `None` if there is none, as after a restart.
+    committed: Option<Arc<Plan>>,
+    desired: Option<Arc<Plan>>,
+    state: State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// The next sync writes the desired plan.
+    Pending,
+    /// The kernel has refused the desired plan, so the committed one stays in force.
+    Refused,
+    /// The same, but it has changed since or its retry is due. It must pass a rehearsal before it
+    /// joins a sync, where a refusal would hold up every other Service.
+    ToRehearse,
+    /// The kernel has refused even the committed plan. The next sync withdraws that.
+    Withdrawing,
+}
+
+impl Record {
+    fn revision(&self, name: &Name, new: Option<&Arc<Plan>>) -> Revision {
+        Revision { name: name.clone(), old: self.committed.clone(), new: new.cloned() }
+    }
+
+    /// The plan in force after the next sync.
+    fn next(&self) -> Option<&Arc<Plan>> {
+        match self.state {
+            State::Pending => self.desired.as_ref(),
+            State::Refused | State::ToRehearse => self.committed.as_ref(),
+            State::Withdrawing => None,
+        }
+    }
+}
+
 impl Backlog {
     pub(super) fn new() -> Self {
-        Self { pending: BTreeMap::new(), aside: BTreeMap::new(), retry_at: None, backoff: RETRIES }
+        Self { services: BTreeMap::new(), retry_at: None, backoff: RETRIES }
     }
 
-    /// A Service that was set aside is tried again when it changes.
     pub(super) fn add(&mut self, revisions: Vec<Revision>) {
-        for revision in revisions {
-            if let Some(refused) = self.aside.remove(&revision.name) {
-                self.merge(refused);
-            }
-            self.merge(revision);
+        for Revision { name, old, new } in revisions {
+            let first = Record { committed: old, desired: None, state: State::Pending };
+            let record = self.services.entry(name).or_insert(first);
+            record.state = match record.state {
+                _ if new.is_none() => State::Pending,
+                State::Refused => State::ToRehearse,
+                state => state,
+            };
+            record.desired = new;
         }
     }
 
+    /// What the next sync writes.
     pub(super) fn pending(&self) -> Vec<Revision> {
-        self.pending.values().cloned().collect()
+        let each = self.services.iter();
+        let written =
+            each.filter(|(_, it)| matches!(it.state, State::Pending | State::Withdrawing));
+        written.map(|(name, it)| it.revision(name, it.next())).collect()
     }
 
-    /// The plans in force once all that is pending is committed. Outdated ones come first, so that
-    /// the present owner of an address gets it.
+    /// The plans in force after the next sync. Outdated ones come first, so that the present owner
+    /// of an address gets it.
     pub(super) fn plans<'a>(&'a self, planner: &'a Planner) -> Vec<(&'a Name, &'a Arc<Plan>)> {
-        let kept = self.aside.iter().filter_map(|(name, it)| Some((name, it.old.as_ref()?)));
-        let current = planner.plans().into_iter().filter(|it| !self.aside.contains_key(it.0));
-        kept.chain(current).collect()
+        let outdated = self.held_back().filter_map(|(name, it)| Some((name, it.next()?)));
+        let is_current = |name| self.services.get(name).is_none_or(|it| it.state == State::Pending);
+        outdated.chain(planner.plans().into_iter().filter(|it| is_current(it.0))).collect()
     }
 
-    /// The Services that are set aside with no plan to go back to, as after a restart, each with
-    /// the plan that it should have. Whatever rules they have in the kernel stay.
-    pub(super) fn spared(&self) -> impl Iterator<Item = (&Name, &Arc<Plan>)> {
-        let unknown = self.aside.iter().filter(|(_, it)| it.old.is_none());
-        unknown.filter_map(|(name, it)| Some((name, it.new.as_ref()?)))
+    /// The refused Services that have no plan to go back to, as after a restart, each with its
+    /// desired plan. Whatever rules they have in the kernel stay.
+    pub(super) fn preserved(&self) -> impl Iterator<Item = (&Name, &Arc<Plan>)> {
+        let unknown = self.held_back().filter(|(_, it)| it.next().is_none());
+        unknown.filter_map(|(name, it)| Some((name, it.desired.as_ref()?)))
     }
 
-    /// Goes back to the Service's last committed plan or, if that is the one refused, to none.
-    /// Returns the plan that it should have, or `None` if it cannot be set aside.
-    pub(super) fn set_aside(&mut self, name: &Name, planner: &Planner) -> Option<Arc<Plan>> {
-        let find = |plans: Vec<(&Name, &Arc<Plan>)>| {
-            plans.into_iter().find(|it| it.0 == name).map(|it| it.1.clone())
-        };
-        let (wanted, refused) = (find(planner.plans())?, find(self.plans(planner))?);
-        if self.aside.len() >= MOST_SET_ASIDE && !self.aside.contains_key(name) {
+    /// The refused Services, each with its desired plan.
+    pub(super) fn refused(&self) -> BTreeMap<Name, Arc<Plan>> {
+        self.held_back()
+            .filter_map(|(name, it)| Some((name.clone(), it.desired.clone()?)))
+            .collect()
+    }
+
+    /// The kernel has refused what a sync wrote for `name`. Returns its desired plan, or `None` if
+    /// there is nothing to hold back.
+    pub(super) fn refuse(&mut self, name: &Name, planner: &Planner) -> Option<Arc<Plan>> {
+        let desired = planner.plan(name)?.clone();
+        let state = self.services.get(name).map(|it| it.state);
+        if state.is_none_or(|it| it == State::Pending) && self.held_back().count() >= MOST_REFUSED {
             return None;
         }
-        let revision = |old, new| Revision { name: name.clone(), old, new };
-        let kept = match self.pending.remove(name) {
-            Some(pending) => pending.old,
-            None => {
-                self.merge(revision(Some(refused), None));
-                None
-            }
-        };
-        self.aside.insert(name.clone(), revision(kept, Some(wanted.clone())));
-        Some(wanted)
+        // A Service without a record has its desired plan in force, and a repair has rewritten that.
+        let plan = Some(desired.clone());
+        let in_force = Record { committed: plan.clone(), desired: plan, state: State::Refused };
+        let record = self.services.entry(name.clone()).or_insert(in_force);
+        record.next()?;
+        record.state =
+            if state == Some(State::Pending) { State::Refused } else { State::Withdrawing };
+        Some(desired)
     }
 
-    /// All that was pending is in the kernel.
+    /// Passes each refused Service that deserves another try to `is_accepted`.
+    pub(super) fn rehearse(&mut self, mut is_accepted: impl FnMut(&Revision) -> bool) {
+        for (name, record) in &mut self.services {
+            if record.state == State::ToRehearse {
+                let passes = is_accepted(&record.revision(name, record.desired.as_ref()));
+                record.state = if passes { State::Pending } else { State::Refused };
+            }
+        }
+    }
+
+    /// All that was pending is in the kernel, and is returned.
     pub(super) fn committed(&mut self, now: Instant) -> Vec<Revision> {
-        if self.aside.is_empty() {
+        let written = self.pending();
+        self.services.retain(|_, record| {
+            if record.state == State::Withdrawing {
+                (record.committed, record.state) = (None, State::Refused);
+            }
+            record.state != State::Pending
+        });
+        if self.services.is_empty() {
             (self.retry_at, self.backoff) = (None, RETRIES);
+        } else if self.services.values().any(|it| it.state == State::ToRehearse) {
+            // This sync had to read the tables back before anything could be rehearsed.
+            self.retry_at = Some(now);
         } else if self.retry_at.is_none() {
             self.retry_at = Some(now + self.backoff.fail());
         }
-        mem::take(&mut self.pending).into_values().collect()
-    }
-
-    /// The Services that are set aside, each with the plan that it should have.
-    pub(super) fn refused(&self) -> BTreeMap<Name, Arc<Plan>> {
-        self.aside.iter().filter_map(|(name, it)| Some((name.clone(), it.new.clone()?))).collect()
+        written
     }
 
     pub(super) fn retry_at(&self) -> Option<Instant> {
         self.retry_at
     }
 
-    /// Makes all that was set aside pending again.
+    /// Has the next sync rehearse every refused Service.
     pub(super) fn retry(&mut self) {
         self.retry_at = None;
-        mem::take(&mut self.aside).into_values().for_each(|refused| self.merge(refused));
+        let refused = self.services.values_mut().filter(|it| it.state == State::Refused);
+        refused.for_each(|record| record.state = State::ToRehearse);
     }
 
-    fn merge(&mut self, revision: Revision) {
-        match self.pending.entry(revision.name.clone()) {
-            Entry::Occupied(mut earlier) => earlier.get_mut().new = revision.new,
-            Entry::Vacant(place) => _ = place.insert(revision),
-        }
+    fn held_back(&self) -> impl Iterator<Item = (&Name, &Record)> {
+        self.services.iter().filter(|(_, record)| record.state != State::Pending)
     }
 }

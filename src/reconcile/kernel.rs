@@ -30,7 +30,7 @@ pub(crate) struct Kernel {
     /// Why the tables were read back, until a sync succeeds.
     drift: Option<Drift>,
     /// The Services whose rules were left as the last reading found them.
-    spared: Vec<Name>,
+    preserved: Vec<Name>,
 }
 
 /// A sync that has succeeded.
@@ -63,7 +63,7 @@ impl Kernel {
             families: families(),
             ruleset: None,
             drift: None,
-            spared: Vec::new(),
+            preserved: Vec::new(),
         })
     }
 
@@ -107,38 +107,59 @@ impl Kernel {
     }
 
     /// Brings the tables to `plans`, which differ from those of the last success by `revisions`.
-    /// The Services in `spared` have no plan, and keep whatever rules they have.
+    /// The Services in `preserved` have no plan, and keep whatever rules they have.
     pub(crate) fn sync<'a>(
         &mut self,
         host: &Arc<Host>,
         revisions: &[Revision],
-        spared: Vec<Name>,
+        preserved: Vec<Name>,
         plans: impl FnOnce() -> Vec<(&'a Name, &'a Arc<Plan>)>,
     ) -> Result<Synced, Failure> {
         // No plan tells what such a Service has in the tables.
-        if revisions.iter().any(|it| self.spared.contains(&it.name)) {
+        if revisions.iter().any(|it| self.preserved.contains(&it.name)) {
             self.forget();
         }
-        self.spared = spared;
+        self.preserved = preserved;
         let was_full = self.ruleset.is_none();
         match self.write(host, revisions, plans) {
             Ok(written) => Ok(Synced { written, was_full, drift: self.drift.take() }),
             Err(error) => {
-                // Unless the tables were just read, the fault may be in what we take them to hold.
+                // Unless the tables were just read, a mismatch may be in what we take them to hold.
                 let refused = self.writer.take_refused();
-                let refused = refused.filter(|_| was_full && self.is_to_blame(&error));
+                let refused = refused
+                    .filter(|_| (was_full || !is_mismatch(&error)) && self.is_to_blame(&error));
                 Err(Failure { error, refused })
             }
+        }
+    }
+
+    /// Whether the tables' content is known, so that a change can be [rehearsed](Self::rehearse).
+    pub(crate) fn is_known(&self) -> bool {
+        self.ruleset.is_some()
+    }
+
+    /// Fails if the kernel would refuse `revision` for a fault of its own. It changes nothing, and
+    /// its cost does not depend on the other Services.
+    pub(crate) fn rehearse(&mut self, revision: &Revision) -> Result<(), Error> {
+        let operations = self.ruleset.as_ref().map(|it| it.preview(revision)).unwrap_or_default();
+        let mut batch = self.writer.connection().batch();
+        // Of a Service that is too large for one batch, the beginning must do.
+        operations.chunks(1).all(|operation| batch.try_extend(operation));
+        match self.writer.connection().rehearse(batch) {
+            // Only a read of the tables tells all that a preserved Service has there.
+            Err(error) if is_mismatch(&error) && self.preserved.contains(&revision.name) => Ok(()),
+            Err(error) if self.is_to_blame(&error) => Err(error),
+            _ => Ok(()),
         }
     }
 
     /// Whether the Service that met `error` has caused it. It has not if the table is closed to us,
     /// if the node is short of memory, or if someone has changed the table meanwhile.
     fn is_to_blame(&mut self, error: &Error) -> bool {
-        use Errno::{EACCES, EAGAIN, EBUSY, EEXIST, EINTR, ENOBUFS, ENOENT, ENOMEM, EPERM};
+        use Errno::{EACCES, EAGAIN, EINTR, ENOBUFS, ENOMEM, EPERM};
         match error.errno() {
             Some(EPERM | EACCES | ENOMEM | ENOBUFS | EAGAIN | EINTR) => false,
-            Some(ENOENT | EEXIST | EBUSY) => {
+            _ if is_mismatch(error) => {
                 self.audit();
                 !self.has_drift()
             }
@@ -163,7 +184,7 @@ impl Kernel {
                 self.drift = self.watch.take_drift().or(self.drift.take());
                 let mut found = self.read()?;
                 for table in &mut found {
-                    self.spared.iter().for_each(|service| table.spare(service));
+                    self.preserved.iter().for_each(|service| table.spare(service));
                 }
                 let write = |step: &_| self.writer.push(step);
                 Ruleset::take_over(found, host, plans(), write)?
@@ -199,6 +220,11 @@ impl Kernel {
         };
         self.families.iter().map(read).collect()
     }
+}
+
+/// Whether the tables do not hold what the operation took them to.
+fn is_mismatch(error: &Error) -> bool {
+    matches!(error.errno(), Some(Errno::ENOENT | Errno::EEXIST | Errno::EBUSY))
 }
 
 fn families() -> Vec<Family> {

@@ -19,6 +19,8 @@ pub(crate) struct Committed {
     /// Whether this instance has written these rules itself, and no other can have written since.
     /// If not, they are what it has planned while another writes.
     pub(crate) is_written: bool,
+    /// That of the last commit.
+    pub(crate) sequence: u64,
     /// When the last commit was made; `None` before the first.
     pub(crate) last_sync: Option<Timestamp>,
     /// `None` before the first commit.
@@ -53,6 +55,7 @@ impl Publisher {
 impl Subscriber for Publisher {
     fn on_commit(&self, commit: &Arc<Commit>) {
         self.0.send_modify(|state| {
+            state.sequence = commit.sequence;
             state.is_written = commit.origin != Origin::Planned;
             (state.last_sync, state.host) = (Some(Timestamp::now()), Some(commit.host.clone()));
             (state.refused, state.versions) = (commit.refused.clone(), commit.versions);

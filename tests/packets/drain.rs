@@ -17,7 +17,7 @@ use sluice_lab::{
 use self::rig::{Rig, assert_outcome};
 use crate::inspect::{ask, sluice};
 use crate::metrics::{Scrape, wait_for_value};
-use crate::repair::CRAMPED;
+use crate::repair::{CRAMPED, TableLock};
 use crate::support::{Site, Tables};
 
 #[test]
@@ -283,4 +283,35 @@ fn a_hook_whose_pod_has_left_its_slices_is_still_held_after_a_hand_over() {
     assert_outcome(hook, "drained");
     new.wait_for_log("is drained");
     old.assert_running();
+}
+
+#[test]
+fn an_instance_that_resumes_confirms_nothing_that_it_has_only_planned() {
+    let rig = Rig::<1>::new();
+    let (node, web, [leaving, staying]) =
+        (rig.node(), rig.service(0), [rig.pod(0, 2), rig.pod(0, 3)]);
+    let old = rig.sluice(0).start();
+    rig.apply(&web, &[leaving.clone(), staying.clone()]);
+    let new = rig.sluice(0).spawn();
+    new.wait_for_log("the rules are in force");
+
+    new.signal(Signal::SIGSTOP);
+    rig.api().apply_service(&web, &[leaving.terminating(), staying]);
+    let (name, pid) = (format!("default/{}", web.name()), format!("--pid={}", old.id()));
+    wait_for(
+        "the follower's plan",
+        || sluice(node, &["explain", &name, &pid]).success(),
+        |it| it.contains("terminating"),
+    );
+    let lock = TableLock::new(node);
+    new.kill();
+    old.wait_for_log("cannot write the rules");
+
+    let path = format!("/peer/v1/drained?q=1,{name},{}:8080", leaving.ips[0]);
+    let confirmed = || {
+        Some(rig.lab().client.get(node.at(V4, DRAIN_PORT), &path).ok()?.json()["confirmed"].clone())
+    };
+    assert_eq!(wait_for("an answer", confirmed, Option::is_some), Some(json!([])));
+    drop(lock);
+    wait_for_eq("the answer", confirmed, Some(json!([0])));
 }

@@ -1,6 +1,11 @@
 //! Someone else changes our tables, and the kernel refuses our changes.
 
-use std::{io::Write, process::Stdio, time::Duration};
+use std::panic::{self, AssertUnwindSafe};
+use std::process::{Child, Stdio};
+use std::{fs, io::Write, time::Duration};
+
+use nix::sys::{ptrace, wait};
+use nix::unistd::Pid;
 
 use serde_json::json;
 use sluice_lab::{
@@ -22,6 +27,29 @@ const REFUSED: &str = r#"sluice_objects_with_problems{reason="RulesRefused"}"#;
 pub(crate) const CRAMPED: &str = "table ip sluice {
     set restricted { type ipv4_addr . inet_proto . inet_service; size 1; }
 }";
+
+/// Replaces sluice's IPv4 table by one with an owner, which no one else can change. That table goes
+/// when this is dropped.
+pub(crate) struct TableLock(Child);
+
+impl TableLock {
+    pub(crate) fn new(node: &Host) -> Self {
+        let mut nft = tool("nft");
+        nft.arg("-i").stdin(Stdio::piped()).stdout(Stdio::null());
+        let owner = node.netns().run(|| nft.spawn()).unwrap();
+        let seize = b"delete table ip sluice; add table ip sluice { flags owner; }\n";
+        owner.stdin.as_ref().unwrap().write_all(seize).unwrap();
+        wait_for("an owner", || node.nft("list ruleset ip"), |it| it.contains("flags owner"));
+        Self(owner)
+    }
+}
+
+impl Drop for TableLock {
+    fn drop(&mut self) {
+        // Waiting closes its input, which ends it.
+        _ = self.0.wait();
+    }
+}
 
 #[track_caller]
 fn assert_reaches(client: &Host, service: &Service, pod: &str) {
@@ -148,18 +176,38 @@ fn writes_that_keep_failing_fail_the_health_checks() {
     };
     wait_for_all(200);
 
-    // No one else can change a table that has an owner. It goes when its owner does.
-    let mut nft = tool("nft");
-    nft.arg("-i").stdin(Stdio::piped()).stdout(Stdio::null());
-    let mut owner = node.netns().run(|| nft.spawn()).unwrap();
-    let seize = b"delete table ip sluice; add table ip sluice { flags owner; }\n";
-    owner.stdin.as_ref().unwrap().write_all(seize).unwrap();
+    let lock = TableLock::new(node);
     wait_for_all(503);
     assert_eq!(Scrape::of(node).value(REFUSED), Some(0.0));
 
-    owner.wait().unwrap();
+    drop(lock);
     wait_for_all(200);
     assert_reaches(node, &web, "one");
+}
+
+#[test]
+fn a_sync_thread_that_is_stuck_between_syncs_fails_the_health_checks() {
+    let site = Site::new();
+    let proxy = site.sluice().arg("--sync-period=200ms").start();
+    let threads =
+        fs::read_dir(format!("/proc/{}/task", proxy.id())).unwrap().map(|it| it.unwrap().path());
+    let mut threads = threads.filter(|it| fs::read_to_string(it.join("comm")).unwrap() == "sync\n");
+    let path = threads.next().expect("a thread named sync");
+    let thread = Pid::from_raw(path.file_name().unwrap().to_str().unwrap().parse().unwrap());
+    let is_idle = || fs::read_to_string(path.join("wchan")).unwrap();
+    wait_for("the thread to wait for a change", is_idle, |it| it.contains("futex"));
+
+    // A tracer can stop one thread, and leave the others running.
+    ptrace::seize(thread, ptrace::Options::empty()).expect("the right to trace a child");
+    ptrace::interrupt(thread).unwrap();
+    wait::waitpid(thread, Some(wait::WaitPidFlag::__WALL)).unwrap();
+    site.manifests.apply_service(&Service::new("web", 1), &[site.pods[0].ready()]);
+    let status = || proxy.get("/livez").map(|it| it.status).ok();
+    let failed = panic::catch_unwind(AssertUnwindSafe(|| wait_for_eq("/livez", status, Some(503))));
+    // A traced thread cannot be reaped, so it is released even if the test fails.
+    ptrace::detach(thread, None).unwrap();
+    failed.unwrap();
+    proxy.wait_for_status("/livez", 200);
 }
 
 #[test]
@@ -185,7 +233,7 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_holds_up_no_other() {
     wait_for_eq("the health port's count", weight, Some(1));
     let traffic = node.traffic(Probe::new(Protocol::Tcp, second.cluster_ip(Family::V4)));
 
-    let refused = second.clone().with(ranges).objects(&[one.ready(), two.ready()]);
+    let refused = second.clone().with(ranges.clone()).objects(&[one.ready(), two.ready()]);
     site.apply(&[refused, other.objects(&[two.ready()])].concat());
     wait_for_value(node, REFUSED, 1);
     assert!(proxy.wait_for_log("set aside").contains("default/second"));
@@ -198,6 +246,17 @@ fn a_service_that_the_kernel_refuses_keeps_its_rules_and_holds_up_no_other() {
     assert_reaches(node, &other, "two");
     site.apply(&other.objects(&[one.ready()]));
     assert_reaches(node, &other, "one");
+
+    // Neither its changes nor its timed retries make the other Services wait for a read-back.
+    let (readings, tries) =
+        (Scrape::of(node).value(READINGS), || proxy.log().matches("set aside").count());
+    let goal = tries() + 3;
+    for pods in [&[two.ready()][..], &[one.ready(), two.ready()]] {
+        site.apply(&second.clone().with(ranges.clone()).objects(pods));
+    }
+    wait_for("three more tries", tries, |&count| count >= goal);
+    assert_eq!(Scrape::of(node).value(READINGS), readings);
+
     traffic.wait_for_more(50);
     let tally = traffic.stop();
     assert_eq!((tally.failures(), tally.pods()), (0, vec!["one"]), "{tally:?}");
@@ -265,8 +324,8 @@ fn a_service_refused_after_a_restart_keeps_its_old_rules_until_it_is_accepted_or
         let finished = sluice(node, &["explain", target]);
         assert!(finished.stderr.contains("the kernel refuses"), "{finished:?}");
     }
-    let readings = || Scrape::of(node).value(READINGS);
-    wait_for("two more tries", readings, |&count| count >= Some(3.0));
+    let tries = || proxy.log().matches("set aside").count();
+    wait_for("two more tries of each", tries, |&count| count >= 6);
     let other = Service::new("the-other", 4);
     for pod in [one, two] {
         site.apply(&other.objects(&[pod.ready()]));

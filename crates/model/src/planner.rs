@@ -41,6 +41,11 @@ impl Planner {
         &self.host
     }
 
+    /// The plan of one Service.
+    pub fn plan(&self, name: &Name) -> Option<&Arc<Plan>> {
+        self.plans.get(name)
+    }
+
     /// Every plan, sorted by name.
     pub fn plans(&self) -> Vec<(&Name, &Arc<Plan>)> {
         let mut plans: Vec<_> = self.plans.iter().collect();

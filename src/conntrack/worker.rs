@@ -1,0 +1,227 @@
+//! The conntrack thread: which walk is next, and when.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use sluice_model::{Family, Origin, PerFamily, Protocol, StaleFlows, Sweep};
+use sluice_netfilter::Error;
+use sluice_netfilter::conntrack::{Connection, Filter};
+use tokio::sync::watch;
+use tracing::{debug, warn};
+
+use super::budget::Budgets;
+use super::groups::{self, can_wait};
+use super::queue::{CountRequest, Queue, Requests};
+use super::walk::{Action, Criteria, cpu_time, walk};
+use crate::node::memory;
+use crate::state::lease::WriteLease;
+use crate::state::store::StoreReader;
+use crate::telemetry::metrics::Metrics;
+
+/// A packet that met the old rules enters the table only as it leaves the network stack, which can
+/// be after the commit. A cleanup waits this long for such packets.
+const PACKETS_IN_FLIGHT: Duration = Duration::from_millis(20);
+/// An endpoint that moves from one slice to another can be in neither for a moment.
+const RESET_DELAY: Duration = Duration::from_millis(500);
+/// While walks fail, endpoints that were removed before this are forgotten, which bounds the memory.
+const RESET_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct Worker {
+    inputs: Inputs,
+    criteria: Criteria,
+    budgets: Budgets,
+    udp_cleaned: watch::Sender<u64>,
+    addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    metrics: Arc<Metrics>,
+    lease: WriteLease,
+    store: StoreReader,
+}
+
+/// The queue, and what has been read from it.
+#[derive(Default)]
+struct Inputs {
+    queue: Arc<Queue>,
+    /// That of the last commit.
+    sequence: u64,
+    awaited_udp: u64,
+    counts: Vec<CountRequest>,
+}
+
+impl Inputs {
+    fn read(&mut self, criteria: &mut Criteria) {
+        let Requests { commits, counts, awaited_udp } = self.queue.take();
+        self.awaited_udp = awaited_udp;
+        self.counts.extend(counts);
+        for commit in commits {
+            self.sequence = commit.sequence;
+            if commit.origin == Origin::Updated {
+                criteria.stale.revise(&commit.host, &commit.changes);
+                criteria.removed.revise(&commit.host, &commit.changes, Instant::now());
+            }
+            if let Some(plans) = &commit.all_plans {
+                criteria.stale.take_over(&commit.host, plans);
+            }
+        }
+    }
+}
+
+impl Worker {
+    pub(super) fn new(
+        queue: Arc<Queue>,
+        udp_cleaned: watch::Sender<u64>,
+        addresses: watch::Receiver<BTreeSet<IpAddr>>,
+        metrics: Arc<Metrics>,
+        lease: WriteLease,
+        store: StoreReader,
+    ) -> Self {
+        let inputs = Inputs { queue, ..Inputs::default() };
+        let (criteria, budgets) = (Criteria::default(), Budgets::new(Instant::now()));
+        Self { inputs, criteria, budgets, udp_cleaned, addresses, metrics, lease, store }
+    }
+
+    pub(super) fn run(mut self) {
+        loop {
+            self.inputs.read(&mut self.criteria);
+            let Criteria { stale, removed } = &self.criteria;
+            if !stale.due().any(is_udp) {
+                self.report_udp_cleaned(self.inputs.sequence);
+            }
+            let delete_at = stale.due().map(|sweep| self.ready_at(sweep)).min();
+            let mark_at =
+                removed.since().map(|it| (it + RESET_DELAY).max(self.budgets.reset.ready_at()));
+            let count_at = self.inputs.counts.first().map(|_| self.budgets.count.ready_at());
+            match [delete_at, mark_at, count_at].into_iter().flatten().min() {
+                Some(at) if at <= Instant::now() => match Some(at) {
+                    next if next == mark_at => self.mark_dead(),
+                    next if next == delete_at => self.delete_stale(),
+                    _ => self.count_open(),
+                },
+                next => self.inputs.queue.wait(next, stale.due().any(can_wait)),
+            }
+        }
+    }
+
+    fn ready_at(&self, sweep: Sweep) -> Instant {
+        let Budgets { tcp, udp, awaited_udp, .. } = &self.budgets;
+        if can_wait(sweep) {
+            tcp.ready_at()
+        } else if is_udp(sweep) && self.inputs.awaited_udp > *self.udp_cleaned.borrow() {
+            udp.ready_at().min(awaited_udp.ready_at())
+        } else {
+            udp.ready_at()
+        }
+    }
+
+    fn report_udp_cleaned(&self, sequence: u64) {
+        self.udp_cleaned.send_if_modified(|it| mem::replace(it, sequence) != sequence);
+    }
+
+    /// Does every sweep that is due and that its budget allows.
+    fn delete_stale(&mut self) {
+        let Some(_permit) = self.lease.permit() else {
+            // Whoever becomes the writer checks every flow.
+            self.criteria.stale = StaleFlows::default();
+            return;
+        };
+        let (stale, now) = (&self.criteria.stale, Instant::now());
+        let (epoch, sequence, frontends) = (stale.epoch(), self.inputs.sequence, stale.frontends());
+        let (ready, waiting): (Vec<_>, Vec<_>) =
+            stale.due().partition(|&it| self.ready_at(it) <= now);
+        let mut udp_left = stale.due().filter(|&it| is_udp(it)).count();
+        thread::sleep(PACKETS_IN_FLIGHT);
+        // If conntrack cannot be reached, the walks will say so.
+        let entries = Connection::open().and_then(|mut it| it.count()).unwrap_or(0);
+        for group in groups::plan(ready, waiting, entries) {
+            let (started, mut deleted) = (Instant::now(), PerFamily::default());
+            let (result, cpu) = self.walk(group.filter(), Action::Delete(&mut deleted));
+            let took = started.elapsed();
+            let budget =
+                if group.can_wait() { &mut self.budgets.tcp } else { &mut self.budgets.udp };
+            budget.spend(Instant::now(), cpu, result.is_ok());
+            let udp = group.sweeps().filter(|&sweep| is_udp(sweep)).count();
+            if udp > 0 {
+                self.budgets.awaited_udp.spend(Instant::now(), cpu, result.is_ok());
+            }
+            for family in Family::BOTH {
+                if deleted[family] > 0 || group.sweeps().any(|sweep| sweep.family == family) {
+                    self.metrics.conntrack_reconciled(family, took, deleted[family]);
+                }
+            }
+            if let Err(error) = result {
+                warn!(
+                    "cannot remove stale conntrack entries ({group}), and will try again: {error}; \
+                     if this lasts, run `modprobe nf_conntrack_netlink` on the node"
+                );
+                continue;
+            }
+            group.sweeps().for_each(|sweep| self.criteria.stale.clear(sweep, epoch));
+            udp_left -= udp;
+            if udp_left == 0 {
+                self.report_udp_cleaned(sequence);
+            }
+            let deleted = deleted.v4 + deleted.v6;
+            debug!(flows = %group, entries, deleted, ?took, ?cpu, "swept conntrack");
+        }
+        memory::release_after(frontends.saturating_sub(self.criteria.stale.frontends()));
+    }
+
+    /// It needs no permit, since an instance that has taken over has not seen these endpoints go.
+    fn mark_dead(&mut self) {
+        let (now, removed) = (Instant::now(), &mut self.criteria.removed);
+        let Some(by) = now.checked_sub(RESET_DELAY) else { return };
+        removed.postpone_listed(|name| self.store.read(|cluster| cluster.snapshot(name)), now);
+        if removed.since().is_none_or(|since| since > by) {
+            return;
+        }
+        let (mut marked, mut cpu) = (0, Duration::ZERO);
+        let families = Vec::from_iter(Family::BOTH.into_iter().filter(|&it| removed.has(it)));
+        let result = families.into_iter().try_for_each(|family| {
+            let (family, protocol) = (Some(groups::family(family)), Some(Protocol::Tcp.number()));
+            let filter = Filter { family, protocol, only_unanswered: false };
+            let (result, took) = self.walk(filter, Action::Mark(by, &mut marked));
+            cpu += took;
+            result
+        });
+        self.budgets.reset.spend(Instant::now(), cpu, result.is_ok());
+        match result {
+            Ok(()) => {
+                self.criteria.removed.clear(by);
+                debug!(marked, ?cpu, "marked dead connections");
+            }
+            Err(error) => {
+                now.checked_sub(RESET_TIMEOUT)
+                    .into_iter()
+                    .for_each(|by| self.criteria.removed.clear(by));
+                warn!("cannot mark dead connections, and will try again: {error}");
+            }
+        }
+    }
+
+    fn count_open(&mut self) {
+        let requests = mem::take(&mut self.inputs.counts);
+        let mut counts: HashMap<_, _> =
+            requests.iter().flat_map(|it| &it.backends).map(|&it| (it, 0)).collect();
+        let (result, cpu) = self.walk(Filter::default(), Action::Count(&mut counts));
+        self.budgets.count.spend(Instant::now(), cpu, result.is_ok());
+        if let Err(error) = result {
+            return warn!("cannot count open connections: {error}");
+        }
+        for CountRequest { backends, reply } in requests {
+            _ = reply.send(backends.iter().map(|backend| counts[backend]).sum());
+        }
+    }
+
+    /// Also returns the CPU time that it took.
+    fn walk(&mut self, filter: Filter, action: Action<'_>) -> (Result<(), Error>, Duration) {
+        let (own, before) = (self.addresses.borrow().clone(), cpu_time());
+        let result = walk(filter, action, &own, &mut self.criteria, |it| self.inputs.read(it));
+        (result, cpu_time().saturating_sub(before))
+    }
+}
+
+fn is_udp(sweep: Sweep) -> bool {
+    sweep.protocol == Protocol::Udp
+}
