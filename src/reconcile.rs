@@ -134,9 +134,14 @@ impl Reconciler {
 
     fn collect_garbage(&mut self) {
         let Some(_permit) = self.lease.permit() else { return self.kernel.forget() };
-        if let Err(error) = self.kernel.collect_garbage() {
+        let result = self.kernel.collect_garbage();
+        self.scheduler.collected(Instant::now(), result.is_ok());
+        if let Err(error) = result {
             self.meter.cleanup_failed();
-            warn!("cannot remove unused chains, which do no harm: {error}");
+            warn!("cannot remove unused chains, which do no harm, and will try again: {error}");
+            if !self.kernel.is_known() {
+                self.store.waker().wake();
+            }
         }
     }
 

@@ -200,12 +200,21 @@ impl Kernel {
         self.ruleset.as_ref().is_some_and(Ruleset::has_garbage)
     }
 
-    /// Removes those that were already unused at the last call. A failure harms no routing.
+    /// Removes those that were already unused at the last call. A failure harms no routing, and
+    /// leaves them for the next call or, if it is unclear what is left, for the next read-back.
     pub(crate) fn collect_garbage(&mut self) -> Result<(), Error> {
-        let step = self.ruleset.as_mut().map(Ruleset::collect_garbage).unwrap_or_default();
-        let result = self.writer.push(&step).and_then(|()| self.writer.finish());
+        let Some(ruleset) = &mut self.ruleset else { return Ok(()) };
+        let writer = &mut self.writer;
+        let result = ruleset
+            .collect_garbage(|step| writer.push(step).and_then(|()| writer.finish().map(drop)));
+        if result
+            .as_ref()
+            .is_err_and(|it| it.errno() == Some(Errno::ENOENT) || writer.commits() > 1)
+        {
+            self.forget();
+        }
         self.writer.reset();
-        result.map(drop)
+        result
     }
 
     /// What the tables hold now.
@@ -254,15 +263,4 @@ fn explain(error: Error) -> anyhow::Error {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_kernel_without_nftables_is_named() {
-        // Without nfnetlink there is no socket. Without nf_tables the request is unknown.
-        let unknown = Error::Refused { request: "list nftables".into(), errno: Errno::EINVAL };
-        for error in [Errno::EPROTONOSUPPORT.into(), unknown] {
-            assert!(explain(error).to_string().contains("modprobe nf_tables"));
-        }
-    }
-}
+mod tests;

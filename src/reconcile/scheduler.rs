@@ -1,4 +1,4 @@
-//! When to sync. It reads no clock.
+//! When to sync: `--min-sync-period`, and the retries after a failure. It reads no clock.
 
 use std::time::{Duration, Instant};
 
@@ -7,12 +7,14 @@ use sluice_model::Backoff;
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 /// An unused chain goes after one to two of these.
 const GARBAGE_PERIOD: Duration = Duration::from_millis(500);
+const GARBAGE_RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(300));
 
 /// What the sync thread is to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Next {
     /// Sync, and then call [`SyncScheduler::synced`].
     Sync,
+    /// Collect, and then call [`SyncScheduler::collected`].
     CollectGarbage,
     /// There is work, but it must wait until then.
     Hold(Instant),
@@ -27,11 +29,19 @@ pub(super) struct SyncScheduler {
     last_ended: Option<Instant>,
     backoff: Backoff,
     collect_at: Option<Instant>,
+    garbage_backoff: Backoff,
 }
 
 impl SyncScheduler {
     pub(super) fn new(min_period: Duration) -> Self {
-        Self { min_period, has_work: false, last_ended: None, backoff: RETRIES, collect_at: None }
+        Self {
+            min_period,
+            has_work: false,
+            last_ended: None,
+            backoff: RETRIES,
+            collect_at: None,
+            garbage_backoff: GARBAGE_RETRIES,
+        }
     }
 
     pub(super) fn set_min_period(&mut self, min_period: Duration) {
@@ -48,6 +58,13 @@ impl SyncScheduler {
         match succeeded {
             true => self.backoff.reset(),
             false => _ = self.backoff.fail(),
+        }
+    }
+
+    pub(super) fn collected(&mut self, now: Instant, succeeded: bool) {
+        match succeeded {
+            true => self.garbage_backoff.reset(),
+            false => self.collect_at = Some(now + self.garbage_backoff.fail()),
         }
     }
 

@@ -75,6 +75,11 @@ impl Writer {
         self.refused.take()
     }
 
+    /// How many commits have been tried since the last [`finish`](Self::finish).
+    pub(super) fn commits(&self) -> usize {
+        self.written.commits
+    }
+
     pub(super) fn connection(&mut self) -> &mut Connection {
         &mut self.connection
     }

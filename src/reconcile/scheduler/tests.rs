@@ -73,6 +73,17 @@ fn garbage_waits_and_holds_up_no_sync() {
     assert_eq!(scheduler.next(due, false), Next::AwaitChange(None));
 }
 
+#[test]
+fn a_failed_collection_is_retried_ever_later() {
+    let (mut scheduler, now) = (SyncScheduler::new(Duration::ZERO), Instant::now());
+    for seconds in [1, 2, 4] {
+        scheduler.collected(now, false);
+        let due = now + Duration::from_secs(seconds);
+        assert_eq!(scheduler.next(now, true), Next::AwaitChange(Some(due)));
+        assert_eq!(scheduler.next(due, true), Next::CollectGarbage);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

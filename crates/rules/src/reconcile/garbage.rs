@@ -39,9 +39,14 @@ impl Garbage {
         self.due.remove(needed);
     }
 
-    /// The operations that delete what was already unused at the last call.
-    pub(crate) fn collect(&mut self) -> Vec<Operation> {
-        let due = mem::replace(&mut self.due, mem::take(&mut self.recent));
+    /// The [`operations`](Self::operations) have been committed. What is unused now is due next.
+    pub(crate) fn collected(&mut self) {
+        self.due = mem::take(&mut self.recent);
+    }
+
+    /// The operations that delete what was already unused at the last collection.
+    pub(crate) fn operations(&self) -> Vec<Operation> {
+        let due = &self.due;
         // Their rules refer to the sets and to one another, so all chains are emptied first.
         let emptied = due.iter().filter_map(|unused| match unused {
             Unused::Chain(name) => Some(Operation::SetRules(name.clone(), Vec::new())),

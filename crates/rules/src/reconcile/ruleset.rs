@@ -113,13 +113,19 @@ impl Ruleset {
             && self.tables.iter().any(|table| !table.garbage.is_empty())
     }
 
-    /// The step that removes the chains and sets that were already unused at the last call.
-    pub fn collect_garbage(&mut self) -> Step {
-        let collect = |ours: &mut Table| {
+    /// Passes to `commit` the step that removes the chains and sets that were already unused at the
+    /// last call. If that fails, they stay due.
+    pub fn collect_garbage<E>(
+        &mut self,
+        commit: impl FnOnce(&Step) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let due = |ours: &Table| {
             let family = ours.family;
-            ours.collect_garbage().into_iter().map(move |operation| (table(family), operation))
+            ours.garbage.operations().into_iter().map(move |operation| (table(family), operation))
         };
-        Step { change: self.tables.iter_mut().flat_map(collect).collect(), ..Step::default() }
+        commit(&Step { change: self.tables.iter().flat_map(due).collect(), ..Step::default() })?;
+        self.tables.iter_mut().for_each(Table::garbage_collected);
+        Ok(())
     }
 }
 

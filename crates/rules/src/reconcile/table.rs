@@ -174,12 +174,11 @@ impl Table {
         }
     }
 
-    /// The operations that remove what was already unused at the last call.
-    pub(crate) fn collect_garbage(&mut self) -> Vec<Operation> {
-        let operations = self.garbage.collect();
+    /// The garbage that was due has been deleted.
+    pub(crate) fn garbage_collected(&mut self) {
+        self.garbage.collected();
         let is_waiting = |chain: &Chain| self.garbage.contains(&Unused::Chain(chain.name()));
         self.chains.retain(|chain, users| *users > 0 || is_waiting(chain));
-        operations
     }
 
     fn add_shared(&mut self, shared: SharedAddress, step: &mut Step) {

@@ -227,6 +227,13 @@ fn fresh(planner: &Planner) -> Fake {
     kernel.canonical()
 }
 
+fn collect_garbage(ruleset: &mut Ruleset, apply: impl FnOnce(&Step)) {
+    let Ok(()) = ruleset.collect_garbage(|step| {
+        apply(step);
+        Ok::<_, Infallible>(())
+    });
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -240,11 +247,11 @@ proptest! {
             daemon.node.pod_cidrs = (0..pod_cidrs).map(|n| range(&format!("10.244.{n}.0/24"))).collect();
             daemon.sync(change, |step| kernel.apply(step));
             if collect {
-                kernel.apply(&daemon.ruleset.collect_garbage());
+                collect_garbage(&mut daemon.ruleset, |step| kernel.apply(step));
             }
         }
         while daemon.ruleset.has_garbage() {
-            kernel.apply(&daemon.ruleset.collect_garbage());
+            collect_garbage(&mut daemon.ruleset, |step| kernel.apply(step));
         }
         prop_assert_eq!(kernel.canonical(), fresh(&daemon.planner));
     }
@@ -269,7 +276,7 @@ proptest! {
                 prop_assert_eq!(preview, written);
             }
             if collect {
-                daemon.ruleset.collect_garbage();
+                collect_garbage(&mut daemon.ruleset, |_| {});
             }
         }
     }

@@ -1,0 +1,31 @@
+use sluice_lab::Lab;
+use sluice_model::Routing;
+
+use super::*;
+
+#[test]
+fn a_kernel_without_nftables_is_named() {
+    // Without nfnetlink there is no socket. Without nf_tables the request is unknown.
+    let unknown = Error::Refused { request: "list nftables".into(), errno: Errno::EINVAL };
+    for error in [Errno::EPROTONOSUPPORT.into(), unknown] {
+        assert!(explain(error).to_string().contains("modprobe nf_tables"));
+    }
+}
+
+#[test]
+fn garbage_that_the_kernel_refuses_to_delete_is_deleted_by_a_later_call() {
+    let lab = Lab::new();
+    let node = &lab.nodes[0];
+    node.nft("table ip sluice { chain unused { }; }");
+    let mut kernel = node.netns().run(Kernel::open).unwrap();
+    let host = Arc::new(Host::new(&Routing::default(), None, &[]));
+    assert!(kernel.sync(&host, &[], Vec::new(), Vec::new).is_ok());
+    kernel.collect_garbage().unwrap();
+
+    node.nft("table ip sluice { chain user { jump unused; }; }");
+    assert_eq!(kernel.collect_garbage().unwrap_err().errno(), Some(Errno::EBUSY));
+    node.nft("flush chain ip sluice user");
+    assert!(kernel.has_garbage());
+    kernel.collect_garbage().unwrap();
+    assert!(!kernel.has_garbage() && !node.nft("list table ip sluice").contains("unused"));
+}
