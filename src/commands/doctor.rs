@@ -6,7 +6,7 @@ mod network;
 
 use anyhow::ensure;
 use sluice_config::{Format, Settings};
-use sluice_status::doctor::{Check, Finding, Report};
+use sluice_status::doctor::{Check, Diagnosis, Finding, Report};
 
 use crate::commands::output;
 use crate::node::firewall;
@@ -66,10 +66,14 @@ fn host_firewall() -> Finding {
     }
 }
 
-/// sluice's errors give their remedy after a semicolon. `remedy` is for those that have none.
-fn failure(check: Check, error: &anyhow::Error, remedy: &str) -> Finding {
+/// Shows the error's own remedy: that of a [`Diagnosis`], or else the text after a semicolon, as in
+/// the errors about manifests. `fallback_remedy` is for an error that has neither.
+fn failure(check: Check, error: &anyhow::Error, fallback_remedy: &str) -> Finding {
+    if let Some(Diagnosis { problem, remedy }) = error.downcast_ref() {
+        return check.failure(problem, remedy);
+    }
     let text = format!("{error:#}");
-    let (problem, remedy) = text.split_once("; ").unwrap_or((&text, remedy));
+    let (problem, remedy) = text.split_once("; ").unwrap_or((&text, fallback_remedy));
     check.failure(problem, remedy)
 }
 

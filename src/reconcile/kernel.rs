@@ -12,6 +12,7 @@ use sluice_model::{Family, Host, Name, Plan, Revision};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
 use sluice_rules::{Found, Query, Ruleset, table};
+use sluice_status::Diagnosis;
 use socket2::{Domain, Socket, Type};
 use tracing::{info, warn};
 
@@ -248,15 +249,16 @@ fn families() -> Vec<Family> {
 /// What to do about a failure of the very first request.
 fn explain(error: Error) -> anyhow::Error {
     match error.errno() {
-        Some(Errno::EPERM | Errno::EACCES) => anyhow!(
-            "no permission to change nftables ({error}); run as root, or add the capability \
-             NET_ADMIN to the container's securityContext; --dry-run alone needs neither"
-        ),
+        Some(Errno::EPERM | Errno::EACCES) => anyhow!(Diagnosis::new(
+            format!("no permission to change nftables ({error})"),
+            "run as root, or add the capability NET_ADMIN to the container's securityContext; \
+             --dry-run alone needs neither",
+        )),
         Some(Errno::EPROTONOSUPPORT | Errno::EAFNOSUPPORT | Errno::EOPNOTSUPP | Errno::EINVAL) => {
-            anyhow!(
-                "this kernel has no nftables ({error}); run `modprobe nf_tables` on the node, or \
-                 use a kernel built with CONFIG_NF_TABLES"
-            )
+            anyhow!(Diagnosis::new(
+                format!("this kernel has no nftables ({error})"),
+                "run `modprobe nf_tables` on the node, or use a kernel built with CONFIG_NF_TABLES",
+            ))
         }
         _ => anyhow::Error::new(error).context("cannot reach nftables"),
     }

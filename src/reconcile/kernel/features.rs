@@ -11,6 +11,7 @@ use sluice_netfilter::nft::{
     Connection, Hook, HookKind, HookPoint, Operation, Register, Set, SetData, SetUpdate, Source,
 };
 use sluice_rules::table;
+use sluice_status::Diagnosis;
 
 use crate::node::nftables::scratch_table;
 
@@ -63,8 +64,10 @@ fn check_these(
     }
     ensure!(
         missing.is_empty(),
-        "this kernel lacks {}; load the modules on the node with modprobe, or use another kernel",
-        missing.join(", ")
+        Diagnosis::new(
+            format!("this kernel lacks {}", missing.join(", ")),
+            "load the modules on the node with modprobe, or use another kernel",
+        )
     );
     Ok(doubts)
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use http::header::{HeaderValue, USER_AGENT};
 use http::uri::{Scheme, Uri};
 use http::{Request, StatusCode};
@@ -11,6 +11,7 @@ use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use parking_lot::Mutex;
+use sluice_status::Diagnosis;
 use tokio::task::spawn_blocking;
 use tracing::debug;
 
@@ -32,10 +33,10 @@ pub(super) async fn configure(
             config
         }
         (None, None) => Config::incluster().map_err(|error| {
-            anyhow!(
-                "there is no cluster to watch: this is not a pod with a service account ({}); \
-                 pass --kubeconfig FILE, or -f PATH to read manifests instead",
-                causes(&error)
+            let cause = causes(&error);
+            Diagnosis::new(
+                format!("there is no cluster to watch: this is not a pod with a service account ({cause})"),
+                "pass --kubeconfig FILE, or -f PATH to read manifests instead",
             )
         })?,
     };
@@ -47,7 +48,8 @@ pub(super) async fn configure(
         );
     }
     if !matches!(url.scheme_str(), Some("https" | "http")) {
-        return Err(anyhow!("the API server's address {url} is not a URL; use https://HOST:PORT"));
+        let problem = format!("the API server's address {url} is not a URL");
+        bail!(Diagnosis::new(problem, "use https://HOST:PORT"));
     }
     let agent = HeaderValue::from_static(concat!("sluice/", env!("CARGO_PKG_VERSION")));
     config.headers.push((USER_AGENT, agent));
@@ -58,11 +60,11 @@ async fn from_file(path: &Path, master: Option<&Uri>) -> anyhow::Result<Config> 
     let unusable = |error: kube::config::KubeconfigError| {
         // A parse error goes on to quote the file, which holds secrets.
         let cause = error.to_string();
-        anyhow!(
-            "cannot use the kubeconfig {}: {}; pass --kubeconfig a file that works with kubectl, or \
-             in a pod unset it and clientConnection.kubeconfig to use the service account",
-            path.display(),
-            cause.lines().next().unwrap_or_default()
+        let cause = cause.lines().next().unwrap_or_default();
+        Diagnosis::new(
+            format!("cannot use the kubeconfig {}: {cause}", path.display()),
+            "pass --kubeconfig a file that works with kubectl, or in a pod unset it and \
+             clientConnection.kubeconfig to use the service account",
         )
     };
     let mut file = Kubeconfig::read_from(path).map_err(unusable)?;
@@ -85,14 +87,14 @@ async fn from_file(path: &Path, master: Option<&Uri>) -> anyhow::Result<Config> 
 pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
     let server = &config.cluster_url;
     if config.proxy_url.is_some() {
-        return Err(anyhow!("cannot reach {server} by a proxy; remove the kubeconfig's proxy-url"));
+        let problem = format!("cannot reach {server} by a proxy");
+        bail!(Diagnosis::new(problem, "remove the kubeconfig's proxy-url"));
     }
     transport::client(config).map_err(|error| {
-        anyhow!(
-            "cannot set up a client for {server}: {}; check the certificates, key and token that \
-             the kubeconfig or the service account supplies",
-            causes(&error)
-        )
+        anyhow!(Diagnosis::new(
+            format!("cannot set up a client for {server}: {}", causes(&error)),
+            "check the certificates, key and token that the kubeconfig or the service account supplies",
+        ))
     })
 }
 
