@@ -2,6 +2,7 @@
 
 mod shutdown;
 
+use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::thread;
 
@@ -14,7 +15,7 @@ use tracing::info;
 
 use self::shutdown::Shutdown;
 use crate::conntrack::Conntrack;
-use crate::drain::{self, Drain, Peers};
+use crate::drain::{self, Drain};
 use crate::handover::{Handover, Instance};
 use crate::http::{Server, Sockets};
 use crate::node::firewall;
@@ -74,10 +75,31 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     let needs_node = source.client().is_some();
     let status = Status::reader(store.reader(), publisher.reader(), in_force.clone(), needs_node);
-    let health = Health::new(status, kernel.families());
     let addresses = interfaces::follow().await?;
     let conntrack =
         Conntrack::start(addresses.clone(), metrics.clone(), lease.clone(), store.reader())?;
+    let start_drain = |(peers, port): (_, NonZeroU16)| {
+        let parts = drain::Parts {
+            node_name: settings.node_name.as_str().into(),
+            port: port.get(),
+            unprobed_wait: settings.drain_unprobed_wait,
+            committed: publisher.reader(),
+            store: store.reader(),
+            waker: store.waker(),
+            lease: lease.clone(),
+            sockets: sockets.clone(),
+            conntrack: conntrack.clone(),
+            addresses: addresses.clone(),
+            events: events.clone(),
+            metrics: metrics.clone(),
+        };
+        Drain::start(source.api(), peers, parts)
+    };
+    let drain = settings.drain_peers.clone().zip(settings.routing.drain_port);
+    let drain = drain.map(start_drain).transpose()?;
+    let gate = drain.clone();
+    let on_probe = move |probe| _ = gate.as_ref().map(|gate| gate.record_probe(probe));
+    let health = Health::new(status, kernel.families(), on_probe);
     let server = Server::new(sockets.clone());
     let health_ports = tokio::spawn(health.clone().serve_services(
         server.clone(),
@@ -97,31 +119,13 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         metrics::Port::new(metrics.clone(), store.reader(), in_force.clone(), services);
     own_ports.spawn(metrics_port.serve(server.clone()));
 
-    let balancers = Balancers::new(&settings, health.probes.clone(), addresses.clone())?;
-    tokio::spawn(balancers.clone().report_signs(
+    let balancers = Balancers::new(settings.late_connection_after)?;
+    tokio::spawn(balancers.clone().report_symptoms(
         publisher.reader(),
         events.clone(),
         metrics.clone(),
     ));
 
-    let drain =
-        settings.drain_peers.clone().zip(settings.routing.drain_port).map(|(peers, port)| {
-            Drain::new(drain::Parts {
-                node_name: settings.node_name.as_str().into(),
-                port: port.get(),
-                committed: publisher.reader(),
-                balancers: balancers.clone(),
-                peers: Peers::start(source.api(), peers, port.get(), &settings.node_name),
-                store: store.reader(),
-                waker: store.waker(),
-                lease: lease.clone(),
-                sockets: sockets.clone(),
-                conntrack: conntrack.clone(),
-                addresses: addresses.clone(),
-                events: events.clone(),
-                metrics: metrics.clone(),
-            })
-        });
     if let Some(drain) = drain.clone() {
         // With a pool of its own, so that a flood of the health ports evicts no held hook.
         own_ports.spawn(drain.serve(Server::new(sockets.clone()), kernel.families().to_vec()));
@@ -132,7 +136,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         committed: publisher.reader(),
         lease: lease.clone(),
         addresses,
-        drain: drain.clone(),
+        pending_drains: drain.as_ref().map(Drain::pending),
         busy: Arc::default(),
     };
     own_ports.spawn(control::serve(control_socket, server, inspector));
@@ -152,8 +156,10 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let handover = tokio::spawn(handover.run());
 
     // The node reports a commit as made only when the parts before the publisher have followed it.
-    let subscribers: Vec<Arc<dyn Subscriber>> =
-        vec![relay, Arc::new(conntrack.clone()), health, balancers, Arc::new(publisher)];
+    let mut subscribers: Vec<Arc<dyn Subscriber>> =
+        vec![relay, Arc::new(conntrack.clone()), health, balancers];
+    subscribers.extend(drain.clone().map(|it| Arc::new(it) as _));
+    subscribers.push(Arc::new(publisher));
     let writer = store.writer();
     let reconciler = Reconciler::new(in_force, store, kernel, lease, subscribers, metrics, events);
     let (alive, died) = oneshot::channel::<()>();

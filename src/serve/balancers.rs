@@ -1,90 +1,72 @@
-//! What load balancers do under the policy Local: whether they have let go of this node, and
-//! whether they heed its health ports at all.
+//! Reports the symptoms of load balancers that ignore a health port under the Local policy.
 
 mod arrivals;
-mod last_resort;
-mod probes;
-mod signs;
+mod symptoms;
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use sluice_config::Settings;
 use sluice_model::{Commit, Family, Name, Origin, ServiceChange};
 use sluice_rules::RecentConnections;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::debug;
 
-use self::arrivals::Arrivals;
-pub(crate) use self::last_resort::{Delay, LastResort};
-pub(crate) use self::probes::Probes;
-use self::signs::Record;
-pub(crate) use self::signs::Sign;
+pub(crate) use self::arrivals::Arrivals;
+use self::symptoms::{PortHistory, Symptom};
 use crate::state::committed::{CommittedReader, Subscriber};
 use crate::telemetry::events::Events;
 use crate::telemetry::metrics::Metrics;
 
 pub(crate) struct Balancers {
-    unprobed_wait: Duration,
+    /// `--late-connection-after`.
     late_after: Duration,
-    probes: Probes,
     arrivals: Arrivals,
-    addresses: watch::Receiver<BTreeSet<IpAddr>>,
-    state: Mutex<State>,
+    /// For the Services that have a health port.
+    histories: Mutex<HashMap<(Name, Family), PortHistory>>,
     changed: Notify,
 }
 
-struct State {
-    /// Since when this instance has been the one that answers probes.
-    took_over: Instant,
-    /// The Services that have a health port.
-    records: HashMap<(Name, Family), Record>,
-}
-
 impl Balancers {
-    pub(crate) fn new(
-        settings: &Settings,
-        probes: Probes,
-        addresses: watch::Receiver<BTreeSet<IpAddr>>,
-    ) -> anyhow::Result<Arc<Self>> {
+    pub(crate) fn new(late_after: Duration) -> anyhow::Result<Arc<Self>> {
+        let arrivals = Arrivals::open().context("cannot reach nftables")?;
         Ok(Arc::new(Self {
-            unprobed_wait: settings.drain_unprobed_wait,
-            late_after: settings.late_connection_after,
-            probes,
-            arrivals: Arrivals::open().context("cannot reach nftables")?,
-            addresses,
-            state: Mutex::new(State { took_over: Instant::now(), records: HashMap::new() }),
+            late_after,
+            arrivals,
+            histories: Mutex::default(),
             changed: Notify::new(),
         }))
     }
 
-    /// Looks for signs of broken balancers; never returns. It sleeps while every health port passes.
-    pub(crate) async fn report_signs(
+    /// Never returns. It sleeps while every health port passes.
+    pub(crate) async fn report_symptoms(
         self: Arc<Self>,
         committed: CommittedReader,
         events: Arc<Events>,
         metrics: Arc<Metrics>,
     ) {
-        let episodes = |sign: Sign| metrics.balancer_episodes.with_label_values(&[sign.reason()]);
-        Sign::BOTH.into_iter().for_each(|sign| episodes(sign).reset());
+        let episodes = |it: Symptom| metrics.balancer_episodes.with_label_values(&[it.reason()]);
+        Symptom::BOTH.into_iter().for_each(|symptom| episodes(symptom).reset());
         loop {
             let watched = self.watched();
-            if committed.borrow().is_written {
-                for (service, sign, message) in self.new_episodes(&watched) {
-                    episodes(sign).inc();
-                    events.balancer_is_broken(sign.reason(), &service, &message);
+            let is_idle = watched.is_empty();
+            if !is_idle && committed.borrow().is_written {
+                let this = self.clone();
+                let begun = spawn_blocking(move || this.new_episodes(&watched)).await;
+                for (service, symptom, message) in begun.unwrap_or_default() {
+                    episodes(symptom).inc();
+                    events.balancer_is_broken(symptom.reason(), &service, &message);
                 }
             }
-            for sign in Sign::BOTH {
-                let count = self.state.lock().records.values().filter(|it| it.shows(sign)).count();
-                metrics.balancer_signs.with_label_values(&[sign.reason()]).set(count as i64);
+            for symptom in Symptom::BOTH {
+                let count = self.histories.lock().values().filter(|it| it.shows(symptom)).count();
+                metrics.balancer_signs.with_label_values(&[symptom.reason()]).set(count as i64);
             }
-            match watched.is_empty() {
+            match is_idle {
                 true => self.changed.notified().await,
                 false => sleep(RecentConnections::READ_EVERY).await,
             }
@@ -92,24 +74,23 @@ impl Balancers {
     }
 
     fn watched(&self) -> BTreeSet<RecentConnections> {
-        let state = self.state.lock();
-        state
-            .records
+        let histories = self.histories.lock();
+        histories
             .values()
-            .flat_map(Record::watched)
+            .flat_map(PortHistory::watched)
             .map(|&to| RecentConnections::of(to))
             .collect()
     }
 
-    fn new_episodes(&self, watched: &BTreeSet<RecentConnections>) -> Vec<(Name, Sign, String)> {
-        let seen = self.arrivals.all(watched).unwrap_or_else(|error| {
-            debug!("cannot look for signs of broken load balancers: {error}");
+    fn new_episodes(&self, watched: &BTreeSet<RecentConnections>) -> Vec<(Name, Symptom, String)> {
+        let listing = self.arrivals.list(watched).unwrap_or_else(|error| {
+            debug!("cannot read recent connections to look for broken load balancers: {error}");
             Default::default()
         });
-        let (now, mut state) = (Instant::now(), self.state.lock());
-        let begun = state.records.iter_mut().filter_map(|((service, _), record)| {
-            let (sign, source) = record.observe(&seen, self.late_after, now)?;
-            Some((service.clone(), sign, sign.message(service, source, self.late_after)))
+        let (now, mut histories) = (Instant::now(), self.histories.lock());
+        let begun = histories.iter_mut().filter_map(|((service, _), history)| {
+            let (symptom, source) = history.observe(&listing, self.late_after, now)?;
+            Some((service.clone(), symptom, symptom.message(service, source, self.late_after)))
         });
         begun.collect()
     }
@@ -119,26 +100,20 @@ impl Subscriber for Balancers {
     fn on_commit(&self, commit: &Arc<Commit>) {
         let is_first = commit.origin != Origin::Updated;
         let now = Instant::now();
-        if is_first {
-            self.state.lock().took_over = now;
-        }
         for ServiceChange { name, old, new } in &commit.changes {
             if [old, new].into_iter().flatten().all(|it| it.service.health_check_port.is_none()) {
                 continue;
             }
             let check = new.as_ref().and_then(|plan| Some((plan, plan.health_check()?)));
-            if check.is_none() {
-                self.probes.forget(name);
-            }
-            // Its balancer may be sending here with good reason, from before what we know.
+            // The port may have passed before this history begins, so connections are no symptom yet.
             let grace = if is_first || old.is_some() { self.late_after } else { Duration::ZERO };
             for family in Family::BOTH {
-                let (key, records) = ((name.clone(), family), &mut self.state.lock().records);
+                let (key, histories) = ((name.clone(), family), &mut self.histories.lock());
                 match check.and_then(|(plan, check)| Some((plan, check.ready_local[family]?))) {
-                    Some((plan, ready)) => (records.entry(key))
-                        .or_insert_with(|| Record::new(now, grace))
+                    Some((plan, ready)) => (histories.entry(key))
+                        .or_insert_with(|| PortHistory::new(now, grace))
                         .follow(plan, family, ready > 0, now),
-                    None => _ = records.remove(&key),
+                    None => _ = histories.remove(&key),
                 }
             }
             self.changed.notify_one();

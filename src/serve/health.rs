@@ -14,11 +14,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use sluice_drain::Probe;
 use sluice_model::{Commit, Family, HealthCheck, Host, Name};
 use tokio::sync::{Notify, watch};
 
 use crate::http::{FixedPort, Server};
-use crate::serve::balancers::Probes;
 use crate::state::committed::Subscriber;
 use crate::telemetry::events::Events;
 pub(crate) use answers::NodeProbes;
@@ -32,21 +32,23 @@ pub(crate) struct Health {
     status: Box<dyn Fn() -> Status + Send + Sync>,
     checks: Mutex<Checks>,
     ports_changed: Notify,
-    pub(crate) probes: Probes,
+    on_probe: Box<dyn Fn(Probe) + Send + Sync>,
 }
 
 impl Health {
-    /// `families` are those that the node routes.
+    /// `families` are those that the node routes. `on_probe` hears of each answer of a Service's
+    /// health port.
     pub(crate) fn new(
         status: impl Fn() -> Status + Send + Sync + 'static,
         families: &[Family],
+        on_probe: impl Fn(Probe) + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
             families: families.to_vec(),
             status: Box::new(status),
             checks: Mutex::default(),
             ports_changed: Notify::new(),
-            probes: Probes::default(),
+            on_probe: Box::new(on_probe),
         })
     }
 
@@ -120,7 +122,7 @@ mod tests {
         let squatter = node.netns().run(|| TcpListener::bind(address)).unwrap();
 
         let (state, read) = watch::channel(Status { node_eligible: true, ..Status::default() });
-        let health = Health::new(move || *read.borrow(), &Family::BOTH);
+        let health = Health::new(move || *read.borrow(), &Family::BOTH, drop);
         let (metrics, leaving) = (Metrics::new(&[]), CancellationToken::new());
         let probes = NodeProbes { health, metrics, leaving };
         let serving = probes.serve(Server::new(Arc::default()), Some(address), false);

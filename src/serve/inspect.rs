@@ -11,12 +11,11 @@ use ::http::{StatusCode, Uri};
 use anyhow::{Context, Error};
 use jiff::Timestamp;
 use sluice_config::Query;
-use sluice_status::status::Daemon;
+use sluice_status::status::{Daemon, PendingDrain};
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
 
 use self::view::View;
-use crate::drain::Drain;
 use crate::http::{self, Ends, Handler, Request, Response};
 use crate::serve::health::NodeProbes;
 use crate::state::committed::CommittedReader;
@@ -34,7 +33,8 @@ pub(crate) struct Inspector {
     pub(crate) committed: CommittedReader,
     pub(crate) lease: WriteLease,
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
-    pub(crate) drain: Option<Drain>,
+    /// `None` if the drain gate is off.
+    pub(crate) pending_drains: Option<watch::Receiver<Vec<PendingDrain>>>,
     /// An answer may read every plan, so only one is worked out at a time.
     pub(crate) busy: Arc<Mutex<()>>,
 }
@@ -89,7 +89,7 @@ impl Inspector {
     fn daemon(&self, view: &View) -> Daemon {
         let (last_sync, waiting) = (self.committed.borrow().last_sync, self.store.waiting_since());
         let behind = waiting.into_iter().chain(self.store.stale_since()).min();
-        let gates = self.drain.as_ref().map(Drain::held).unwrap_or_default();
+        let gates = self.pending_drains.as_ref().map(|it| it.borrow().clone()).unwrap_or_default();
         Daemon {
             in_sync: view.host.is_some() && behind.is_none() && view.refused.is_empty(),
             standing_by: self.lease.is_following(),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use sluice_model::{Commit, Host, LocalEndpoint, Name, Origin, Plan, ServiceChange, SliceVersions};
+use sluice_model::{Commit, Host, Name, Origin, Plan, ServiceChange};
 use tokio::sync::watch;
 
 /// A part of the daemon that acts on each commit.
@@ -26,12 +26,9 @@ pub(crate) struct Committed {
     /// `None` before the first commit.
     pub(crate) host: Option<Arc<Host>>,
     pub(crate) plans: HashMap<Name, Arc<Plan>>,
-    /// The Services that have endpoints on this node. Kept only while the drain gate is on.
-    pub(crate) local: BTreeMap<Name, Vec<LocalEndpoint>>,
     /// The Services that the kernel refuses, each with the plan that it refuses. For these,
-    /// `plans` lags behind `versions`, or lacks rules that an earlier instance wrote.
+    /// `plans` has an older version, or lacks rules that an earlier instance wrote.
     pub(crate) refused: BTreeMap<Name, Arc<Plan>>,
-    pub(crate) versions: SliceVersions,
 }
 
 /// Reads [`Committed`], and hears of its changes. The sync thread waits while it is borrowed.
@@ -55,16 +52,11 @@ impl Publisher {
 impl Subscriber for Publisher {
     fn on_commit(&self, commit: &Arc<Commit>) {
         self.0.send_modify(|state| {
-            state.sequence = commit.sequence;
-            state.is_written = commit.origin != Origin::Planned;
+            (state.sequence, state.is_written) =
+                (commit.sequence, commit.origin != Origin::Planned);
             (state.last_sync, state.host) = (Some(Timestamp::now()), Some(commit.host.clone()));
-            (state.refused, state.versions) = (commit.refused.clone(), commit.versions);
+            state.refused = commit.refused.clone();
             for ServiceChange { name, new, .. } in &commit.changes {
-                let gated = new.as_ref().filter(|_| commit.host.drain_port.is_some());
-                match gated.map(|plan| plan.local_endpoints()).filter(|it| !it.is_empty()) {
-                    Some(endpoints) => _ = state.local.insert(name.clone(), endpoints),
-                    None => _ = state.local.remove(name),
-                }
                 match new {
                     Some(new) => _ = state.plans.insert(name.clone(), new.plan().clone()),
                     None => _ = state.plans.remove(name),

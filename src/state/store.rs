@@ -3,11 +3,13 @@
 //! Each handle allows one thing, so a signature says what a module may touch.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use sluice_model::{Changes, Cluster, Kind};
+use tokio::sync::watch;
 
 /// The handle that takes the changes out. There is one, and it makes the others.
 #[derive(Default)]
@@ -31,6 +33,8 @@ struct Shared {
     queued: Condvar,
     /// The kinds that are not being watched, and when each was last known to be current.
     stale: Mutex<BTreeMap<Kind, Instant>>,
+    /// The version of the slices that has been received, and whether any watch is stale.
+    progress: watch::Sender<(u64, bool)>,
 }
 
 #[derive(Default)]
@@ -40,6 +44,8 @@ struct State {
     queued_since: Option<Instant>,
     /// When the oldest change arrived that has been taken and not committed.
     taken_since: Option<Instant>,
+    /// The version of the slices when changes were last taken.
+    taken_version: u64,
 }
 
 impl Store {
@@ -71,6 +77,7 @@ impl Store {
         let mut state = self.0.state.lock();
         let queued_since = state.queued_since.take();
         state.taken_since = state.taken_since.or(queued_since);
+        state.taken_version = state.cluster.slice_versions().reached;
         state.cluster.take_changes()
     }
 
@@ -86,6 +93,8 @@ impl StoreWriter {
     pub(crate) fn edit<T>(&self, edit: impl FnOnce(&mut Cluster) -> T) -> T {
         let mut state = self.0.state.lock();
         let result = edit(&mut state.cluster);
+        let received = state.cluster.slice_versions().reached;
+        self.0.progress.send_if_modified(|it| mem::replace(&mut it.0, received) != received);
         if state.queued_since.is_none() && state.cluster.has_changes() {
             state.queued_since = Some(Instant::now());
             drop(state);
@@ -96,12 +105,19 @@ impl StoreWriter {
 
     /// Changes to `kind` may have been missed from `since` on. The earliest such time counts.
     pub(crate) fn mark_stale(&self, kind: Kind, since: Instant) {
-        self.0.stale.lock().entry(kind).or_insert(since);
+        self.edit_stale(|stale| _ = stale.entry(kind).or_insert(since));
     }
 
     /// Changes to `kind` arrive as they are made.
     pub(crate) fn mark_current(&self, kind: Kind) {
-        self.0.stale.lock().remove(&kind);
+        self.edit_stale(|stale| _ = stale.remove(&kind));
+    }
+
+    fn edit_stale(&self, edit: impl FnOnce(&mut BTreeMap<Kind, Instant>)) {
+        let mut stale = self.0.stale.lock();
+        edit(&mut stale);
+        let is_stale = !stale.is_empty();
+        self.0.progress.send_if_modified(|it| mem::replace(&mut it.1, is_stale) != is_stale);
     }
 
     pub(crate) fn reader(&self) -> StoreReader {
@@ -126,9 +142,21 @@ impl StoreReader {
     pub(crate) fn stale_since(&self) -> Option<Instant> {
         self.0.stale.lock().values().min().copied()
     }
+
+    /// The version of the slices that has been received, and whether any watch is stale.
+    pub(crate) fn watch_progress(&self) -> watch::Receiver<(u64, bool)> {
+        self.0.progress.subscribe()
+    }
 }
 
 impl SyncWaker {
+    /// Asks for a sync of the slices as of `version`, unless one has already taken them.
+    pub(crate) fn wake_for_slices(&self, version: u64) {
+        if self.0.state.lock().taken_version < version {
+            self.wake();
+        }
+    }
+
     /// Does nothing until every kind has been listed, since the first sync is then still to come.
     pub(crate) fn wake(&self) {
         let mut state = self.0.state.lock();

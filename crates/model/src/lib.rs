@@ -21,7 +21,7 @@ mod planner;
 mod problem;
 mod select;
 mod stale_flows;
-mod standing;
+mod usage;
 
 pub use address_clause::{AddressAction, AddressClause, Addresses, Stage};
 pub use backoff::Backoff;
@@ -47,4 +47,4 @@ pub use planner::{Planner, Revision};
 pub use problem::{Problem, Reason};
 pub use select::{Backend, Basis, Candidate, Selection};
 pub use stale_flows::{Epoch, Flow, RemovedEndpoints, StaleFlows, Sweep};
-pub use standing::{LocalEndpoint, Standing};
+pub use usage::{EndpointUsage, LocalEndpoint};

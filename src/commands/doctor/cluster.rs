@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::failure;
 use crate::commands::objects;
-use crate::drain::Peers;
+use crate::drain::peers::check_reachability;
 use crate::source::Source;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -65,7 +65,7 @@ async fn read(settings: &Settings) -> anyhow::Result<(Changes, Option<kube::Clie
 }
 
 async fn peers(client: kube::Client, service: &Name, port: u16, own: &str) -> Finding {
-    match Peers::call_roll(client, service, port, own).await {
+    match check_reachability(client, service, port, own).await {
         Ok((all, unreachable)) if unreachable.is_empty() => {
             let nodes = if all == 1 { "node" } else { "nodes" };
             Check::Peers.ok(format!("asked {all} {nodes} on port {port}; every Ready one answered"))

@@ -8,6 +8,7 @@ use ::http::{HeaderName, StatusCode};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
+use sluice_drain::Probe;
 use sluice_model::{Family, Name};
 use tokio_util::sync::CancellationToken;
 
@@ -59,7 +60,8 @@ impl Handler for ServiceProbes {
         match checks.claimants(local.port(), Family::of(local.ip())).next() {
             Some((service, endpoints)) => {
                 let answer = service_answer(service, endpoints, keeps_up);
-                self.0.probes.record(service, peer.ip(), answer.status().is_success());
+                let passed = answer.status().is_success();
+                (self.0.on_probe)(Probe { service: service.clone(), source: peer.ip(), passed });
                 answer
             }
             // The listener is about to close.

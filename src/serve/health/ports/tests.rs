@@ -25,7 +25,7 @@ struct Served {
 impl Served {
     fn new() -> Self {
         let lab = Lab::new();
-        let health = Health::new(crate::serve::health::Status::default, &Family::BOTH);
+        let health = Health::new(crate::serve::health::Status::default, &Family::BOTH, drop);
         let (report, failures) = mpsc::channel();
         let stop = CancellationToken::new();
         let ports = Ports::new(health.clone(), Server::new(Arc::default()), move |it| {
@@ -105,7 +105,7 @@ fn a_port_follows_its_service_in_each_family() {
 
 #[test]
 fn a_new_count_gives_the_listeners_no_work() {
-    let health = Health::new(crate::serve::health::Status::default, &Family::BOTH);
+    let health = Health::new(crate::serve::health::Status::default, &Family::BOTH, drop);
     let mut checks = health.checks.lock();
     checks.commit(&host(&[]), vec![check("a", 1, Some(1), None), check("b", 2, Some(1), None)]);
     assert_eq!(checks.take_unsettled(), [1, 2].into());

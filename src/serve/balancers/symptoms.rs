@@ -1,32 +1,32 @@
-//! The signs that a load balancer does not heed a health port.
+//! The symptoms of a load balancer that ignores a health port.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use sluice_model::{Basis, Destination, Family, FrontendKind, Name, SelectedPlan};
 
-use super::arrivals::Seen;
+use super::arrivals::Listing;
 
-/// An episode is over after so long without a connection that shows the sign.
+/// An episode is over after this long without a connection that shows the symptom.
 const EPISODE_GAP: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Sign {
+pub(super) enum Symptom {
     LateConnections,
     NonReadyRequests,
 }
 
 /// The history of one Service's health port in one family.
-pub(super) struct Record {
-    pub(super) made: Instant,
-    /// For so long after that, a port that has never passed may get connections.
+pub(super) struct PortHistory {
+    created: Instant,
+    /// For this long after `created`, a port that has never passed may get connections.
     grace: Duration,
     phase: Phase,
-    /// Where a connection may be a sign.
+    /// The frontends at which a connection may be a symptom.
     frontends: Vec<Destination>,
     sender: Option<IpAddr>,
-    /// With the time of its latest connection.
-    episode: Option<(Sign, Instant)>,
+    /// The current episode, with the time of its latest connection.
+    episode: Option<(Symptom, Instant)>,
 }
 
 #[derive(Clone, Copy)]
@@ -40,10 +40,10 @@ enum Phase {
     },
 }
 
-impl Sign {
+impl Symptom {
     pub(super) const BOTH: [Self; 2] = [Self::LateConnections, Self::NonReadyRequests];
 
-    pub(crate) fn reason(self) -> &'static str {
+    pub(super) fn reason(self) -> &'static str {
         match self {
             Self::LateConnections => "LateConnections",
             Self::NonReadyRequests => "NonReadyRequests",
@@ -67,10 +67,10 @@ impl Sign {
     }
 }
 
-impl Record {
-    pub(super) fn new(made: Instant, grace: Duration) -> Self {
+impl PortHistory {
+    pub(super) fn new(created: Instant, grace: Duration) -> Self {
         let phase = Phase::NeverPassed;
-        Self { made, grace, phase, frontends: Vec::new(), sender: None, episode: None }
+        Self { created, grace, phase, frontends: Vec::new(), sender: None, episode: None }
     }
 
     pub(super) fn follow(
@@ -81,7 +81,7 @@ impl Record {
         now: Instant,
     ) {
         if passes {
-            *self = Self { phase: Phase::Passing, ..Self::new(self.made, self.grace) };
+            *self = Self { phase: Phase::Passing, ..Self::new(self.created, self.grace) };
             return;
         }
         let mut ports = Vec::from_iter(plan.ports(family));
@@ -91,11 +91,11 @@ impl Record {
             Phase::NeverPassed if !drains => Phase::NeverPassed,
             Phase::Failing { emptied: Some(_), .. } if !drains => return,
             Phase::Failing { since, .. } => Phase::Failing { since, emptied },
-            // An endpoint that still serves was ready once, if before our time.
+            // An endpoint that still serves was ready once, perhaps before sluice started.
             Phase::NeverPassed | Phase::Passing => Phase::Failing { since: now, emptied },
         };
         if matches!(self.phase, Phase::Failing { emptied: Some(_), .. }) {
-            // The frontends stay for a last look.
+            // The frontends stay watched until their connections have been read once more.
             return;
         }
         ports.retain(|port| !drains || port.local.basis == Basis::Terminating);
@@ -109,42 +109,46 @@ impl Record {
         &self.frontends
     }
 
-    pub(super) fn shows(&self, sign: Sign) -> bool {
-        self.episode.is_some_and(|(it, _)| it == sign)
+    pub(super) fn shows(&self, symptom: Symptom) -> bool {
+        self.episode.is_some_and(|(it, _)| it == symptom)
     }
 
-    /// The sign and a sample source, if an episode begins.
+    /// The symptom and a sample source, if an episode begins.
     pub(super) fn observe(
         &mut self,
-        seen: &Seen,
+        listing: &Listing,
         late_after: Duration,
         now: Instant,
-    ) -> Option<(Sign, IpAddr)> {
+    ) -> Option<(Symptom, IpAddr)> {
         self.episode.take_if(|(_, last)| now - *last >= EPISODE_GAP);
-        let begun = self.begin_or_prolong(seen, late_after);
+        let begun = self.begin_or_prolong(listing, late_after);
         if matches!(self.phase, Phase::Failing { emptied: Some(_), .. }) {
             (self.frontends, self.episode) = (Vec::new(), None);
         }
         begun
     }
 
-    fn begin_or_prolong(&mut self, seen: &Seen, late_after: Duration) -> Option<(Sign, IpAddr)> {
-        let arrivals = self.frontends.iter().filter_map(|to| Some((*seen.last.get(to)?, *to)));
+    fn begin_or_prolong(
+        &mut self,
+        listing: &Listing,
+        late_after: Duration,
+    ) -> Option<(Symptom, IpAddr)> {
+        let arrivals = self.frontends.iter().filter_map(|to| Some((*listing.last.get(to)?, *to)));
         let (last, to) = arrivals.max()?;
-        self.sender = seen.sender(to).or(self.sender);
-        let sign = match self.phase {
-            Phase::NeverPassed if last >= self.made && last - self.made >= self.grace => {
-                Sign::NonReadyRequests
+        self.sender = listing.sender(to).or(self.sender);
+        let symptom = match self.phase {
+            Phase::NeverPassed if last >= self.created && last - self.created >= self.grace => {
+                Symptom::NonReadyRequests
             }
             Phase::Failing { since, emptied }
                 if last >= since && last.min(emptied.unwrap_or(last)) - since >= late_after =>
             {
-                Sign::LateConnections
+                Symptom::LateConnections
             }
             _ => return None,
         };
-        let (source, is_new) = (self.sender?, !self.shows(sign));
-        self.episode = Some((sign, last));
-        is_new.then_some((sign, source))
+        let (source, is_new) = (self.sender?, !self.shows(symptom));
+        self.episode = Some((symptom, last));
+        is_new.then_some((symptom, source))
     }
 }

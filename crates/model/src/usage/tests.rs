@@ -11,7 +11,7 @@ const STARTING: Conditions = Conditions { ready: false, serving: false, terminat
 const DRAINING: Conditions = Conditions { ready: false, serving: true, terminating: true };
 const STOPPED: Conditions = Conditions { ready: false, serving: false, terminating: true };
 const PUBLISHED: Conditions = Conditions { ready: true, ..DRAINING };
-const NONE: Standing = Standing {
+const NONE: EndpointUsage = EndpointUsage {
     live: false,
     cluster: false,
     external_local: false,
@@ -50,27 +50,27 @@ fn plan(here: Conditions, there: Conditions, edit: fn(&mut Service)) -> Selected
 }
 
 #[test]
-fn a_terminating_endpoint_is_chosen_only_as_the_last_resort() {
+fn a_terminating_endpoint_is_chosen_only_if_none_is_ready() {
     for (here, there, expected) in [
-        (READY, READY, Standing { live: true, cluster: true, ..NONE }),
-        (STARTING, READY, Standing { live: true, ..NONE }),
+        (READY, READY, EndpointUsage { live: true, cluster: true, ..NONE }),
+        (STARTING, READY, EndpointUsage { live: true, ..NONE }),
         (DRAINING, READY, NONE),
-        (DRAINING, STARTING, Standing { cluster: true, ..NONE }),
+        (DRAINING, STARTING, EndpointUsage { cluster: true, ..NONE }),
         (STOPPED, STARTING, NONE),
-        (PUBLISHED, READY, Standing { cluster: true, published: true, ..NONE }),
+        (PUBLISHED, READY, EndpointUsage { cluster: true, published: true, ..NONE }),
     ] {
-        assert_eq!(plan(here, there, |_| {}).standing(backend(1)), expected, "{here:?} {there:?}");
+        assert_eq!(plan(here, there, |_| {}).usage(backend(1)), expected, "{here:?} {there:?}");
     }
-    assert_eq!(plan(READY, READY, |_| {}).standing(backend(3)), NONE);
+    assert_eq!(plan(READY, READY, |_| {}).usage(backend(3)), NONE);
 }
 
 #[test]
 fn local_policies_keep_the_nodes_last_endpoint() {
-    let standing = |edit| plan(DRAINING, READY, edit).standing(backend(1));
-    let external = standing(|it| it.external_policy = Policy::Local);
-    assert_eq!(external, Standing { external_local: true, ..NONE });
-    let internal = standing(|it| it.internal_policy = Policy::Local);
-    assert_eq!(internal, Standing { internal_local: true, ..NONE });
+    let usage = |edit| plan(DRAINING, READY, edit).usage(backend(1));
+    let external = usage(|it| it.external_policy = Policy::Local);
+    assert_eq!(external, EndpointUsage { external_local: true, ..NONE });
+    let internal = usage(|it| it.internal_policy = Policy::Local);
+    assert_eq!(internal, EndpointUsage { internal_local: true, ..NONE });
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Whether new connections can still reach an endpoint.
+//! How this node uses one endpoint, which tells whether new connections can still reach it.
 
 use std::sync::Arc;
 
@@ -13,9 +13,9 @@ pub struct LocalEndpoint {
     pub pod: Option<Arc<Pod>>,
 }
 
-/// What this node does with one endpoint of a Service. The default is that of one not listed.
+/// What this node does with one endpoint of a Service. The default is that of an unlisted one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct EndpointUsage {
     /// It is listed, and not marked terminating.
     pub live: bool,
     /// It is chosen among the endpoints of the whole cluster.
@@ -24,7 +24,7 @@ pub struct Standing {
     pub external_local: bool,
     /// It is chosen for the ClusterIP, under the internal policy Local.
     pub internal_local: bool,
-    /// It is terminating and yet ready, as `publishNotReadyAddresses` has it, so nothing replaces it.
+    /// It is terminating and yet ready, because of `publishNotReadyAddresses`.
     pub published: bool,
 }
 
@@ -55,26 +55,26 @@ impl SelectedPlan {
     }
 
     /// What this node does with `backend`, over all the Service's ports.
-    pub fn standing(&self, backend: Backend) -> Standing {
-        let mut standing = Standing::default();
+    pub fn usage(&self, backend: Backend) -> EndpointUsage {
+        let mut usage = EndpointUsage::default();
         let has = |selection: &Selection| selection.contains(backend);
         for port in self.ports(Family::of(backend.address)) {
             let Some(listed) = port.candidate(backend) else {
                 continue;
             };
-            standing.live |= !listed.conditions.terminating;
-            standing.published |= listed.conditions.terminating && listed.conditions.ready;
+            usage.live |= !listed.conditions.terminating;
+            usage.published |= listed.conditions.terminating && listed.conditions.ready;
             for frontend in &port.frontends {
                 let path = self.path(frontend.kind);
                 match path.main_policy() {
-                    Policy::Cluster => standing.cluster |= has(&port.cluster),
-                    Policy::Local => standing.internal_local |= has(&port.local),
+                    Policy::Cluster => usage.cluster |= has(&port.cluster),
+                    Policy::Local => usage.internal_local |= has(&port.local),
                 }
-                standing.external_local |=
+                usage.external_local |=
                     path.outside_policy().is_some_and(|it| has(port.selection(it)));
             }
         }
-        standing
+        usage
     }
 }
 

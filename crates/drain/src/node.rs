@@ -1,0 +1,131 @@
+//! What the gate knows of this node's rules, and of how current they are.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sluice_model::{
+    Commit, LocalEndpoint, Name, Origin, Plan, Protocol, SelectedPlan, SliceVersions,
+};
+
+use crate::action::Pass;
+
+/// Selections are costly to make and large to keep, so hooks and questions share them this long.
+const SELECTIONS_KEPT: Duration = Duration::from_secs(5);
+
+/// How far this node's watches of the API server have come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WatchProgress {
+    /// The version of the slices that has been received, whether or not it is committed.
+    pub received: u64,
+    /// Whether changes may have been missed.
+    pub is_stale: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct NodeState {
+    /// That of the last commit; 0 before the first.
+    pub(crate) sequence: u64,
+    /// Whether this instance wrote the last commit, and is still the one that writes.
+    pub(crate) is_written: bool,
+    pub(crate) versions: SliceVersions,
+    pub(crate) watch: WatchProgress,
+    /// The last commit whose stale UDP flows have been deleted.
+    pub(crate) udp_cleaned: u64,
+    plans: HashMap<Name, Arc<Plan>>,
+    refused: BTreeMap<Name, Arc<Plan>>,
+    /// The endpoints on this node, in committed and in refused plans.
+    local: BTreeMap<Name, Vec<LocalEndpoint>>,
+    selections: HashMap<Name, SelectedPlan>,
+    selections_expire: Option<Instant>,
+}
+
+impl NodeState {
+    /// Returns the Services that have changed.
+    pub(crate) fn apply(&mut self, commit: &Commit) -> BTreeSet<Name> {
+        (self.sequence, self.versions) = (commit.sequence, commit.versions);
+        self.is_written = commit.origin != Origin::Planned;
+        let differs = |name: &&Name| {
+            self.refused.get(name).map(Arc::as_ptr) != commit.refused.get(name).map(Arc::as_ptr)
+        };
+        let refusals = self.refused.keys().chain(commit.refused.keys()).filter(differs);
+        let mut changed = BTreeSet::from_iter(refusals.cloned());
+        self.refused.clone_from(&commit.refused);
+        for change in &commit.changes {
+            match &change.new {
+                Some(new) => self.plans.insert(change.name.clone(), new.plan().clone()),
+                None => self.plans.remove(&change.name),
+            };
+            self.index_local_endpoints(&change.name, change.new.as_ref());
+            changed.remove(&change.name);
+        }
+        for name in &changed {
+            let committed = self.plans.get(name).cloned().map(SelectedPlan::new);
+            self.index_local_endpoints(name, committed.as_ref());
+        }
+        changed.extend(commit.changes.iter().map(|it| it.name.clone()));
+        changed.iter().for_each(|name| _ = self.selections.remove(name));
+        changed
+    }
+
+    fn index_local_endpoints(&mut self, service: &Name, committed: Option<&SelectedPlan>) {
+        let refused = self.refused.get(service).cloned().map(SelectedPlan::new);
+        let plans = committed.into_iter().chain(&refused);
+        let endpoints = Vec::from_iter(plans.flat_map(SelectedPlan::local_endpoints));
+        match endpoints.is_empty() {
+            true => self.local.remove(service),
+            false => self.local.insert(service.clone(), endpoints),
+        };
+    }
+
+    pub(crate) fn local_endpoints(&self) -> &BTreeMap<Name, Vec<LocalEndpoint>> {
+        &self.local
+    }
+
+    /// Whether the kernel keeps older rules for `service`, because it refuses the latest.
+    pub(crate) fn is_refused(&self, service: &Name) -> bool {
+        self.refused.contains_key(service)
+    }
+
+    /// The latest plan of `service`, even if it is refused; `None` if the Service is gone.
+    pub(crate) fn plan(&mut self, service: &Name) -> Option<&SelectedPlan> {
+        let plan = self.refused.get(service).or(self.plans.get(service))?;
+        let select = || SelectedPlan::new(plan.clone());
+        Some(self.selections.entry(service.clone()).or_insert_with(select))
+    }
+
+    pub(crate) fn expire_selections(&mut self, pass: &mut Pass) {
+        if !self.selections.is_empty()
+            && !pass.is_before(*self.selections_expire.get_or_insert(pass.now + SELECTIONS_KEPT))
+        {
+            (self.selections, self.selections_expire) = (HashMap::new(), None);
+        }
+    }
+
+    /// Whether the slices as of `version`, or later ones, have been committed.
+    pub(crate) fn has_committed(&self, version: u64, pass: &mut Pass) -> bool {
+        let has_committed = self.sequence > 0 && self.versions.reached >= version;
+        if !has_committed && self.watch.received >= version {
+            pass.slices_to_sync = pass.slices_to_sync.max(Some(version));
+        }
+        has_committed
+    }
+
+    /// Whether the UDP flows of `service` follow its written rules. `awaited` remembers the commit
+    /// that was the last when this was first asked, since waiting for later ones might never end.
+    pub(crate) fn has_moved_udp_flows(
+        &self,
+        service: &Name,
+        awaited: &mut Option<u64>,
+        pass: &mut Pass,
+    ) -> bool {
+        let mut ports = self.plans.get(service).into_iter().flat_map(|it| &it.service.ports);
+        if ports.all(|port| port.protocol != Protocol::Udp)
+            || self.udp_cleaned >= *awaited.get_or_insert(self.sequence)
+        {
+            return true;
+        }
+        pass.udp_cleanup = pass.udp_cleanup.max(*awaited);
+        false
+    }
+}

@@ -1,0 +1,109 @@
+//! The nodes that run sluice, or have done, from the slices of its headless Service.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::net::IpAddr;
+
+use crate::protocol::NodeName;
+
+/// How many vanished nodes an answer names.
+pub(super) const MAX_VANISHED: usize = 16;
+
+/// A sluice pod in any condition, since one that is not ready has rules all the same.
+pub type PeerEndpoint = (NodeName, IpAddr);
+
+/// A change to the slices of the `--drain-peers` Service, or to their watch.
+#[derive(Debug)]
+pub enum PeerUpdate {
+    /// These are all the slices, by name.
+    Listed(HashMap<String, Vec<PeerEndpoint>>),
+    /// The slice of this name has these endpoints. It has none if it is deleted.
+    Changed(String, Vec<PeerEndpoint>),
+    /// Whether changes may be missed from now on.
+    Stale(bool),
+}
+
+/// The other nodes and their addresses.
+#[derive(Default)]
+pub struct Directory {
+    own: NodeName,
+    slices: HashMap<String, Vec<PeerEndpoint>>,
+    /// A node whose pod has vanished has no address. It stays, because its rules do.
+    nodes: BTreeMap<NodeName, Vec<IpAddr>>,
+    /// The nodes that vanished last, the latest first.
+    vanished: VecDeque<NodeName>,
+    is_known: bool,
+    is_stale: bool,
+}
+
+impl Directory {
+    /// An empty directory for the node `own`.
+    pub fn new(own: NodeName) -> Self {
+        Self { own, ..Self::default() }
+    }
+
+    /// Whether the Service has ever had an endpoint. If not, a wrong name is more likely than a
+    /// cluster without nodes.
+    pub fn is_known(&self) -> bool {
+        self.is_known
+    }
+
+    /// Whether a node may have joined unnoticed.
+    pub(super) fn is_stale(&self) -> bool {
+        self.is_stale
+    }
+
+    /// Each node with its addresses, sorted by name.
+    pub fn nodes(&self) -> impl ExactSizeIterator<Item = (&NodeName, &Vec<IpAddr>)> {
+        self.nodes.iter()
+    }
+
+    pub(super) fn addresses(&self, node: &str) -> &[IpAddr] {
+        self.nodes.get(node).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn vanished(&self) -> Vec<NodeName> {
+        self.vanished.iter().cloned().collect()
+    }
+
+    pub(super) fn contains(&self, node: &str) -> bool {
+        *self.own == *node || self.nodes.contains_key(node)
+    }
+
+    /// Forgets a deleted Node if its pod has gone too, and returns whether it did.
+    pub(super) fn forget(&mut self, node: &str) -> bool {
+        self.vanished.retain(|it| **it != *node);
+        self.nodes.get(node).is_some_and(Vec::is_empty) && self.nodes.remove(node).is_some()
+    }
+
+    /// Returns the nodes that are new.
+    pub fn apply(&mut self, update: PeerUpdate) -> Vec<NodeName> {
+        match update {
+            PeerUpdate::Listed(slices) => self.slices = slices,
+            PeerUpdate::Changed(name, none) if none.is_empty() => _ = self.slices.remove(&name),
+            PeerUpdate::Changed(name, endpoints) => _ = self.slices.insert(name, endpoints),
+            PeerUpdate::Stale(is_stale) => {
+                self.is_stale = is_stale;
+                return Vec::new();
+            }
+        }
+        let mut listed = HashMap::<_, Vec<_>>::new();
+        for (node, address) in self.slices.values().flatten() {
+            listed.entry(node.clone()).or_default().push(*address);
+        }
+        self.is_known |= !listed.is_empty();
+        listed.remove(&self.own);
+        self.vanished.retain(|node| !listed.contains_key(node));
+        for (node, addresses) in &mut self.nodes {
+            if !std::mem::take(addresses).is_empty() && !listed.contains_key(node) {
+                self.vanished.push_front(node.clone());
+            }
+        }
+        self.vanished.truncate(MAX_VANISHED);
+        let new = listed.into_iter().filter_map(|(node, mut addresses)| {
+            addresses.sort_unstable();
+            addresses.dedup();
+            self.nodes.insert(node.clone(), addresses).is_none().then_some(node)
+        });
+        new.collect()
+    }
+}

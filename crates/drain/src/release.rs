@@ -1,0 +1,256 @@
+//! The conditions for the release of a hook. [`DrainState::check`] lists them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use sluice_model::{Backend, EndpointUsage, LocalEndpoint, Name, Pod};
+
+use crate::action::Pass;
+use crate::blocker::Blocker;
+use crate::fallback::{Arrivals, TerminatingFallback};
+use crate::node::NodeState;
+use crate::peers::{Peers, QuestionId};
+use crate::probers::Probers;
+use crate::protocol::{MAX_QUESTIONS, Question};
+use crate::request::{DrainRequest, Outcome};
+
+/// A hook that is being held.
+pub struct DrainState {
+    /// What it asks for.
+    pub request: DrainRequest,
+    /// Its pod, once a slice has named it.
+    pub pod: Option<Arc<Pod>>,
+    /// What it is waiting for.
+    pub blockers: Vec<Blocker>,
+    pub(crate) started: Instant,
+    /// When it may next be forwarded to another instance; `None` while that one has it.
+    pub(crate) forward_at: Option<Instant>,
+    /// Every endpoint that the pod has had since the hook came. Some may have left their slices.
+    endpoints: BTreeMap<(Name, Backend), Endpoint>,
+    /// The version of the slices that had been received when the time to settle ran out.
+    settle_version: Option<u64>,
+    /// Set for as long as only open connections hold the hook. Only a count that began in that
+    /// time is final, because new connections could come before it.
+    connections: Option<Connections>,
+    is_counting: bool,
+}
+
+#[derive(Default)]
+struct Connections {
+    has_count_begun: bool,
+    open: Option<usize>,
+}
+
+#[derive(Default)]
+struct Endpoint {
+    usage: EndpointUsage,
+    fallback: Option<TerminatingFallback>,
+    /// The peers are asked for as long as this node does not choose it under the Cluster policy.
+    question: Option<QuestionId>,
+    /// The commit whose UDP cleanup it waits for.
+    udp_commit: Option<u64>,
+}
+
+/// Everything that the conditions read.
+pub(crate) struct Observations {
+    pub(crate) node: NodeState,
+    pub(crate) peers: Peers,
+    pub(crate) probers: Probers,
+    pub(crate) arrivals: Arrivals,
+}
+
+impl DrainState {
+    pub(crate) fn new(request: DrainRequest, seen: &mut Observations, now: Instant) -> Self {
+        let known = |it: &Question| ((it.service.clone(), it.backend), Endpoint::default());
+        let mut state = Self {
+            endpoints: request.known.iter().map(known).collect(),
+            request,
+            pod: None,
+            blockers: Vec::new(),
+            started: now,
+            forward_at: Some(now),
+            settle_version: None,
+            connections: None,
+            is_counting: false,
+        };
+        state.follow(None, seen, now);
+        state
+    }
+
+    /// The outcome, or every condition that does not hold.
+    pub(crate) fn check(
+        &mut self,
+        seen: &Observations,
+        pass: &mut Pass,
+    ) -> Result<Outcome, Vec<Blocker>> {
+        let node = &seen.node;
+        let mut blockers = Vec::from_iter((!node.is_written).then_some(Blocker::RulesNotWritten));
+        // The hook may well come before the slices change.
+        let is_terminating = self.endpoints.values().any(|it| !it.usage.live);
+        // The instance that forwarded the hook may have been ahead of this one.
+        let is_behind = !node.has_committed(self.request.known_version(), pass);
+        if is_terminating {
+            blockers.extend(is_behind.then_some(Blocker::ChangesNotWritten));
+            for ((service, _), endpoint) in &mut self.endpoints {
+                blockers.extend(endpoint.cluster_blocker(service, seen));
+                blockers.extend(endpoint.udp_blocker(service, node, pass));
+                blockers.extend(endpoint.local_blocker(service, seen, pass));
+            }
+        } else if pass.is_before(self.started + self.request.settle) {
+            let service = self.endpoints.keys().next().map(|it| it.0.clone());
+            blockers.push(service.map_or(Blocker::NotAnEndpoint, Blocker::NotTerminating));
+        } else {
+            blockers.extend(self.outdated_rules_blocker(node, pass));
+        }
+        let is_early = pass.is_before(self.started + self.request.min);
+        blockers.extend(is_early.then_some(Blocker::Minimum));
+        if self.request.flows_closed && is_terminating && blockers.is_empty() {
+            let open = self.connections.get_or_insert_default().open;
+            blockers.extend((open != Some(0)).then_some(Blocker::OpenConnections(open)));
+        } else if !pass.must_read_arrivals {
+            self.connections = None;
+        }
+        if blockers.is_empty() {
+            return Ok(if is_terminating { Outcome::Drained } else { Outcome::Unconfirmed });
+        }
+        let mut distinct = Vec::new();
+        for blocker in blockers {
+            if !distinct.contains(&blocker) {
+                distinct.push(blocker);
+            }
+        }
+        Err(distinct)
+    }
+
+    /// Why the pod might be terminating although the rules do not show it.
+    fn outdated_rules_blocker(&mut self, node: &NodeState, pass: &mut Pass) -> Option<Blocker> {
+        if node.watch.is_stale {
+            self.settle_version = None;
+            return Some(Blocker::WatchStale);
+        }
+        let version = *self.settle_version.get_or_insert(node.watch.received);
+        (!node.has_committed(version, pass)).then_some(Blocker::ChangesNotWritten)
+    }
+
+    /// The backends whose open connections are to be counted, if a count is due.
+    pub(crate) fn begin_count(&mut self) -> Option<Vec<Backend>> {
+        self.connections.as_mut().filter(|_| !self.is_counting)?.has_count_begun = true;
+        self.is_counting = true;
+        Some(Vec::from_iter(BTreeSet::from_iter(self.endpoints.keys().map(|it| it.1))))
+    }
+
+    pub(crate) fn end_count(&mut self, open: Option<usize>) {
+        self.is_counting = false;
+        self.connections.iter_mut().filter(|it| it.has_count_begun).for_each(|it| it.open = open);
+    }
+
+    /// Brings the pod's endpoints up to date with the Services in `changed`, or with all.
+    pub(crate) fn follow(
+        &mut self,
+        mut changed: Option<&BTreeSet<Name>>,
+        Observations { node, peers, .. }: &mut Observations,
+        now: Instant,
+    ) {
+        let is_in = |set: Option<&BTreeSet<_>>, name: &Name| set.is_none_or(|it| it.contains(name));
+        let local = |changed| {
+            let services = node.local_endpoints().iter().filter(move |it| is_in(changed, it.0));
+            services.flat_map(|(service, all)| all.iter().map(move |it| (service, it)))
+        };
+        let is_named = |it: &LocalEndpoint| self.request.names(it.backend);
+        if self.pod.is_none() {
+            self.pod = local(changed).filter(|it| is_named(it.1)).find_map(|it| it.1.pod.clone());
+            // The pod ties its other family and its other ports to the hook, in any Service.
+            changed = changed.filter(|_| self.pod.is_none());
+        }
+        let is_ours = |it: &LocalEndpoint| is_named(it) || it.pod.is_some() && it.pod == self.pod;
+        for (service, endpoint) in local(changed).filter(|it| is_ours(it.1)) {
+            self.endpoints.entry((service.clone(), endpoint.backend)).or_insert_with(|| {
+                self.connections = None;
+                Endpoint::default()
+            });
+        }
+
+        let version = self.version(node);
+        for ((service, backend), endpoint) in &mut self.endpoints {
+            if !is_in(changed, service) {
+                continue;
+            }
+            let (is_refused, plan) = (node.is_refused(service), node.plan(service));
+            let usage = plan.map(|it| it.usage(*backend)).unwrap_or_default();
+            if is_refused || usage != endpoint.usage {
+                endpoint.udp_commit = None;
+            }
+            endpoint.usage = usage;
+            let since = endpoint.fallback.as_ref().map_or(now, TerminatingFallback::since);
+            let written = plan.filter(|_| !is_refused);
+            endpoint.fallback = written.and_then(|it| TerminatingFallback::of(it, *backend, since));
+            if is_refused || usage.live || usage.published || usage.cluster {
+                endpoint.question.take().into_iter().for_each(|it| peers.withdraw(it));
+            } else if endpoint.question.is_none() {
+                let question = Question { version, service: service.clone(), backend: *backend };
+                endpoint.question = Some(peers.ask(question, now));
+            }
+        }
+    }
+
+    /// The version of the slices that the pod's endpoints are known as of.
+    fn version(&self, node: &NodeState) -> u64 {
+        node.versions.changed.max(self.request.known_version())
+    }
+
+    /// What is left of the request, for an instance that takes it over. The endpoints that the
+    /// other instance could find by itself come last, since only so many fit.
+    pub(crate) fn remainder(&self, node: &NodeState, now: Instant) -> DrainRequest {
+        let mut endpoints = Vec::from_iter(&self.endpoints);
+        endpoints.sort_by_key(|(_, it)| it.usage.live);
+        let known = endpoints.into_iter().take(MAX_QUESTIONS).map(|((service, backend), _)| {
+            Question { version: self.version(node), service: service.clone(), backend: *backend }
+        });
+        self.request.after(now - self.started, known.collect())
+    }
+
+    pub(crate) fn withdraw_questions(&self, peers: &mut Peers) {
+        self.endpoints.values().filter_map(|it| it.question).for_each(|it| peers.withdraw(it));
+    }
+}
+
+impl Endpoint {
+    /// Why this node or another may still choose it among the endpoints of the whole cluster.
+    fn cluster_blocker(&self, service: &Name, seen: &Observations) -> Option<Blocker> {
+        let blocker = match self.question {
+            Some(question) => return seen.peers.blocker(question),
+            None if self.usage.live => Blocker::NotTerminating,
+            None if seen.node.is_refused(service) => Blocker::RulesRefused,
+            None if self.usage.published => Blocker::PublishedAsReady,
+            None => Blocker::NoReadyEndpoint,
+        };
+        Some(blocker(service.clone()))
+    }
+
+    fn udp_blocker(
+        &mut self,
+        service: &Name,
+        node: &NodeState,
+        pass: &mut Pass,
+    ) -> Option<Blocker> {
+        // An instance starts its first cleanup only when it has written the rules.
+        if self.question.is_none() || !node.is_written {
+            self.udp_commit = None;
+            return None;
+        }
+        let has_moved = node.has_moved_udp_flows(service, &mut self.udp_commit, pass);
+        (!has_moved).then(|| Blocker::UdpFlows(service.clone()))
+    }
+
+    /// Why connections may still come to this node, which chooses it under a Local policy.
+    fn local_blocker(
+        &self,
+        service: &Name,
+        seen: &Observations,
+        pass: &mut Pass,
+    ) -> Option<Blocker> {
+        let delay = self.fallback.as_ref()?.delay(service, &seen.probers, &seen.arrivals, pass)?;
+        Some(Blocker::LocalFallback(service.clone(), delay))
+    }
+}

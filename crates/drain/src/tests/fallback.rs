@@ -1,0 +1,108 @@
+//! A node's last endpoint under a Local policy.
+
+use sluice_model::Policy;
+
+use super::*;
+use crate::FallbackDelay::*;
+use crate::Outcome::Drained;
+
+const BALANCER: u8 = 200;
+
+fn held(delay: FallbackDelay) -> [Blocker; 1] {
+    [Blocker::LocalFallback(web(), delay)]
+}
+
+impl Rig {
+    /// The next commit makes a Service with a health port.
+    fn external_local() -> Self {
+        let mut rig = Self::new();
+        (rig.service.external_policy, rig.service.health_check_port) = (Policy::Local, Some(PORT));
+        rig.service.load_balancer_ips = [ip(100)].into();
+        rig
+    }
+
+    /// Probes now, and then lets a second pass.
+    fn probe(&mut self, times: usize, passed: bool) {
+        for _ in 0..times {
+            let probe = Probe { service: web(), source: ip(BALANCER), passed };
+            self.input(|gate, now| gate.handle_probe(probe, now));
+            self.wait(1000);
+        }
+    }
+}
+
+#[test]
+fn a_prober_must_see_four_intervals_of_failure_and_connections_must_stop() {
+    let mut rig = Rig::external_local();
+    rig.commit_all(Vec::new());
+    rig.commit(BOTH_READY);
+    rig.probe(2, true);
+    rig.commit(REPLACED);
+    rig.hook("");
+    rig.probe(3, false);
+    rig.assert_held(&held(Prober(ip(BALANCER))));
+    rig.last_arrival = Ok(Some(rig.now + Duration::from_millis(700)));
+    rig.probe(1, false);
+    rig.assert_held(&held(Arriving));
+    rig.wait(700);
+    rig.assert_released(Drained, 4700);
+}
+
+#[test]
+fn an_instance_younger_than_the_service_waits_for_slow_probers() {
+    let mut rig = Rig::external_local();
+    rig.commit(REPLACED);
+    rig.hook("");
+    rig.probe(14, false);
+    rig.assert_held(&held(ShortHistory));
+    rig.wait(1000);
+    rig.assert_released(Drained, 15_000);
+}
+
+#[test]
+fn without_probes_from_outside_the_unprobed_wait_applies() {
+    let mut internal = Rig::new();
+    internal.service.internal_policy = Policy::Local;
+    let mut own_probes = Rig::external_local();
+    own_probes.input(|gate, now| gate.handle_node_addresses([ip(BALANCER)].into(), now));
+    for mut rig in [internal, own_probes] {
+        rig.commit(REPLACED);
+        rig.hook("");
+        rig.probe(14, false);
+        // Another change to the Service does not start the wait again.
+        rig.commit(&[(1, ENDING), (3, READY)]);
+        rig.assert_held(&held(Unprobed));
+        rig.wait(1000);
+        rig.assert_released(Drained, 15_000);
+    }
+}
+
+#[test]
+fn a_health_port_that_passes_for_another_port_holds_the_pod() {
+    let mut rig = Rig::external_local();
+    let main = rig.service.ports[0].clone();
+    let admin = ServicePort { name: "admin".into(), port: NonZeroU16::MAX, ..main.clone() };
+    let mut ready_here = slice(&web(), &admin, &[(3, READY)]);
+    ready_here.endpoints[0].node = Place::Here;
+    let slices = [slice(&web(), &main, REPLACED).into(), ready_here.into()].into();
+    let service = Some(Service { ports: [main, admin].into(), ..rig.service.clone() }.into());
+    rig.commit_all(vec![(web(), Snapshot { service, slices })]);
+    rig.hook("");
+    rig.probe(20, true);
+    rig.assert_held(&held(HealthPasses));
+}
+
+#[test]
+fn arrivals_are_read_at_the_moment_of_release_and_must_be_readable() {
+    let mut rig = Rig::external_local();
+    rig.commit(REPLACED);
+    rig.hook("min=20s");
+    rig.wait(19_000);
+    rig.assert_held(&[Blocker::Minimum]);
+    rig.last_arrival = Err(());
+    rig.wait(1000);
+    rig.assert_held(&held(ArrivalsUnknown));
+    rig.last_arrival = Ok(None);
+    rig.wait(100);
+    rig.assert_released(Drained, 20_100);
+}
