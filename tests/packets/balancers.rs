@@ -1,5 +1,5 @@
-//! The policy Local: when the drain gate lets a node's last endpoint go, and the signs of a load
-//! balancer that does not heed the health port.
+//! The policy Local: when the drain gate lets a node's last endpoint go, and the symptoms of a load
+//! balancer that ignores the health port.
 
 use std::time::Duration;
 
@@ -26,11 +26,11 @@ fn hook(pod: &Pod, timeout: &str) -> Value {
 /// Does `step` again and again, until `reason` is what holds `pod`.
 #[track_caller]
 fn until_held_by(pod: &Pod, reason: &str, step: impl Fn()) {
-    let holds = || {
+    let blockers = || {
         step();
         hook(pod, "25ms")["heldBy"].to_string()
     };
-    wait_for(reason, holds, |it| it.contains(reason));
+    wait_for(reason, blockers, |it| it.contains(reason));
 }
 
 fn probe(site: &Site, service: &Service) -> u16 {
@@ -111,7 +111,7 @@ fn where_nothing_probes_it_waits_a_fixed_period_and_for_quiet() {
     let traffic = other.traffic(Probe::new(Protocol::Tcp, web.cluster_ip(V6)));
     traffic.wait_for_more(1);
     let arriving = "Service default/web has a Local policy, and new connections still arrive";
-    wait_for_eq("the holds", || hook(pod, "400ms")["heldBy"].clone(), json!([arriving]));
+    wait_for_eq("the blockers", || hook(pod, "400ms")["heldBy"].clone(), json!([arriving]));
     site.apply(&web.objects(&[ending(pod), other.ready(), far.ready()]));
     assert_eq!(hook(pod, "10s")["outcome"], "drained");
     wait_for_value(node, &fallback("Local"), 0);

@@ -77,7 +77,7 @@ fn an_early_hook_waits_for_every_service_and_family_of_its_pod() {
     );
     rig.api().set_endpoints(&web, &ending);
     let only = [format!("it is not marked terminating in Service default/{}", admin.name())];
-    wait_for_eq("the holds", || rig.holds(&old), json!(only));
+    wait_for_eq("the blockers", || rig.blockers(&old), json!(only));
     assert!(!hook.is_finished());
 
     rig.api().set_endpoints(&admin, &ending);
@@ -88,7 +88,7 @@ fn an_early_hook_waits_for_every_service_and_family_of_its_pod() {
 }
 
 #[test]
-fn the_last_resort_is_held_until_it_is_replaced_and_a_timeout_says_so() {
+fn a_terminating_fallback_is_held_until_it_is_replaced_and_a_timeout_says_so() {
     let rig = Rig::<2>::new();
     let proxies = rig.start();
     let (web, old) = (rig.service(0), rig.pod(0, 2));
@@ -117,7 +117,7 @@ fn the_last_resort_is_held_until_it_is_replaced_and_a_timeout_says_so() {
 }
 
 #[test]
-fn the_status_names_each_held_hook_until_it_is_released_or_given_up() {
+fn the_status_names_each_held_hook_until_it_is_released_or_its_caller_leaves() {
     let rig = Rig::<1>::new();
     let _proxies = rig.start();
     let (node, web, old, unlisted) = (rig.node(), rig.service(0), rig.pod(0, 2), rig.pod(0, 9));
@@ -135,7 +135,7 @@ fn the_status_names_each_held_hook_until_it_is_released_or_given_up() {
     let pod = format!("default/{}", old.extra["targetRef"]["name"].as_str().unwrap());
     assert_eq!([&first["pod"], &first["address"]], [&json!(pod), &json!(old.ips[0])]);
     assert_eq!([&second["pod"], &second["address"]], [&json!(null), &json!(unlisted.ips[0])]);
-    assert_eq!(first["heldBy"], rig.holds(&old));
+    assert_eq!(first["heldBy"], rig.blockers(&old));
     let since: Timestamp = first["since"].as_str().unwrap().parse().unwrap();
     assert!((before..Timestamp::now()).contains(&since), "{first}");
     let text = sluice(node, &["status"]).success();
@@ -172,7 +172,7 @@ fn a_pod_that_is_never_marked_is_released_unconfirmed_unless_the_watch_is_stale(
     }
 
     rig.cut_off_api();
-    // The acknowledgement of this news meets the reset.
+    // The acknowledgement of this change meets the reset.
     rig.api().set_endpoints(&web, &[pod.clone(), rig.pod(0, 4)]);
     let staleness = || Scrape::of(rig.node()).value("sluice_watch_stale_seconds");
     wait_for("a stale watch", staleness, |&it| it > Some(0.0));

@@ -49,7 +49,7 @@ fn udp_flows_have_moved_when_a_node_confirms_and_when_the_gate_opens() {
 
     site.apply(&dns.slices(&[old.terminating()]));
     assert_eq!(hook(old, "timeout=100ms")["outcome"], "timeout");
-    assert_eq!(near.exchange().pod(), Some(old.name()), "the last resort keeps its flows");
+    assert_eq!(near.exchange().pod(), Some(old.name()), "a terminating fallback keeps its flows");
 
     let replaced = [old.terminating(), new.ready()];
     theirs.set_endpoints(&dns, &replaced);

@@ -46,7 +46,7 @@ fn a_peer_that_lags_restarts_or_is_silent_holds_the_hook() {
 }
 
 #[test]
-fn only_a_node_that_is_deleted_or_not_ready_is_excused() {
+fn only_a_node_that_is_deleted_or_not_ready_is_exempt() {
     let rig = Rig::<3>::new();
     let _own = rig.sluice(0).start();
     let (pod, [_, silent, vanished]) = (replaced_pod(&rig), &rig.nodes);
@@ -119,14 +119,14 @@ fn the_peer_route_is_bounded() {
     let get = |path: &str| rig.lab().client.get(rig.node().at(V4, DRAIN_PORT), path).unwrap();
     let ask = |questions: &[&str]| get(&format!("/peer/v1/drained?{}", questions.join("&")));
     let question = |version, ip| format!("q={version},default/{},{ip}:8080", web.name());
-    let (given_up, ahead) = (&*question(1, old), &*question(u64::MAX, old));
+    let (unused, ahead) = (&*question(1, old), &*question(u64::MAX, old));
     let chosen = &*question(1, rig.pod(0, 3).ips[0]);
 
-    let answer = ask(&[chosen, given_up, ahead]).json();
+    let answer = ask(&[chosen, unused, ahead]).json();
     assert_eq!((&answer["node"], &answer["confirmed"]), (&json!(rig.node().name()), &json!([1])));
     assert_eq!(ask(&[chosen, ahead]).json()["confirmed"], json!([]));
-    assert_eq!(ask(&[given_up; 64]).status, 200);
-    assert_eq!(ask(&[given_up; 65]).status, 400);
+    assert_eq!(ask(&[unused; 64]).status, 200);
+    assert_eq!(ask(&[unused; 65]).status, 400);
     assert_eq!(ask(&["q=1,web"]).status, 400);
     assert_eq!(get("/peer/v2/drained").status, 404);
 }

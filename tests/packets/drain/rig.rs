@@ -118,7 +118,7 @@ impl<const N: usize> Rig<N> {
 
     /// What holds another hook, which lasts long enough for Nodes to be looked up.
     #[track_caller]
-    pub(super) fn holds(&self, pod: &Endpoint) -> Value {
+    pub(super) fn blockers(&self, pod: &Endpoint) -> Value {
         let reply = self.hook(pod, "timeout=400ms").join().unwrap();
         assert_eq!(reply.status, 504, "{reply:?}");
         reply.json()["heldBy"].clone()
@@ -127,7 +127,7 @@ impl<const N: usize> Rig<N> {
     /// Fails if the gate opens meanwhile.
     #[track_caller]
     pub(super) fn wait_until_held_by(&self, pod: &Endpoint, reason: &str) {
-        wait_for(reason, || self.holds(pod).to_string(), |holds| holds.contains(reason));
+        wait_for(reason, || self.blockers(pod).to_string(), |it| it.contains(reason));
     }
 }
 
