@@ -11,6 +11,7 @@ use kube::api::{Api, ListParams};
 use sluice_drain::protocol::{self, Answer, LONG_POLL, Question};
 use sluice_drain::{Directory, MAX_PEER_REQUESTS, NodeStatus, PeerEndpoint, PeerUpdate};
 use sluice_model::Name;
+use sluice_status::Diagnosis;
 use tokio::time::timeout;
 use tracing::debug;
 
@@ -102,8 +103,10 @@ pub(crate) async fn check_reachability(
     directory.apply(PeerUpdate::Listed(slices.into_iter().map(endpoints).collect()));
     ensure!(
         directory.is_known(),
-        "the Service {service} has no endpoints; give --drain-peers the headless Service that \
-         selects sluice's pods"
+        Diagnosis::new(
+            format!("the Service {service} has no endpoints"),
+            "give --drain-peers the headless Service that selects sluice's pods"
+        )
     );
     let checks = stream::iter(directory.nodes()).map(async |(node, addresses)| {
         // One address that answers is enough, as it is for the gate.
