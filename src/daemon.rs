@@ -49,7 +49,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     firewall::check();
 
     let (instance, control_socket) =
-        Instance::enrol().context("cannot look for other instances")?;
+        Instance::register().context("cannot look for other instances")?;
     let (store, publisher) = (Store::default(), Publisher::default());
     let (lease, sockets) = (WriteLease::new(publisher.clone()), Arc::<Sockets>::default());
     if instance.has_predecessor {

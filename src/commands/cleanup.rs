@@ -8,7 +8,7 @@ use sluice_netfilter::nft::{Connection, Operation};
 use sluice_rules::table;
 use tracing::{info, warn};
 
-use crate::handover::roster::{self, Group};
+use crate::handover::registry::{self, Group};
 use crate::node::nftables::commit;
 use crate::reconcile::kernel::Kernel;
 
@@ -30,7 +30,7 @@ pub(crate) fn run() -> anyhow::Result<()> {
     thread::sleep(IN_FLIGHT_WAIT);
     let deletions = kernel.families().iter().map(|&family| (table(family), Operation::DeleteTable));
     commit(&mut connection, &Vec::from_iter(deletions)).context("cannot remove the tables")?;
-    if roster::members(Group::Daemons).is_ok_and(|daemons| !daemons.is_empty()) {
+    if registry::members(Group::Daemons).is_ok_and(|daemons| !daemons.is_empty()) {
         warn!(
             "sluice is still running on this node and will write its tables again; stop it, then repeat --cleanup"
         );

@@ -11,7 +11,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::handover::roster::{self, Door, Group, Id};
+use crate::handover::registry::{self, Group, Id, SocketKind};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -39,7 +39,7 @@ pub(crate) fn own_daemon() -> Option<i32> {
 }
 
 fn find(wanted: Option<i32>) -> anyhow::Result<Socket> {
-    let daemons = roster::members(Group::Daemons)?.into_iter().filter_map(|id| connect(id).ok());
+    let daemons = registry::members(Group::Daemons)?.into_iter().filter_map(|id| connect(id).ok());
     // The kernel gives 0 for a process outside our PID namespace.
     let mut found = Vec::from_iter(
         daemons.filter(|&(pid, _)| pid != 0 && wanted.is_none_or(|wanted| wanted == pid)),
@@ -67,6 +67,6 @@ fn has_our_mounts(pid: i32) -> bool {
 fn connect(id: Id) -> io::Result<(i32, Socket)> {
     // A blocking connect would hang on a frozen instance whose backlog is full.
     let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-    socket.connect(&id.address(Door::Control)?)?;
+    socket.connect(&id.address(SocketKind::Control)?)?;
     Ok((getsockopt(&socket, sockopt::PeerCredentials)?.pid(), socket))
 }

@@ -9,25 +9,25 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::link::{Link, Message, PROTOCOL, Rank};
-use super::roster::{self, Group, Id};
+use super::registry::{self, Group, Id};
 use crate::state::progress::{Progress, Versions};
 
-/// How long we may take to come as far in the cluster's history as another instance.
-const CATCH_UP: Duration = Duration::from_secs(30);
+/// How long this instance may take to reach the resource versions of another.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
 const SLOW_ANSWER: Duration = Duration::from_secs(5);
 
 pub(super) enum Outcome {
     /// Nobody else writes, and our view is no older than any that was written.
     Won { links: Vec<Link>, sockets: Vec<OwnedFd> },
-    /// This instance outranks us.
+    /// The instance with this rank has denied the claim.
     Lost(Rank, Link),
 }
 
 pub(super) async fn claim(rank: Rank, progress: &Progress) -> io::Result<Outcome> {
     let mut links = Vec::new();
-    // Nobody is stopped until all have answered, and we are nearly level with them.
+    // No instance is asked to stop until all have answered and this one has caught up with them.
     for peer in others(Id(rank.id))? {
-        let Some(link) = Link::call(peer)? else { continue };
+        let Some(link) = Link::connect(peer)? else { continue };
         match answer(peer, &link).await? {
             (Message::Hello { versions, .. }, _) => catch_up(progress, &versions).await?,
             (other, _) => return Err(unexpected(&other)),
@@ -51,10 +51,11 @@ pub(super) async fn claim(rank: Rank, progress: &Progress) -> io::Result<Outcome
 }
 
 pub(super) fn others(own: Id) -> io::Result<Vec<Id>> {
-    Ok(roster::members(Group::Daemons)?.into_iter().filter(|&it| it != own).collect())
+    Ok(registry::members(Group::Daemons)?.into_iter().filter(|&it| it != own).collect())
 }
 
-/// Has no time limit: one that is frozen may be in the middle of a sync, and go on at any moment.
+/// Waits without a time limit, because a frozen instance may be in the middle of a sync and can
+/// continue it at any moment.
 async fn answer(peer: Id, link: &Link) -> io::Result<(Message, Vec<OwnedFd>)> {
     let mut answer = pin!(link.receive());
     if let Ok(answer) = timeout(SLOW_ANSWER, &mut answer).await {
@@ -68,11 +69,16 @@ async fn answer(peer: Id, link: &Link) -> io::Result<(Message, Vec<OwnedFd>)> {
 }
 
 async fn catch_up(progress: &Progress, versions: &Versions) -> io::Result<()> {
-    timeout(CATCH_UP, progress.catch_up(versions)).await.map_err(|_| {
-        io::Error::other("another instance has a later view of the cluster than this one can get")
+    timeout(CATCH_UP_TIMEOUT, progress.catch_up(versions)).await.map_err(|_| {
+        io::Error::other(
+            "another instance has seen newer objects than the API server gives to this one",
+        )
     })
 }
 
 fn unexpected(message: &Message) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, format!("another instance sent {message:?} out of turn"))
+    io::Error::new(
+        ErrorKind::InvalidData,
+        format!("another instance sent an unexpected {message:?}"),
+    )
 }

@@ -10,30 +10,30 @@ use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 
-use super::roster::{self, Badge, Door, Group, Id};
+use super::registry::{self, Group, Id, Registration, SocketKind};
 use crate::state::progress::Versions;
 
 /// The newest protocol that we speak. Each side names its own, and both use the lower. Unknown
 /// fields and messages are skipped, so most additions need no new one.
 pub(super) const PROTOCOL: u32 = 1;
 /// `SCM_MAX_FD`. Another release may send that many.
-const MOST_SOCKETS: usize = 253;
+const MAX_SOCKETS: usize = 253;
 const SOCKETS_PER_MESSAGE: usize = 128;
-// musl's `sendmsg` refuses more control data than this, so it cannot send `MOST_SOCKETS`.
+// musl's `sendmsg` refuses more control data than this, so it cannot send `MAX_SOCKETS`.
 const _: () = assert!(size_of::<cmsghdr>() + size_of::<[RawFd; SOCKETS_PER_MESSAGE]>() <= 1024);
-const LONGEST_MESSAGE: usize = 16 * 1024;
+const MAX_MESSAGE_BYTES: usize = 16 * 1024;
 
-/// Of the instances that are in sync, the greatest writes.
+/// Of the instances that have listed the cluster, the one with the greatest rank writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Rank {
-    /// It is not shutting down.
+    /// Whether the instance is not shutting down.
     pub(super) staying: bool,
-    /// In clock ticks since boot.
+    /// When its process started, in clock ticks since boot.
     pub(super) started: u64,
     pub(super) id: u32,
 }
 
-/// In the order of a hand-over. The caller ends its claim by closing the connection.
+/// The messages, in the order of a hand-over. The caller ends its claim by closing the connection.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase")]
 pub(super) enum Message {
@@ -47,50 +47,51 @@ pub(super) enum Message {
     Sockets,
     /// To the caller: we have stopped, and have written nothing later than `versions`.
     Granted { versions: Versions },
-    /// From the one that prevailed: the rules are in force, and the ports are served.
+    /// From the instance that won: the rules are in force, and the ports are served.
     Serving,
     #[serde(other)]
     Unknown,
 }
 
 pub(super) struct Link {
-    _badge: Option<Badge>,
+    _registration: Option<Registration>,
     /// Of type `SOCK_SEQPACKET`, which the runtime polls like a stream.
     socket: UnixStream,
 }
 
 impl Link {
-    /// `None` if that instance is gone.
-    pub(super) fn call(peer: Id) -> io::Result<Option<Self>> {
+    /// Connects to an instance, and returns `None` if that instance is gone.
+    pub(super) fn connect(peer: Id) -> io::Result<Option<Self>> {
         let id = Id::random();
-        let socket = id.bind(Door::Caller)?;
-        let badge = id.enrol(Group::Callers)?;
-        match socket.connect(&peer.address(Door::Handover)?) {
+        let socket = id.bind(SocketKind::Caller)?;
+        let registration = id.register(Group::Callers)?;
+        match socket.connect(&peer.address(SocketKind::Handover)?) {
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => return Ok(None),
             other => other?,
         }
-        // The name of one that has died is anyone's.
-        if !roster::members(Group::Daemons)?.contains(&peer) {
+        // Any process can bind the name of an instance that has died.
+        if !registry::members(Group::Daemons)?.contains(&peer) {
             return Ok(None);
         }
         Ok(Some(Self {
-            _badge: Some(badge),
+            _registration: Some(registration),
             socket: UnixStream::from_std(OwnedFd::from(socket).into())?,
         }))
     }
 
-    /// The next caller; `None` if the roster does not vouch for it.
-    pub(super) async fn answer(door: &UnixListener) -> io::Result<Option<Self>> {
-        let (socket, _) = door.accept().await?;
+    /// Accepts the next connection, and returns `None` if its socket is not in the registry.
+    pub(super) async fn accept(listener: &UnixListener) -> io::Result<Option<Self>> {
+        let (socket, _) = listener.accept().await?;
         // The address that `accept` returns has lost its abstract name.
         let name = SockRef::from(&socket).peer_addr()?;
         let name = name.as_abstract_namespace();
-        let is_named =
-            |id: &Id| id.address(Door::Caller).is_ok_and(|it| it.as_abstract_namespace() == name);
-        if name.is_none() || !roster::members(Group::Callers)?.iter().any(is_named) {
+        let is_named = |id: &Id| {
+            id.address(SocketKind::Caller).is_ok_and(|it| it.as_abstract_namespace() == name)
+        };
+        if name.is_none() || !registry::members(Group::Callers)?.iter().any(is_named) {
             return Ok(None);
         }
-        Ok(Some(Self { _badge: None, socket }))
+        Ok(Some(Self { _registration: None, socket }))
     }
 
     pub(super) async fn send(&self, message: &Message) -> io::Result<()> {
@@ -133,8 +134,8 @@ impl Link {
 
 #[allow(unsafe_code)]
 fn receive(socket: &UnixStream) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-    let mut bytes = vec![0; LONGEST_MESSAGE];
-    let mut control = nix::cmsg_space!([RawFd; MOST_SOCKETS]);
+    let mut bytes = vec![0; MAX_MESSAGE_BYTES];
+    let mut control = nix::cmsg_space!([RawFd; MAX_SOCKETS]);
     let (mut data, flags) = ([IoSliceMut::new(&mut bytes)], MsgFlags::MSG_CMSG_CLOEXEC);
     let packet = recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut control), flags)?;
     let mut sockets = Vec::new();

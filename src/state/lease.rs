@@ -14,7 +14,7 @@ pub(crate) struct WriteLease {
     publisher: Publisher,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Role {
     /// The sync thread waits.
     #[default]

@@ -233,7 +233,7 @@ fn assert_turned_away(mut caller: Socket, door: &str) {
 }
 
 #[test]
-fn a_name_without_an_entry_in_the_roster_counts_for_nothing() {
+fn a_name_without_an_entry_in_the_registry_counts_for_nothing() {
     let it = Upgrade::new();
     let netns = it.site.node().netns();
     let squatter = netns.run(|| stranger_socket("handover"));

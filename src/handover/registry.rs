@@ -1,10 +1,10 @@
-//! Who else runs in this network namespace, in a list that needs `CAP_NET_ADMIN` to get on.
+//! The instances that run in this network namespace. Registering needs `CAP_NET_ADMIN`.
 //!
 //! Anyone can bind any abstract socket name, and a peer's capabilities cannot be read across PID
 //! namespaces. But only `CAP_NET_ADMIN` can join a multicast group of nfnetlink, and
 //! `/proc/net/netlink` lists the members by port number. So an instance binds names that contain a
 //! random number, and then joins a group that the kernel does not use, with that number as its
-//! port. A name is believed only while its number is listed, which ends with the process.
+//! port. A name is trusted only while its number is listed, which ends with the process.
 //!
 //! Every release must keep the groups and the names.
 
@@ -27,47 +27,48 @@ pub(crate) enum Group {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Id(pub(super) u32);
 
-/// What a socket is for.
+/// What an instance's Unix socket is for.
 #[derive(Clone, Copy)]
-pub(crate) enum Door {
+pub(crate) enum SocketKind {
     Handover,
     Caller,
     Control,
 }
 
-/// An entry in the roster. Drop it before the sockets that it vouches for.
-pub(crate) struct Badge {
+/// An entry in the registry. Drop it before the sockets whose names it authenticates.
+pub(crate) struct Registration {
     _socket: OwnedFd,
 }
 
 impl Id {
-    /// Above the process IDs and below the negative numbers, which the kernel hands out as ports.
+    /// The kernel assigns process IDs and negative numbers as netlink ports, so this avoids both.
     pub(crate) fn random() -> Self {
         Self(fastrand::u32(1 << 23..1 << 31))
     }
 
-    pub(crate) fn address(self, door: Door) -> io::Result<SockAddr> {
-        let door = match door {
-            Door::Handover => "handover",
-            Door::Caller => "caller",
-            Door::Control => "control",
+    pub(crate) fn address(self, kind: SocketKind) -> io::Result<SockAddr> {
+        let name = match kind {
+            SocketKind::Handover => "handover",
+            SocketKind::Caller => "caller",
+            SocketKind::Control => "control",
         };
-        SockAddr::unix(format!("\0sluice/{self}/{door}"))
+        SockAddr::unix(format!("\0sluice/{self}/{name}"))
     }
 
-    pub(crate) fn bind(self, door: Door) -> io::Result<Socket> {
-        let kind = if matches!(door, Door::Control) { Type::STREAM } else { Type::SEQPACKET };
-        let socket = Socket::new(Domain::UNIX, kind.nonblocking(), None)?;
-        socket.bind(&self.address(door)?)?;
+    pub(crate) fn bind(self, kind: SocketKind) -> io::Result<Socket> {
+        let r#type =
+            if matches!(kind, SocketKind::Control) { Type::STREAM } else { Type::SEQPACKET };
+        let socket = Socket::new(Domain::UNIX, r#type.nonblocking(), None)?;
+        socket.bind(&self.address(kind)?)?;
         Ok(socket)
     }
 
-    /// Vouches for the names with this number, all of which must be bound already.
-    pub(crate) fn enrol(self, group: Group) -> io::Result<Badge> {
+    /// Authenticates the socket names with this ID, all of which must be bound already.
+    pub(crate) fn register(self, group: Group) -> io::Result<Registration> {
         let (flags, protocol) = (SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkNetFilter);
         let socket = socket::socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?;
         socket::bind(socket.as_raw_fd(), &NetlinkAddr::new(self.0, group as u32))?;
-        Ok(Badge { _socket: socket })
+        Ok(Registration { _socket: socket })
     }
 }
 
