@@ -2,8 +2,8 @@
 
 mod reload;
 
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use anyhow::{Context, anyhow};
 use sluice_config::{Arguments, Remarks, Settings};
@@ -16,7 +16,7 @@ pub(crate) struct Configuration {
     host_name: String,
     /// The file as it was last read, usable or not.
     content: Option<Vec<u8>>,
-    /// What has been said already.
+    /// The remarks that have been logged already.
     reported: Remarks,
 }
 
@@ -24,6 +24,7 @@ impl Configuration {
     pub(crate) fn read(arguments: Arguments) -> anyhow::Result<Self> {
         let host_name = nix::unistd::gethostname().unwrap_or_default();
         let host_name = host_name.to_string_lossy().into_owned();
+        let read = |path| fs::read(path).map_err(|error| unreadable(path, &error));
         let content = arguments.config().map(read).transpose()?;
         Ok(Self { arguments, host_name, content, reported: Remarks::default() })
     }
@@ -48,11 +49,6 @@ impl Configuration {
     }
 }
 
-fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    fs::read(path).map_err(|error| {
-        anyhow!(
-            "cannot read --config {}: {error}; check the path and its permissions",
-            path.display()
-        )
-    })
+fn unreadable(path: &Path, error: &io::Error) -> anyhow::Error {
+    anyhow!("cannot read --config {}: {error}; check the path and its permissions", path.display())
 }

@@ -1,7 +1,7 @@
 //! Where the objects come from: an API server, or manifests.
 
 mod api;
-pub(crate) mod file_watch;
+pub(crate) mod files;
 mod manifests;
 
 use std::convert::Infallible;

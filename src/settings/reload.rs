@@ -1,8 +1,7 @@
 //! Follows the `--config` file, on a thread of its own.
 
-use std::collections::BTreeSet;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 use std::{env, fs, mem, thread};
@@ -13,10 +12,10 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
-use super::{Configuration, read};
+use super::{Configuration, unreadable};
 use crate::node::sysctl;
 use crate::source::Source;
-use crate::source::file_watch::{FileWatch, RESCAN, SETTLE, places_of};
+use crate::source::files::{FileEvent, FileFollower, FileWatch, Paths, RESCAN};
 use crate::state::store::SyncWaker;
 use crate::telemetry::logging;
 
@@ -30,7 +29,7 @@ pub(crate) fn follow(
     // A pipe can be read only once.
     if let Some(path) = configuration.arguments.config().filter(|path| path.is_file()) {
         let (path, runtime) = (path.to_owned(), Handle::current());
-        let reloader = Reloader { configuration, path, in_force, waker, runtime, missing: false };
+        let reloader = Reloader { configuration, path, in_force, waker, runtime };
         let thread = thread::Builder::new().name("config".into());
         thread.spawn(|| reloader.run()).context("cannot start a thread")?;
     }
@@ -43,62 +42,41 @@ struct Reloader {
     in_force: watch::Sender<Arc<Settings>>,
     waker: SyncWaker,
     runtime: Handle,
-    /// The file cannot be read, and that has been reported.
-    missing: bool,
 }
 
 impl Reloader {
     fn run(mut self) {
-        if let Err(error) = self.follow_edits() {
-            warn!("{error:#}. --config is read every {RESCAN:?} instead");
-        }
-        while !self.in_force.is_closed() {
-            thread::sleep(RESCAN);
-            if let Some(content) = self.read_if_changed() {
-                self.take(content);
-            }
+        let Err(error) = FileWatch::new().and_then(|watch| self.follow_edits(watch)) else {
+            return;
+        };
+        warn!("{error:#}. --config is checked every {RESCAN:?} instead");
+        if let Err(error) = self.follow_edits(FileWatch::default()) {
+            error!("{error:#}. Changes to --config need a restart from now on");
         }
     }
 
-    fn follow_edits(&mut self) -> anyhow::Result<()> {
-        let mut files = FileWatch::new()?;
+    fn follow_edits(&mut self, watch: FileWatch) -> anyhow::Result<()> {
+        let mut files = FileFollower::new(Paths::file(&self.path), watch);
         while !self.in_force.is_closed() {
-            let real_path = fs::canonicalize(&self.path).unwrap_or_default();
-            let folder = real_path.parent().map(Path::to_owned);
-            files.watch(&BTreeSet::from_iter(places_of(&self.path).chain(folder)));
-            files.drain()?;
-            files.take_written();
-            let content = self.read_if_changed();
-            files.drain()?;
-            // The first half of a file may well be valid.
-            let disturbed = files.is_open(&real_path) || files.was_written(&real_path);
-            if let Some(content) = content.filter(|_| !disturbed) {
-                self.take(content);
+            for event in files.poll(|path| fs::read(path))? {
+                let outcome = match event {
+                    FileEvent::Read(_, content) => self.apply(content),
+                    FileEvent::Unreadable(error) => Err(unreadable(&self.path, &error.cause)),
+                    FileEvent::Removed(_) => Ok(()),
+                };
+                if let Err(error) = outcome {
+                    error!("{error:#}. The old settings stay in force");
+                }
             }
-            files.wait(RESCAN)?;
+            files.wait()?;
         }
         Ok(())
     }
 
-    /// The file's content, if that is new and holds still.
-    fn read_if_changed(&mut self) -> Option<anyhow::Result<Vec<u8>>> {
-        let first = read(&self.path).ok();
-        self.missing &= first.is_none();
-        if self.missing || first == self.configuration.content {
-            return None;
-        }
-        thread::sleep(SETTLE);
-        Some(read(&self.path)).filter(|second| second.as_ref().ok() == first.as_ref())
-    }
-
-    fn take(&mut self, content: anyhow::Result<Vec<u8>>) {
-        self.missing = content.is_err();
-        if let Err(error) = content.and_then(|content| self.apply(content)) {
-            error!("{error:#}. The old settings stay in force");
-        }
-    }
-
     fn apply(&mut self, content: Vec<u8>) -> anyhow::Result<()> {
+        if self.configuration.content.as_ref() == Some(&content) {
+            return Ok(());
+        }
         self.configuration.content = Some(content);
         let (new, remarks) = self.configuration.settings()?;
         self.configuration.report(remarks);

@@ -1,57 +1,30 @@
 //! From one manifest to the objects in it.
 
-use std::borrow::Cow;
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::Path;
-
-use anyhow::anyhow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use sluice_model::{Content, Kind, Update, decode_object};
 
-use super::inputs::{STDIN, unreadable};
 use super::yaml;
 
-const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_LIST_DEPTH: usize = 8;
 
 /// What is wrong with a manifest, and where.
 #[derive(Debug)]
-pub(super) struct Broken {
+pub(super) struct ParseError {
     pub(super) line: usize,
     pub(super) cause: String,
 }
 
 /// The objects in a file, in its order. One that is unreadable fails the whole file.
-pub(super) fn read(path: &Path, node_name: &str) -> anyhow::Result<Vec<Update>> {
-    let is_stdin = path == Path::new(STDIN);
-    let bytes = if is_stdin { read_limited(io::stdin().lock(), 0) } else { read_file(path) };
-    let name = if is_stdin { Path::new("standard input") } else { path };
-    match bytes {
-        Ok(Some(bytes)) => parse(&bytes, node_name)
-            .map_err(|Broken { line, cause }| anyhow!("{}:{line}: {cause}", name.display())),
-        Ok(None) => Err(anyhow!("{} is over the limit of 1 GiB; split it", name.display())),
-        Err(error) => Err(unreadable(name, &error)),
+pub(super) fn parse(bytes: &[u8], node_name: &str) -> Result<Vec<Update>, ParseError> {
+    // A byte order mark selects UTF-16, which is what a redirection in PowerShell writes.
+    let (mut text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // A YAML parser may take a NUL for the end of the file, and silently lose the rest.
+    let fault = if is_malformed { text.find(char::REPLACEMENT_CHARACTER) } else { text.find('\0') };
+    if let Some(offset) = fault {
+        let cause = "this is not text in UTF-8; save the file in that encoding".into();
+        return Err(ParseError { line: 1 + count_lines(&text.as_bytes()[..offset]), cause });
     }
-}
-
-fn read_file(path: &Path) -> io::Result<Option<Vec<u8>>> {
-    let file = File::open(path)?;
-    match file.metadata()?.len() {
-        size if size > MAX_FILE_BYTES => Ok(None),
-        size => read_limited(file, size as usize),
-    }
-}
-
-fn read_limited(input: impl Read, expected: usize) -> io::Result<Option<Vec<u8>>> {
-    let mut bytes = Vec::with_capacity(expected);
-    let size = input.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    Ok((size as u64 <= MAX_FILE_BYTES).then_some(bytes))
-}
-
-pub(super) fn parse(bytes: &[u8], node_name: &str) -> Result<Vec<Update>, Broken> {
-    let mut text = to_text(bytes)?;
     // Files that have been joined bring their byte order marks along.
     if text.contains("\n\u{feff}") {
         text = text.replace("\n\u{feff}", "\n").into();
@@ -71,51 +44,22 @@ pub(super) fn parse(bytes: &[u8], node_name: &str) -> Result<Vec<Update>, Broken
             Err(error) => json_error = Some(error),
         }
     }
-    let mut documents = yaml::Documents::new(text);
-    loop {
-        match documents.next() {
-            Ok(Some((json, line))) => objects.add(json, line, None, 0)?,
-            Ok(None) => return Ok(objects.found),
-            Err(broken) => {
-                // The parser that came further knows better what the file was meant to be.
-                return Err(match json_error.filter(|error| error.line() >= broken.line) {
-                    Some(error) => invalid_json(&error, 1),
-                    None => broken,
-                });
-            }
-        }
+    let documents = yaml::to_json(text).map_err(|yaml_error| {
+        // The parser that came further knows better what the file was meant to be.
+        let json_error = json_error.filter(|error| error.line() >= yaml_error.line);
+        json_error.map_or(yaml_error, |error| invalid_json(&error, 1))
+    })?;
+    for (json, line) in documents {
+        objects.add(&json, line, None, 0)?;
     }
-}
-
-/// UTF-16 is what a redirection in Windows PowerShell writes.
-fn to_text(bytes: &[u8]) -> Result<Cow<'_, str>, Broken> {
-    let broken = |valid: &[u8]| Broken {
-        line: 1 + count_lines(valid),
-        cause: "this is not text in UTF-8; save the file in that encoding".into(),
-    };
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            let text = str::from_utf8(bytes).map_err(|it| broken(&bytes[..it.valid_up_to()]))?;
-            // A YAML parser may take a NUL for the end, and lose the rest in silence.
-            return text.find('\0').map_or(Ok(text.into()), |nul| Err(broken(&bytes[..nul])));
-        }
-    };
-    let (units, odd) = bytes.as_chunks::<2>();
-    let mut text = String::with_capacity(units.len());
-    for character in char::decode_utf16(units.iter().copied().map(unit)) {
-        let character = character.ok().filter(|&character| character != '\0');
-        text.push(character.ok_or_else(|| broken(text.as_bytes()))?);
-    }
-    if odd.is_empty() { Ok(text.into()) } else { Err(broken(text.as_bytes())) }
+    Ok(objects.found)
 }
 
 fn count_lines(bytes: &[u8]) -> usize {
     bytes.iter().filter(|&&byte| byte == b'\n').count()
 }
 
-fn invalid_json(error: &serde_json::Error, first_line: usize) -> Broken {
+fn invalid_json(error: &serde_json::Error, first_line: usize) -> ParseError {
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
     let line = first_line + error.line().saturating_sub(1);
@@ -124,10 +68,10 @@ fn invalid_json(error: &serde_json::Error, first_line: usize) -> Broken {
     } else {
         "correct the manifest there"
     };
-    Broken { line, cause: format!("{cause}; {remedy}") }
+    ParseError { line, cause: format!("{cause}; {remedy}") }
 }
 
-/// What says how to read the rest of a document.
+/// The fields that say how to read the rest of a document.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Header<'a> {
@@ -137,15 +81,9 @@ struct Header<'a> {
     items: Option<&'a RawValue>,
 }
 
-/// The kind that sluice knows by this name in any case, and the one version of it that it reads.
-fn known_kind(name: &str) -> Option<(Kind, &'static str)> {
-    match &*name.to_ascii_lowercase() {
-        "service" => Some((Kind::Service, "v1")),
-        "endpointslice" => Some((Kind::EndpointSlice, "discovery.k8s.io/v1")),
-        "node" => Some((Kind::Node, "v1")),
-        "servicecidr" => Some((Kind::ServiceCidr, "networking.k8s.io/v1")),
-        _ => None,
-    }
+/// The kind that has this name, in upper or lower case.
+fn known_kind(name: &str) -> Option<Kind> {
+    Kind::ALL.into_iter().find(|kind| kind.to_string().eq_ignore_ascii_case(name))
 }
 
 fn group(api_version: &str) -> &str {
@@ -165,8 +103,8 @@ impl Objects<'_> {
         line: usize,
         list: Option<&Header<'_>>,
         depth: usize,
-    ) -> Result<(), Broken> {
-        let broken = |cause: &str| Err(Broken { line, cause: cause.to_owned() });
+    ) -> Result<(), ParseError> {
+        let broken = |cause: &str| Err(ParseError { line, cause: cause.to_owned() });
         match json.trim_start().as_bytes() {
             b"null" => return Ok(()),
             [b'[', ..] => return self.add_list(json, line, list, depth),
@@ -183,7 +121,7 @@ impl Objects<'_> {
             // kubectl writes a List's kind last, so this is also how a cut-off dump looks.
             return broken("this object has no kind; add it, or check that the file is complete");
         };
-        // No API has such a kind, so it is a slip and must not be skipped as unrelated.
+        // No API has such a kind, so it is a typing error and must not be skipped as unrelated.
         if name.is_empty() || !name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-') {
             return broken(&format!("the kind {name:?} is not valid; write one such as Service"));
         }
@@ -200,7 +138,8 @@ impl Objects<'_> {
             return self.add_list(items, line, Some(&header), depth);
         }
 
-        let Some((kind, wanted)) = known_kind(name) else { return Ok(()) };
+        let Some(kind) = known_kind(name) else { return Ok(()) };
+        let wanted = kind.api_version();
         match header.api_version.as_deref().or(implied.and_then(|(_, version)| version)) {
             Some(version) if version == wanted => {}
             // ServiceCIDR's beta is the same as v1; that of EndpointSlice is not.
@@ -219,7 +158,7 @@ impl Objects<'_> {
             (&decoded.update.content, &*decoded.update.problems)
         {
             let line = line + decoded.fault_line.unwrap_or(1).saturating_sub(1);
-            return Err(Broken { line, cause: problem.to_string() });
+            return Err(ParseError { line, cause: problem.to_string() });
         }
         self.found.push(decoded.update);
         Ok(())
@@ -231,10 +170,10 @@ impl Objects<'_> {
         line: usize,
         list: Option<&Header<'_>>,
         depth: usize,
-    ) -> Result<(), Broken> {
+    ) -> Result<(), ParseError> {
         if depth == MAX_LIST_DEPTH {
             let cause = format!("Lists are nested over {MAX_LIST_DEPTH} deep; flatten them");
-            return Err(Broken { line, cause });
+            return Err(ParseError { line, cause });
         }
         let items: Vec<_> = serde_json::from_str(json).map_err(|it| invalid_json(&it, line))?;
         self.add_each(json, line, &items, list, depth + 1)
@@ -248,7 +187,7 @@ impl Objects<'_> {
         items: &[&RawValue],
         list: Option<&Header<'_>>,
         depth: usize,
-    ) -> Result<(), Broken> {
+    ) -> Result<(), ParseError> {
         let mut counted = 0;
         for item in items {
             let start = offset(json, item.get());

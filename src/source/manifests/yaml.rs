@@ -1,260 +1,178 @@
-//! Rewrites YAML as JSON, one document at a time, so that one decoder serves files and the API.
+//! Converts YAML to JSON, so that one decoder serves files and the API.
 //!
-//! It works on the parser's events and builds no tree. Each value stays on the line that it had,
-//! so a position in the JSON is a position in the file.
+//! Each value stays on the line that it had, so a line of the JSON is a line of the file.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::iter;
+use std::{fmt, iter};
 
-use serde::de::IgnoredAny;
-use serde_json::value::RawValue;
-use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput, Tag};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::{DuplicateKeyPolicy, Error, MessageFormatter, NonFiniteFloatPolicy, Spanned};
 
-use super::parse::Broken;
+use super::parse::ParseError;
 
 const MAX_DEPTH: usize = 100;
-/// Anchors and aliases may copy this much, and this many times the file's size on top.
-const COPY_BYTES: usize = 16 << 20;
-const COPY_FACTOR: usize = 16;
+/// The stack that [`to_json`] needs. A debug build takes up to 40 KiB for each level of nesting.
+pub(super) const STACK_BYTES: usize = 8 << 20;
+/// Aliases may expand to this much, and to this many times the file's size on top.
+const ALIAS_BYTES: usize = 16 << 20;
+const ALIAS_FACTOR: usize = 16;
+/// What each value counts for in that limit.
+const VALUE_BYTES: usize = 16;
 
-pub(super) struct Documents<'a> {
-    parser: Parser<'a, StrInput<'a>>,
-    json: String,
-    /// The line of the last event.
-    line: usize,
-    /// The line that `json` has reached.
-    written_line: usize,
-    /// The JSON of each anchored value, on one line.
-    anchors: HashMap<usize, String>,
-    copy_allowance: usize,
-}
-
-impl<'a> Documents<'a> {
-    pub(super) fn new(text: &'a str) -> Self {
-        Self {
-            parser: Parser::new_from_str(text),
-            json: String::new(),
-            line: 1,
-            written_line: 1,
-            anchors: HashMap::new(),
-            copy_allowance: text.len().saturating_mul(COPY_FACTOR).saturating_add(COPY_BYTES),
-        }
-    }
-
-    /// The next document, and the line on which it starts.
-    pub(super) fn next(&mut self) -> Result<Option<(&str, usize)>, Broken> {
-        loop {
-            match self.event()? {
-                Event::StreamEnd => return Ok(None),
-                Event::StreamStart | Event::DocumentStart(..) | Event::DocumentEnd => {}
-                root => {
-                    let first_line = self.line;
-                    self.written_line = first_line;
-                    self.json.clear();
-                    self.anchors.clear();
-                    self.value(root, 0)?;
-                    return Ok(Some((&self.json, first_line)));
-                }
-            }
-        }
-    }
-
-    fn event(&mut self) -> Result<Event<'a>, Broken> {
-        loop {
-            match self.parser.next_event() {
-                None => return Ok(Event::StreamEnd),
-                Some(Ok((Event::Comment(..), _))) => {}
-                Some(Ok((event, span))) => {
-                    self.line = span.start.line();
-                    return Ok(event);
-                }
-                Some(Err(error)) => {
-                    let cause = format!("{}; correct the YAML there", error.info());
-                    return Err(Broken { line: error.marker().line(), cause });
-                }
-            }
-        }
-    }
-
-    fn broken(&self, cause: impl Into<String>) -> Broken {
-        Broken { line: self.line, cause: cause.into() }
-    }
-
-    fn catch_up(&mut self) {
-        self.json.extend(iter::repeat_n('\n', self.line.saturating_sub(self.written_line)));
-        self.written_line = self.written_line.max(self.line);
-    }
-
-    fn charge(&mut self, bytes: usize) -> Result<(), Broken> {
-        self.copy_allowance = self.copy_allowance.checked_sub(bytes).ok_or_else(|| {
-            self.broken(format!(
-                "aliases expand to over {COPY_FACTOR} times the file's size; write the values out"
-            ))
-        })?;
-        Ok(())
-    }
-
-    fn value(&mut self, event: Event<'a>, depth: usize) -> Result<(), Broken> {
-        if depth > MAX_DEPTH {
-            return Err(
-                self.broken(format!("values are nested over {MAX_DEPTH} deep; flatten them"))
-            );
-        }
-        self.catch_up();
-        let (start, anchor) = (self.json.len(), event.anchor_id());
-        match event {
-            Event::Scalar(text, style, _, tag) => self.scalar(&text, style, tag.as_deref()),
-            Event::SequenceStart(..) => self.sequence(depth)?,
-            Event::MappingStart(..) => self.mapping(depth)?,
-            Event::Alias(anchor) => {
-                let Some(size) = self.anchors.get(&anchor).map(String::len) else {
-                    return Err(self.broken("this alias has no complete anchor in its document"));
-                };
-                self.charge(size)?;
-                self.json.push_str(&self.anchors[&anchor]);
-            }
-            _ => return Err(self.broken("a value is missing; correct the YAML there")),
-        }
-        if let Some(anchor) = anchor {
-            self.charge(self.json.len() - start)?;
-            self.anchors.insert(anchor, self.json[start..].replace('\n', ""));
-        }
-        Ok(())
-    }
-
-    fn sequence(&mut self, depth: usize) -> Result<(), Broken> {
-        self.json.push('[');
-        let empty = self.json.len();
-        loop {
-            let event = self.event()?;
-            if matches!(event, Event::SequenceEnd) {
-                self.json.push(']');
-                return Ok(());
-            }
-            self.separate(empty);
-            self.value(event, depth + 1)?;
-        }
-    }
-
-    fn mapping(&mut self, depth: usize) -> Result<(), Broken> {
-        let start = self.json.len();
-        self.json.push('{');
-        let mut merged = Vec::new();
-        loop {
-            match self.event()? {
-                Event::MappingEnd => break,
-                Event::Scalar(key, ScalarStyle::Plain, ..) if key == "<<" => {
-                    let (end, written_line) = (self.json.len(), self.written_line);
-                    let event = self.event()?;
-                    self.value(event, depth + 1)?;
-                    merged.push(self.json.split_off(end).replace('\n', ""));
-                    self.written_line = written_line;
-                    continue;
-                }
-                Event::Scalar(key, _, anchor, _) => {
-                    self.separate(start + 1);
-                    self.catch_up();
-                    let key_start = self.json.len();
-                    self.string(&key);
-                    if anchor != 0 {
-                        self.anchors.insert(anchor, self.json[key_start..].to_owned());
-                    }
-                }
-                Event::Alias(anchor)
-                    if self.anchors.get(&anchor).is_some_and(|key| key.starts_with('"')) =>
-                {
-                    self.separate(start + 1);
-                    self.value(Event::Alias(anchor), depth + 1)?;
-                }
-                _ => return Err(self.broken("this key is not text; is a template left unfilled?")),
-            }
-            self.json.push(':');
-            let event = self.event()?;
-            self.value(event, depth + 1)?;
-        }
-        self.json.push('}');
-        if merged.is_empty() { Ok(()) } else { self.merge(start, &merged) }
-    }
-
-    /// Adds to the mapping at `start` the keys that it lacks, from the values of its `<<` keys.
-    fn merge(&mut self, start: usize, sources: &[String]) -> Result<(), Broken> {
-        type Entries<'j> = BTreeMap<String, &'j RawValue>;
-        let line = self.line;
-        let broken = |_| Broken { line, cause: "<< takes a mapping or a list of mappings".into() };
-        let own: BTreeMap<String, IgnoredAny> =
-            serde_json::from_str(&self.json[start..]).map_err(broken)?;
-        let mut taken: HashSet<_> = own.into_keys().collect();
-        self.json.pop();
-        for source in sources {
-            let mappings = serde_json::from_str::<Entries>(source).map(|only| vec![only]);
-            let mappings = mappings.or_else(|_| serde_json::from_str(source)).map_err(broken)?;
-            for (key, value) in mappings.into_iter().flatten() {
-                if !taken.contains(&key) {
-                    self.separate(start + 1);
-                    self.string(&key);
-                    self.json.extend([":", value.get()]);
-                    taken.insert(key);
-                }
-            }
-        }
-        self.json.push('}');
-        Ok(())
-    }
-
-    /// Writes a comma, unless the collection whose content starts at `empty` has none yet.
-    fn separate(&mut self, empty: usize) {
-        if self.json.len() > empty {
-            self.json.push(',');
-        }
-    }
-
-    /// Plain scalars have the types of YAML 1.1, as they do for kubectl.
-    fn scalar(&mut self, text: &str, style: ScalarStyle, tag: Option<&Tag>) {
-        let is_typed = match tag.and_then(Tag::core_suffix) {
-            Some(name) => matches!(name, "int" | "float" | "bool" | "null"),
-            None => style == ScalarStyle::Plain,
-        };
-        match text {
-            _ if !is_typed => self.string(text),
-            "" | "~" | "null" | "Null" | "NULL" => self.json.push_str("null"),
-            "true" | "True" | "TRUE" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" => {
-                self.json.push_str("true");
-            }
-            "false" | "False" | "FALSE" | "no" | "No" | "NO" | "off" | "Off" | "OFF" => {
-                self.json.push_str("false");
-            }
-            _ => match whole_number(text) {
-                Some(number) => self.json.push_str(&number.to_string()),
-                // No field in use is a fraction, so one may as well be text.
-                None => self.string(text),
-            },
-        }
-    }
-
-    fn string(&mut self, text: &str) {
-        if text.bytes().any(|byte| byte < b' ' || byte == b'"' || byte == b'\\') {
-            self.json.push_str(&serde_json::Value::from(text).to_string());
-        } else {
-            self.json.extend(["\"", text, "\""]);
-        }
-    }
-}
-
-fn whole_number(text: &str) -> Option<i64> {
-    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-    if !unsigned.starts_with(|first: char| first.is_ascii_digit()) {
-        return None;
-    }
-    let (digits, radix) = match unsigned.split_once('.') {
-        Some((whole, fraction)) if fraction.bytes().all(|digit| digit == b'0') => (whole, 10),
-        Some(_) => return None,
-        None => match unsigned.as_bytes() {
-            [b'0', b'x', ..] => (&unsigned[2..], 16),
-            [b'0', b'o', ..] => (&unsigned[2..], 8),
-            [b'0', ..] if !unsigned.contains(['8', '9']) => (unsigned, 8),
-            _ => (unsigned, 10),
+/// Each document as JSON, with the line on which it starts.
+pub(super) fn to_json(yaml: &str) -> Result<Vec<(String, usize)>, ParseError> {
+    let bytes = yaml.len().saturating_mul(ALIAS_FACTOR).saturating_add(ALIAS_BYTES);
+    let (values, any) = (bytes / VALUE_BYTES, usize::MAX);
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
+            max_total_scalar_bytes: bytes,
+            max_recorded_anchor_bytes: bytes,
+            max_recorded_anchor_events: values,
+            enforce_alias_anchor_ratio: false,
+            // The size of the file and the limits on aliases bound all of these.
+            max_aliases: any,
+            max_anchors: any,
+            max_documents: any,
+            max_events: any,
+            max_merge_keys: any,
+            max_nodes: any,
         },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: values },
+        // This passes both on, and the decoder refuses a repeat of a field that it uses.
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        // kubectl reads YAML 1.1.
+        legacy_octal_numbers: true,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        emit_comments: false,
+        with_snippet: false,
     };
-    let number = i64::try_from(u64::from_str_radix(&digits.replace('_', ""), radix).ok()?).ok()?;
-    Some(if text.starts_with('-') { -number } else { number })
+    let documents: Vec<Spanned<Json>> =
+        serde_saphyr::from_multiple_with_options(yaml, options).map_err(|it| describe(&it))?;
+    let finish = |document| {
+        let mut json = Json::default();
+        json.push("", document);
+        (json.text, json.first_line)
+    };
+    Ok(documents.into_iter().map(finish).collect())
+}
+
+fn describe(error: &Error) -> ParseError {
+    let line = error.location().map_or(1, |at| at.line().max(1) as usize);
+    let cause = match error {
+        Error::AliasError { error, .. } => describe(error).cause,
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
+            format!("values are nested over {MAX_DEPTH} deep; flatten them")
+        }
+        Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => format!(
+            "aliases expand to over {ALIAS_FACTOR} times the file's size; write the values out"
+        ),
+        _ => {
+            let cause = serde_saphyr::UserMessageFormatter.format_message(error);
+            format!("{cause}; correct the YAML there")
+        }
+    };
+    ParseError { line, cause }
+}
+
+/// A value as JSON text. No tree is built, so a large List takes little memory.
+#[derive(Default)]
+struct Json {
+    text: String,
+    /// The lines of the file on which `text` starts and ends; 0 for a scalar or an empty collection.
+    first_line: usize,
+    last_line: usize,
+}
+
+impl Json {
+    fn scalar(value: impl Into<Value>) -> Self {
+        Self { text: value.into().to_string(), ..Self::default() }
+    }
+
+    /// Appends a value on its own line, after `separator` unless it is the first.
+    fn push(&mut self, separator: &str, Spanned { mut value, referenced, defined }: Spanned<Self>) {
+        // Unlike `yes` and `no`, the names `y` and `n` need no quotes.
+        match (&*value.text, defined.span().len()) {
+            ("true", 1) => value = Self::scalar("y"),
+            ("false", 1) => value = Self::scalar("n"),
+            _ => {}
+        }
+        let line = if value.first_line > 0 { value.first_line } else { referenced.line() as usize };
+        if self.first_line == 0 {
+            (self.first_line, self.last_line) = (line, line);
+        } else {
+            self.text.push_str(separator);
+        }
+        if line < self.last_line {
+            // Merged keys come after the mapping's own keys, wherever they were written.
+            return self.text.extend(value.text.split('\n'));
+        }
+        self.text.extend(iter::repeat_n('\n', line - self.last_line));
+        self.text.push_str(&value.text);
+        self.last_line = line.max(value.last_line);
+    }
+}
+
+impl<'de> Deserialize<'de> for Json {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Json {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a value that JSON can hold")
+    }
+
+    fn visit_unit<E>(self) -> Result<Self, E> {
+        Ok(Self::scalar(()))
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Self, E> {
+        Ok(Self::scalar(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Self, E> {
+        Ok(Self::scalar(value))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Self, E> {
+        Ok(Self::scalar(value))
+    }
+
+    /// As for kubectl, `80.0` is a whole number.
+    fn visit_f64<E>(self, value: f64) -> Result<Self, E> {
+        Ok(Self { text: value.to_string(), ..self })
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Self, E> {
+        Ok(Self::scalar(value))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        self.text.push('[');
+        while let Some(item) = items.next_element()? {
+            self.push(",", item);
+        }
+        self.text.push(']');
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        self.text.push('{');
+        while let Some(mut key) = entries.next_key::<Spanned<Self>>()? {
+            if key.value.text.starts_with(['{', '[']) {
+                return Err(de::Error::custom("this key is not text, as in an unfilled template"));
+            } else if !key.value.text.starts_with('"') {
+                key.value = Self::scalar(key.value.text);
+            }
+            self.push(",", key);
+            self.push(":", entries.next_value()?);
+        }
+        self.text.push('}');
+        Ok(self)
+    }
 }

@@ -1,6 +1,5 @@
 //! A parsed file that remembers which fields were asked for. The others are the unknown ones.
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
@@ -18,7 +17,8 @@ pub(super) struct Document {
 
 impl Document {
     pub(super) fn parse(bytes: &[u8]) -> Result<Self, FileError> {
-        let text = decode(bytes);
+        // A byte order mark selects UTF-16, which is what a redirection in PowerShell writes.
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
         let read = |policy| {
             let options = serde_saphyr::options! { duplicate_keys: policy, with_snippet: false };
             serde_saphyr::from_multiple_with_options::<Value>(&text, options)
@@ -94,18 +94,6 @@ impl Document {
                 .push(format!("the field {field:?} is unknown and has no effect; {remedy}"));
         }
         self.warnings
-    }
-}
-
-/// UTF-8, or the UTF-16 that PowerShell redirects to.
-fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(rest.as_chunks().0.iter().copied().map(unit)))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes).into(),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes).into(),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest),
     }
 }
 

@@ -1,3 +1,5 @@
+use std::thread;
+
 use super::*;
 
 const YAML: &str = "\
@@ -38,6 +40,9 @@ fn every_spelling_gives_the_same_service() {
         YAML.replace('\n', "\r\n"),
         YAML.replace('\n', " # note\n"),
         YAML.replace("80", "0x50").replace("web", "'web'"),
+        YAML.replace("80", "0120"),
+        YAML.replace("80", "80.0"),
+        YAML.replace("  name", "  labels: {1: a, 1: b, topology.kubernetes.io/zone: n}\n  name"),
         YAML.replace("- port: 80", "- <<: [{port: 80}, {port: 81}]"),
         format!("x: &p {{port: 80}}\n{}", YAML.replace("port: 80", "*p")),
         format!("x: &p {{port: 81}}\n{YAML}    <<: *p\n"),
@@ -103,7 +108,9 @@ fn a_broken_file_gives_the_line_and_the_cause() {
         (format!("a: {}{}", "[".repeat(120), "]".repeat(120)), 1, "nested over"),
         (format!("x: {{a0: &a0 x, {}}}", aliases.collect::<String>()), 1, "aliases expand"),
     ] {
-        let broken = parse(text.as_bytes(), "node").expect_err(&text);
+        let (thread, bytes) = (thread::Builder::new().stack_size(yaml::STACK_BYTES), text.clone());
+        let parsing = thread.spawn(move || parse(bytes.as_bytes(), "node")).unwrap();
+        let broken = parsing.join().unwrap().expect_err(&text);
         assert!(broken.line == line && broken.cause.contains(cause), "{text}\n{broken:?}");
     }
 }

@@ -1,14 +1,12 @@
-use std::fs::{self, File};
+use std::collections::BTreeSet;
+use std::fs;
 use std::io::Write;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use nix::errno::Errno;
 use tempfile::tempdir;
 
 use super::*;
-use crate::source::manifests::inputs::unreadable;
 use crate::state::store::Store;
 
 fn service(name: &str, port: u16) -> String {
@@ -25,31 +23,29 @@ fn write(folder: &Path, name: &str, text: &str) -> PathBuf {
     path
 }
 
-fn start(path: &Path) -> anyhow::Result<Follower> {
-    Follower::start(ManifestSource::new(&[path.into()], "node")?, Store::default().writer())
+fn start(path: &Path) -> anyhow::Result<ManifestFollower> {
+    ManifestFollower::start(ManifestSource::new(&[path.into()], "node")?, Store::default().writer())
 }
 
 /// Looks at the files once, and gives each changed Service with its port or as gone.
-fn look(follower: &mut Follower) -> Vec<String> {
+fn look(follower: &mut ManifestFollower) -> Vec<String> {
     follower.refresh().unwrap();
-    let changed =
-        follower.store.edit(|it| it.take_changes()).services.into_iter().map(|(name, it)| match it
-            .service
-        {
-            Some(service) => format!("{}:{}", name.name(), service.ports[0].port),
-            None => format!("{}:gone", name.name()),
-        });
+    let changes = follower.store.edit(|it| it.take_changes());
+    let changed = changes.services.into_iter().map(|(name, it)| match it.service {
+        Some(service) => format!("{}:{}", name.name(), service.ports[0].port),
+        None => format!("{}:gone", name.name()),
+    });
     BTreeSet::from_iter(changed).into_iter().collect()
 }
 
 /// Looks until something changes.
-fn next(follower: &mut Follower) -> Vec<String> {
-    for _ in 0..20 {
+fn next(follower: &mut ManifestFollower) -> Vec<String> {
+    for _ in 0..5 {
         let changed = look(follower);
         if !changed.is_empty() {
             return changed;
         }
-        follower.files.wait(Duration::from_millis(500)).unwrap();
+        follower.files.wait().unwrap();
     }
     panic!("no change was seen");
 }
@@ -139,11 +135,9 @@ fn a_read_that_the_system_failed_is_tried_again() {
     assert_eq!(next(&mut follower), ["a:1"]);
 
     write(root.path(), "a.yaml", &service("a", 2));
-    follower.files.drain().unwrap();
-    follower.files.take_written();
-    let scan = follower.source.inputs.scan();
-    let (origin, stamp) = scan.files.first_key_value().unwrap();
-    let error = unreadable(&origin.path, &Errno::EMFILE.into());
-    follower.accept((origin.clone(), stamp.clone(), Err(error)), &scan).unwrap();
+    for reports in [1, 0] {
+        let events = follower.files.poll::<()>(|_| Err(Errno::EMFILE.into())).unwrap();
+        assert_eq!(events.len(), reports);
+    }
     assert_eq!(next(&mut follower), ["a:2"]);
 }
