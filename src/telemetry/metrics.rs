@@ -1,10 +1,9 @@
 //! What port 10249 reports. The `kubeproxy_*` families have kube-proxy's names, labels and buckets.
 //!
-//! A new metric is a field of [`Metrics`], a line in [`Metrics::new`] and a row in the manual.
+//! A new metric is a field of [`Metrics`], a line in [`Metrics::register`] and a row in the manual.
 
 mod client;
 mod process;
-mod register;
 mod scrape;
 mod syncs;
 
@@ -13,10 +12,19 @@ use std::time::Duration;
 
 use http::StatusCode;
 use jiff::Timestamp;
-use prometheus::{Gauge, GaugeVec, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
+use prometheus::{
+    Gauge, GaugeVec, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Registry,
+};
+use prometheus::{
+    register_gauge_vec_with_registry as gauge_vec, register_gauge_with_registry as gauge,
+    register_histogram_vec_with_registry as histogram_vec,
+    register_int_counter_vec_with_registry as int_counter_vec,
+    register_int_counter_with_registry as int_counter,
+    register_int_gauge_vec_with_registry as int_gauge_vec,
+    register_int_gauge_with_registry as int_gauge,
+};
 use sluice_model::{Family, Reason};
 
-use self::register::Registry;
 pub(crate) use self::syncs::SyncMeter;
 
 const FAMILY: &[&str] = &["ip_family"];
@@ -62,141 +70,179 @@ pub(crate) struct Metrics {
 
 impl Metrics {
     pub(crate) fn new(families: &[Family]) -> Arc<Self> {
+        Arc::new(Self::register(families).expect("the metrics' names are valid and distinct"))
+    }
+
+    fn register(families: &[Family]) -> prometheus::Result<Self> {
         let registry = Registry::default();
         let doubling = Vec::from_iter((0..15).map(|power| 0.001 * f64::from(1 << power)));
-        let duration = |name, help| registry.histograms(name, help, FAMILY, &doubling);
+        let duration =
+            |name: &str, help: &str| histogram_vec!(name, help, FAMILY, doubling.clone(), registry);
         let seconds = (1..60).chain((60..120).step_by(5)).chain((120..=300).step_by(30));
         let programming =
             Vec::from_iter([0.0, 0.25, 0.5].into_iter().chain(seconds.map(f64::from)));
 
-        let build = registry.gauges("sluice_build_info", "Always 1", &["version"]);
+        let build = int_gauge_vec!("sluice_build_info", "Always 1", &["version"], registry)?;
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
         let metrics = Self {
             sync_duration: duration(
                 "kubeproxy_sync_proxy_rules_duration_seconds",
                 "How long syncs take",
-            ),
+            )?,
             full_sync_duration: duration(
                 "kubeproxy_sync_full_proxy_rules_duration_seconds",
                 "How long syncs take that read the tables back",
-            ),
+            )?,
             partial_sync_duration: duration(
                 "kubeproxy_sync_partial_proxy_rules_duration_seconds",
                 "How long syncs take that write only what changed",
-            ),
-            programming_duration: registry.histograms(
+            )?,
+            programming_duration: histogram_vec!(
                 "kubeproxy_network_programming_duration_seconds",
                 "From a change to a pod or Service until its slice is in the kernel",
                 FAMILY,
-                &programming,
-            ),
-            last_sync: registry.times(
+                programming,
+                registry
+            )?,
+            last_sync: gauge_vec!(
                 "kubeproxy_sync_proxy_rules_last_timestamp_seconds",
                 "When a sync last succeeded",
                 FAMILY,
-            ),
-            last_queued: registry.times(
+                registry
+            )?,
+            last_queued: gauge_vec!(
                 "kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds",
                 "When a change was last waiting for a sync",
                 FAMILY,
-            ),
-            service_changes: registry
-                .counter("kubeproxy_sync_proxy_rules_service_changes_total", "Changes to Services"),
-            slice_changes: registry.counter(
+                registry
+            )?,
+            service_changes: int_counter!(
+                "kubeproxy_sync_proxy_rules_service_changes_total",
+                "Changes to Services",
+                registry
+            )?,
+            slice_changes: int_counter!(
                 "kubeproxy_sync_proxy_rules_endpoint_changes_total",
                 "Changes to EndpointSlices",
-            ),
-            service_changes_pending: registry.gauge(
+                registry
+            )?,
+            service_changes_pending: int_gauge!(
                 "kubeproxy_sync_proxy_rules_service_changes_pending",
                 "Changes to Services that no sync has taken yet",
-            ),
-            slice_changes_pending: registry.gauge(
+                registry
+            )?,
+            slice_changes_pending: int_gauge!(
                 "kubeproxy_sync_proxy_rules_endpoint_changes_pending",
                 "Changes to EndpointSlices that no sync has taken yet",
-            ),
-            no_local_endpoints: registry.gauges(
+                registry
+            )?,
+            no_local_endpoints: int_gauge_vec!(
                 "kubeproxy_sync_proxy_rules_no_local_endpoints_total",
                 "Service ports with a Local policy whose endpoints are all on other nodes",
                 &["ip_family", "traffic_policy"],
-            ),
-            sync_failures: registry.counters(
+                registry
+            )?,
+            sync_failures: int_counter_vec!(
                 "kubeproxy_sync_proxy_rules_nftables_sync_failures_total",
                 "Syncs that failed",
                 FAMILY,
-            ),
-            cleanup_failures: registry.counters(
+                registry
+            )?,
+            cleanup_failures: int_counter_vec!(
                 "kubeproxy_sync_proxy_rules_nftables_cleanup_failures_total",
                 "Failures to remove unused chains",
                 FAMILY,
-            ),
+                registry
+            )?,
             conntrack_duration: duration(
                 "kubeproxy_conntrack_reconciler_sync_duration_seconds",
                 "How long passes over the conntrack table take",
-            ),
-            conntrack_deleted: registry.counters(
+            )?,
+            conntrack_deleted: int_counter_vec!(
                 "kubeproxy_conntrack_reconciler_deleted_entries_total",
                 "Stale conntrack entries that were deleted",
                 FAMILY,
-            ),
-            healthz_answers: registry.counters(
+                registry
+            )?,
+            healthz_answers: int_counter_vec!(
                 "kubeproxy_proxy_healthz_total",
                 "Answers to /healthz",
                 &["code"],
-            ),
-            livez_answers: registry.counters(
+                registry
+            )?,
+            livez_answers: int_counter_vec!(
                 "kubeproxy_proxy_livez_total",
                 "Answers to /livez",
                 &["code"],
-            ),
-            requests: registry.counters(
+                registry
+            )?,
+            requests: int_counter_vec!(
                 "rest_client_requests_total",
                 "Requests to the API server",
                 &["code", "host", "method"],
-            ),
-            request_duration: registry.histograms(
+                registry
+            )?,
+            request_duration: histogram_vec!(
                 "rest_client_request_duration_seconds",
                 "How long the API server takes to begin its answer, watches excepted",
                 &["host", "verb"],
-                &CLIENT_BUCKETS,
-            ),
-            watch_stale: registry.float_gauge(
+                CLIENT_BUCKETS.into(),
+                registry
+            )?,
+            watch_stale: gauge!(
                 "sluice_watch_stale_seconds",
                 "For how long changes in the API server may have been missed",
-            ),
-            repairs: registry
-                .counter("sluice_repairs_total", "Syncs that undid another program's changes"),
-            objects_with_problems: registry.gauges(
+                registry
+            )?,
+            repairs: int_counter!(
+                "sluice_repairs_total",
+                "Syncs that undid another program's changes",
+                registry
+            )?,
+            objects_with_problems: int_gauge_vec!(
                 "sluice_objects_with_problems",
                 "Objects that are not in force as written",
                 &["reason"],
-            ),
-            events: registry.counters(
+                registry
+            )?,
+            events: int_counter_vec!(
                 "sluice_events_total",
                 "Events, by what became of them",
                 &["outcome"],
-            ),
-            fallback_ports: registry.gauges(
+                registry
+            )?,
+            fallback_ports: int_gauge_vec!(
                 "sluice_fallback_ports",
                 "Service ports that use terminating endpoints for want of a ready one",
                 &["ip_family", "traffic_policy"],
-            ),
-            balancer_episodes: registry.counters(
+                registry
+            )?,
+            balancer_episodes: int_counter_vec!(
                 "sluice_load_balancer_episodes_total",
                 "Times that a load balancer began to show a sign of being broken",
                 &["reason"],
-            ),
-            balancer_signs: registry.gauges(
+                registry
+            )?,
+            balancer_signs: int_gauge_vec!(
                 "sluice_load_balancer_signs",
                 "Load balancers that now show a sign of being broken",
                 &["reason"],
-            ),
-            drains_held: registry.gauge("sluice_drain_held", "preStop hooks that are being held"),
-            drain_duration: registry.histograms(
+                registry
+            )?,
+            drains_held: int_gauge!(
+                "sluice_drain_held",
+                "preStop hooks that are being held",
+                registry
+            )?,
+            drain_duration: histogram_vec!(
                 "sluice_drain_duration_seconds",
                 "How long preStop hooks were held",
                 &["outcome"],
-                &[0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 45.0, 60.0, 120.0, 300.0],
-            ),
+                vec![
+                    0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 45.0, 60.0, 120.0, 300.0
+                ],
+                registry
+            )?,
             families: families.to_vec(),
             started: Timestamp::now(),
             registry,
@@ -213,7 +259,7 @@ impl Metrics {
             }
             metrics.conntrack_duration.with_label_values(&family);
         }
-        Arc::new(metrics)
+        Ok(metrics)
     }
 
     /// A pass over one family's conntrack entries has ended.

@@ -5,19 +5,21 @@ use std::time::Duration;
 
 use k8s_openapi::api::events::v1::Event;
 use kube::api::{Api, PostParams};
+use sluice_model::Backoff;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{debug, warn};
 
-use super::lottery;
-use super::notice::Notice;
+use super::report::Report;
+use super::sampling;
 use crate::telemetry::metrics::Metrics;
 
-/// Between two Events of a queue.
+/// The pause between two Events of a queue.
 const PAUSE: Duration = Duration::from_millis(200);
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// The least seconds before each further attempt.
-const RETRIES: [u64; 4] = [1, 4, 16, 64];
+/// The retries take about two minutes, which outlasts a restart of the API server.
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
+const RETRIES: usize = 7;
 
 /// What became of an Event.
 #[derive(Clone, Copy)]
@@ -52,33 +54,33 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    pub(super) async fn send_all(self, mut queue: mpsc::Receiver<Notice>) {
-        while let Some(notice) = queue.recv().await {
-            self.send(&notice).await;
+    pub(super) async fn send_all(self, mut queue: mpsc::Receiver<Report>) {
+        while let Some(report) = queue.recv().await {
+            self.send(&report).await;
         }
     }
 
-    /// Sends those for which the lot falls on this node.
-    pub(super) async fn send_our_share(self, mut queue: mpsc::Receiver<Notice>) {
+    /// Sends only the Events for which this node is among the few that are chosen.
+    pub(super) async fn send_sampled(self, mut queue: mpsc::Receiver<Report>) {
         let (counted, mut nodes) = watch::channel(None);
-        tokio::spawn(lottery::count_nodes(self.client.clone(), counted));
+        tokio::spawn(sampling::count_nodes(self.client.clone(), counted));
         let mut random = fastrand::Rng::new();
-        while let Some(notice) = queue.recv().await {
+        while let Some(report) = queue.recv().await {
             let Ok(Some(nodes)) = nodes.wait_for(Option::is_some).await.map(|it| *it) else {
                 return;
             };
-            match lottery::draw_delay(nodes, &mut random) {
+            match sampling::draw_delay(nodes, &mut random) {
                 Some(delay) => {
-                    sleep_until((notice.noticed + delay).into()).await;
-                    self.send(&notice).await;
+                    sleep_until((report.created + delay).into()).await;
+                    self.send(&report).await;
                 }
                 None => Outcome::LeftToOthers.count(&self.metrics),
             }
         }
     }
 
-    async fn send(&self, notice: &Notice) {
-        self.create(&notice.event(&self.node_name)).await.count(&self.metrics);
+    async fn send(&self, report: &Report) {
+        self.create(&report.event(&self.node_name)).await.count(&self.metrics);
         sleep(PAUSE).await;
     }
 
@@ -86,7 +88,8 @@ impl Sender {
     async fn create(&self, event: &Event) -> Outcome {
         let namespace = event.metadata.namespace.as_deref().unwrap_or_default();
         let api = Api::<Event>::namespaced(self.client.clone(), namespace);
-        let mut retries = RETRIES.into_iter().map(Duration::from_secs);
+        let mut backoff = BACKOFF;
+        let mut retries = (0..RETRIES).map(move |_| backoff.fail());
         loop {
             match timeout(TIMEOUT, api.create(&PostParams::default(), event)).await {
                 Ok(Ok(_)) => return Outcome::Sent,

@@ -8,15 +8,14 @@ use jiff::Timestamp;
 use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage};
 use nix::sys::time::TimeValLike;
 use prometheus::proto::MetricFamily;
+use prometheus::{Registry, register_counter_with_registry, register_gauge_with_registry};
 
-use super::register::Registry;
-
-pub(super) fn gather(started: Timestamp) -> Vec<MetricFamily> {
+pub(super) fn gather(started: Timestamp) -> prometheus::Result<Vec<MetricFamily>> {
     let registry = Registry::default();
     if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
         let micros = (usage.user_time() + usage.system_time()).num_microseconds();
-        let cpu = registry.float_counter("process_cpu_seconds_total", "User and system CPU time");
-        cpu.inc_by(micros as f64 / 1e6);
+        let (name, help) = ("process_cpu_seconds_total", "User and system CPU time");
+        register_counter_with_registry!(name, help, registry)?.inc_by(micros as f64 / 1e6);
     }
 
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -37,10 +36,10 @@ pub(super) fn gather(started: Timestamp) -> Vec<MetricFamily> {
         ),
     ] {
         if let Some(value) = value {
-            registry.float_gauge(name, help).set(value);
+            register_gauge_with_registry!(name, help, registry)?.set(value);
         }
     }
-    registry.gather()
+    Ok(registry.gather())
 }
 
 fn number(status: &str, field: &str) -> Option<f64> {

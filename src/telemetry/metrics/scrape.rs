@@ -13,7 +13,7 @@ impl Metrics {
     pub(crate) fn render(&self, stale: Duration) -> prometheus::Result<String> {
         self.watch_stale.set(stale.as_secs_f64());
         let mut families = self.registry.gather();
-        families.extend(process::gather(self.started));
+        families.extend(process::gather(self.started)?);
         TextEncoder::new().encode_to_string(&families)
     }
 

@@ -24,7 +24,7 @@ pub(super) enum Topic {
     Problem(Reason),
 }
 
-pub(super) struct Notice {
+pub(super) struct Report {
     topic: Topic,
     /// `None` for a Pod, which is not among the kinds that are watched.
     kind: Option<Kind>,
@@ -32,13 +32,13 @@ pub(super) struct Notice {
     uid: Option<Box<str>>,
     note: String,
     time: Timestamp,
-    pub(super) noticed: Instant,
+    pub(super) created: Instant,
 }
 
-impl Notice {
+impl Report {
     pub(super) fn new(topic: Topic, object: Key, uid: Option<Box<str>>, note: &str) -> Self {
-        let (note, kind, name) = (cut(note, MAX_NOTE), Some(object.kind), object.name);
-        Self { topic, kind, name, uid, note, time: Timestamp::now(), noticed: Instant::now() }
+        let (note, kind, name) = (truncate(note, MAX_NOTE), Some(object.kind), object.name);
+        Self { topic, kind, name, uid, note, time: Timestamp::now(), created: Instant::now() }
     }
 
     pub(super) fn about_pod(topic: Topic, pod: &Pod, note: &str) -> Self {
@@ -50,13 +50,13 @@ impl Notice {
         self.kind.map_or("Pod".into(), |kind| kind.to_string())
     }
 
-    /// Whether other nodes have the same to say. They do of rules that a kernel refuses, as most
-    /// nodes of a cluster run the same kernel.
-    pub(super) fn is_common(&self) -> bool {
+    /// Whether other nodes have the same to report. That includes rules that the kernel refuses,
+    /// because most nodes of a cluster run the same kernel.
+    pub(super) fn is_cluster_wide(&self) -> bool {
         matches!(self.topic, Topic::Problem(_)) && self.kind != Some(Kind::Node)
     }
 
-    /// Stands for the object and the reason.
+    /// A hash of the object and the reason.
     pub(super) fn subject(&self) -> u64 {
         let uid = self.uid.as_deref().unwrap_or_default();
         hash([&format!("{} {}", self.kind(), self.name), uid, &self.reason()])
@@ -65,11 +65,7 @@ impl Notice {
     pub(super) fn event(&self, node_name: &str) -> Event {
         let name = &self.name;
         let namespace = Some(name.namespace()).filter(|it| !it.is_empty());
-        let api_version = match self.kind {
-            None | Some(Kind::Service | Kind::Node) => "v1",
-            Some(Kind::EndpointSlice) => "discovery.k8s.io/v1",
-            Some(Kind::ServiceCidr) => "networking.k8s.io/v1",
-        };
+        let api_version = self.kind.map_or("v1", Kind::api_version);
         let (severity, action) = match self.topic {
             Topic::Starting => ("Normal", "StartKubeProxy"),
             Topic::HealthPort => ("Warning", "Listen"),
@@ -97,7 +93,7 @@ impl Notice {
             note: Some(self.note.clone()),
             event_time: Some(MicroTime(self.time)),
             reporting_controller: Some("sluice".into()),
-            reporting_instance: Some(cut(node_name, MAX_INSTANCE)),
+            reporting_instance: Some(truncate(node_name, MAX_INSTANCE)),
             ..Event::default()
         }
     }
@@ -112,10 +108,10 @@ impl Notice {
         }
     }
 
-    /// A common Event has one name on all nodes, so the API server keeps only the first.
+    /// A cluster-wide Event has one name on all nodes, so the API server keeps only the first.
     fn name(&self, node_name: &str) -> String {
         let subject = self.subject().to_string();
-        let id = match self.is_common() {
+        let id = match self.is_cluster_wide() {
             true => hash([&subject, &self.note]),
             false => hash([&subject, node_name, &self.time.to_string()]),
         };
@@ -133,7 +129,7 @@ fn hash<const N: usize>(parts: [&str; N]) -> u64 {
     hasher.finish()
 }
 
-fn cut(text: &str, bytes: usize) -> String {
+fn truncate(text: &str, bytes: usize) -> String {
     text[..text.floor_char_boundary(bytes)].into()
 }
 
@@ -143,7 +139,7 @@ mod tests {
 
     fn event(topic: Topic, uid: &str, note: &str, node: &str) -> Event {
         let object = Key { kind: Kind::Service, name: Name::new("shop", "web") };
-        Notice::new(topic, object, Some(uid.into()), note).event(node)
+        Report::new(topic, object, Some(uid.into()), note).event(node)
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Chooses the few nodes that report what all of them see, with no word between them.
+//! Chooses the few nodes that report a problem that all nodes see, without any coordination.
 //!
 //! Each node draws a delay of up to one second for each node in the cluster, so at any size one
 //! node a second has its turn. Those whose turn comes after [`WINDOW`] stay silent. Looking first
@@ -19,7 +19,7 @@ const WINDOW: Duration = Duration::from_secs(10);
 const RECOUNT: Duration = Duration::from_secs(60 * 60);
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(120));
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// Stands in where the server will not say.
+/// The size that is assumed if the API server does not give the number of nodes.
 const ASSUMED_NODES: u32 = 50;
 
 /// How long this node waits before it reports, or `None` if it leaves that to others.

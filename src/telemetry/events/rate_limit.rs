@@ -8,12 +8,12 @@ const INTERVAL: Duration = Duration::from_secs(10 * 60);
 const SUBJECTS: usize = 2048;
 
 #[derive(Default)]
-pub(super) struct Limit {
+pub(super) struct RateLimit {
     recent: HashSet<u64>,
     by_age: VecDeque<(Instant, u64)>,
 }
 
-impl Limit {
+impl RateLimit {
     pub(super) fn admits(&mut self, subject: u64, now: Instant) -> bool {
         while let Some((_, old)) = self.by_age.pop_front_if(|(time, _)| *time + INTERVAL <= now) {
             self.recent.remove(&old);
@@ -32,7 +32,7 @@ mod tests {
 
     #[test]
     fn repeats_and_floods_wait_for_the_interval() {
-        let (mut limit, start) = (Limit::default(), Instant::now());
+        let (mut limit, start) = (RateLimit::default(), Instant::now());
         assert!(limit.admits(0, start));
         assert!(!limit.admits(0, start + INTERVAL / 2));
         let flood = (1..10_000).filter(|&subject| limit.admits(subject, start + INTERVAL / 2));
