@@ -34,6 +34,7 @@ use crate::settings::{self, Configuration};
 use crate::source::Source;
 use crate::state::committed::{Publisher, Subscriber};
 use crate::state::lease::WriteLease;
+use crate::state::progress::Progress;
 use crate::state::store::Store;
 use crate::telemetry::events::Events;
 use crate::telemetry::metrics::Metrics;
@@ -55,8 +56,8 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     if instance.has_predecessor {
         info!("another instance runs on this node; this one takes over once it is in sync");
         sockets.stand_by();
-        source.progress().distrust_caches();
     }
+    let progress = Progress::new(store.reader(), instance.has_predecessor);
 
     let migration = Migration::survey(kernel.families(), settings.metrics_address)
         .context("cannot look for kube-proxy's tables")?;
@@ -149,7 +150,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         instance,
         lease: lease.clone(),
         sockets: sockets.clone(),
-        progress: source.progress(),
+        progress: progress.clone(),
         waker: store.waker(),
         leaving: shutdown.begun.clone(),
     };
@@ -170,7 +171,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     thread::Builder::new().name("sync".into()).spawn(sync).context("cannot start a thread")?;
 
     tokio::select! {
-        Err(error) = source.follow(writer) => Err(error),
+        Err(error) = source.follow(writer, progress) => Err(error),
         _ = died => bail!("the sync thread has crashed"),
         () = conntrack.crashed() => bail!("the conntrack thread has crashed"),
         _ = health_ports => bail!("the health servers have crashed"),

@@ -44,7 +44,7 @@ impl Drain {
         let (inputs, port, addresses) = (Inputs(sender), parts.port, parts.addresses.clone());
         if let Some(api) = api {
             let inputs = inputs.clone();
-            peers::follow(api, service.clone(), move |it| inputs.send(Input::PeerUpdate(it)));
+            api.follow_peers(&service, move |it| inputs.send(Input::PeerUpdate(it)));
         }
         let config = Config {
             node_name: parts.node_name.clone(),

@@ -75,7 +75,7 @@ pub(crate) struct Handover {
     pub(crate) instance: Instance,
     pub(crate) lease: WriteLease,
     pub(crate) sockets: Arc<Sockets>,
-    pub(crate) progress: Arc<Progress>,
+    pub(crate) progress: Progress,
     pub(crate) waker: SyncWaker,
     /// Cancelled when a shutdown begins.
     pub(crate) leaving: CancellationToken,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use sluice_config::Settings;
 
-pub(crate) use self::api::{ApiSource, SliceNews};
+pub(crate) use self::api::ApiSource;
 use self::manifests::ManifestSource;
 use crate::state::progress::Progress;
 use crate::state::store::StoreWriter;
@@ -45,9 +45,13 @@ impl Source {
 
     /// Reads, then follows changes until it is dropped. It returns only a fatal error, such as a
     /// broken manifest at start-up.
-    pub(crate) async fn follow(self, store: StoreWriter) -> anyhow::Result<Infallible> {
+    pub(crate) async fn follow(
+        self,
+        store: StoreWriter,
+        progress: Progress,
+    ) -> anyhow::Result<Infallible> {
         match self {
-            Self::Api(source) => source.follow(store).await,
+            Self::Api(source) => source.follow(store, progress).await,
             Self::Manifests(source) => source.follow(store).await,
         }
     }
@@ -56,14 +60,6 @@ impl Source {
     pub(crate) fn count_requests(&mut self, metrics: &Arc<Metrics>) {
         if let Self::Api(source) = self {
             source.count_requests(metrics);
-        }
-    }
-
-    /// How far it has followed the cluster.
-    pub(crate) fn progress(&self) -> Arc<Progress> {
-        match self {
-            Self::Api(source) => source.progress.clone(),
-            Self::Manifests(_) => Arc::default(),
         }
     }
 

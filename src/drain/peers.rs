@@ -6,50 +6,18 @@ use std::time::Duration;
 use anyhow::ensure;
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Node;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::{Api, ListParams};
 use sluice_drain::protocol::{self, Answer, LONG_POLL, Question};
-use sluice_drain::{Directory, MAX_PEER_REQUESTS, NodeStatus, PeerEndpoint, PeerUpdate};
+use sluice_drain::{Directory, MAX_PEER_REQUESTS, NodeStatus};
 use sluice_model::Name;
 use sluice_status::Diagnosis;
 use tokio::time::timeout;
 use tracing::debug;
 
 use crate::http;
-use crate::source::{ApiSource, SliceNews};
+use crate::source::ApiSource;
 
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(5);
-const LIST_TIMEOUT: Duration = Duration::from_secs(85);
-
-/// Watches the slices of the headless `service`.
-pub(super) fn follow(
-    api: &ApiSource,
-    service: Name,
-    send: impl Fn(PeerUpdate) + Send + Sync + 'static,
-) {
-    api.follow_slices(service, move |news| {
-        send(match news {
-            SliceNews::Listed(slices) => {
-                PeerUpdate::Listed(slices.into_iter().map(endpoints).collect())
-            }
-            SliceNews::Changed(slice) => {
-                let (name, endpoints) = endpoints(*slice);
-                PeerUpdate::Changed(name, endpoints)
-            }
-            SliceNews::Deleted(name) => PeerUpdate::Changed(name, Vec::new()),
-            SliceNews::Stale => PeerUpdate::Stale(true),
-            SliceNews::Current => PeerUpdate::Stale(false),
-        });
-    });
-}
-
-fn endpoints(slice: EndpointSlice) -> (String, Vec<PeerEndpoint>) {
-    let peers = slice.endpoints.into_iter().filter_map(|endpoint| {
-        let address: IpAddr = endpoint.addresses.first()?.parse().ok()?;
-        Some((endpoint.node_name.unwrap_or_else(|| address.to_string()).into(), address))
-    });
-    (slice.metadata.name.unwrap_or_default(), peers.collect())
-}
 
 pub(super) async fn ask(
     node: &str,
@@ -90,17 +58,13 @@ pub(super) async fn node_status(client: kube::Client, node: &str) -> NodeStatus 
 /// Contacts each peer once, for `sluice doctor`. Returns how many there are, and the Ready ones that
 /// do not answer, each with the reason.
 pub(crate) async fn check_reachability(
-    client: kube::Client,
+    api: &ApiSource,
     service: &Name,
     port: u16,
     own: &str,
 ) -> anyhow::Result<(usize, Vec<String>)> {
-    let api = Api::<EndpointSlice>::namespaced(client.clone(), service.namespace());
-    let selector = format!("kubernetes.io/service-name={}", service.name());
-    let parameters = ListParams::default().labels(&selector).match_any();
-    let slices = timeout(LIST_TIMEOUT, api.list(&parameters)).await??.items;
-    let mut directory = Directory::new(own.into());
-    directory.apply(PeerUpdate::Listed(slices.into_iter().map(endpoints).collect()));
+    let (client, mut directory) = (api.client(), Directory::new(own.into()));
+    directory.apply(api.read_peers(service).await?);
     ensure!(
         directory.is_known(),
         Diagnosis::new(

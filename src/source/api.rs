@@ -4,42 +4,38 @@
 //! builds whole objects, fails a list over one bad item, and can wait for ever on a silent server.
 
 mod connect;
-mod delays;
 mod failure;
 mod objects;
 mod peer_slices;
 mod reflector;
 mod request;
+mod retry;
 mod transport;
 
 use std::convert::Infallible;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::Context;
+use sluice_drain::PeerUpdate;
 use sluice_model::{Kind, Name};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::warn;
 
-use self::objects::Objects;
-use self::peer_slices::PeerSlices;
-pub(crate) use self::peer_slices::SliceNews;
-use self::reflector::{Reflector, Timing};
 use crate::state::progress::Progress;
 use crate::state::store::{StoreReader, StoreWriter};
 use crate::telemetry::metrics::Metrics;
 
 const STALE_WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
+#[derive(Clone)]
 pub(crate) struct ApiSource {
     client: kube::Client,
     /// The server's URL, for messages.
     server: Arc<str>,
     node_name: Arc<str>,
-    timing: Timing,
-    pub(super) progress: Arc<Progress>,
 }
 
 impl ApiSource {
@@ -51,13 +47,7 @@ impl ApiSource {
         let config = connect::configure(kubeconfig, master).await?;
         let server = config.cluster_url.to_string().into();
         let client = connect::renewing(connect::client(&config)?, &config, kubeconfig);
-        Ok(Self {
-            client,
-            server,
-            node_name: node_name.into(),
-            timing: Timing::DEFAULT,
-            progress: Arc::default(),
-        })
+        Ok(Self { client, server, node_name: node_name.into() })
     }
 
     pub(super) fn count_requests(&mut self, metrics: &Arc<Metrics>) {
@@ -69,35 +59,40 @@ impl ApiSource {
     }
 
     pub(super) async fn read_once(self, store: &StoreWriter) -> anyhow::Result<()> {
-        let lists = Kind::ALL.map(|kind| tokio::spawn(self.reflector(kind, store).once()));
+        let progress = Progress::new(store.reader(), true);
+        let list = |kind| tokio::spawn(objects::reflector(&self, kind, store, &progress).once());
         // In order, so that the same fault always gives the same message.
-        for list in lists.map(tokio_util::task::AbortOnDropHandle::new) {
+        for list in Kind::ALL.map(list).map(tokio_util::task::AbortOnDropHandle::new) {
             list.await??;
         }
         Ok(())
     }
 
-    pub(super) async fn follow(self, store: StoreWriter) -> anyhow::Result<Infallible> {
+    pub(super) async fn follow(
+        self,
+        store: StoreWriter,
+        progress: Progress,
+    ) -> anyhow::Result<Infallible> {
         let mut tasks = JoinSet::new();
         for kind in Kind::ALL {
-            tasks.spawn(self.reflector(kind, &store).run());
+            let reflector = objects::reflector(&self, kind, &store, &progress);
+            tasks.spawn(reflector.run(Some(progress.clone())));
         }
         tasks.spawn(warn_while_stale(store.reader()));
         let ended = tasks.join_next().await.context("nothing is watched")?;
         ended.context("a watch has crashed")
     }
 
-    /// Follows the slices of `service` for good.
-    pub(crate) fn follow_slices(
-        &self,
-        service: Name,
-        tell: impl Fn(SliceNews) + Send + Sync + 'static,
-    ) {
-        tokio::spawn(Reflector::new(self, PeerSlices { service, tell }).run());
+    /// Lists the slices of the `--drain-peers` Service, and does not retry.
+    pub(crate) async fn read_peers(&self, service: &Name) -> anyhow::Result<PeerUpdate> {
+        let (sender, updates) = mpsc::channel();
+        peer_slices::reflector(self, service, move |it| _ = sender.send(it)).once().await?;
+        Ok(updates.try_recv()?)
     }
 
-    fn reflector(&self, kind: Kind, store: &StoreWriter) -> Reflector<Objects> {
-        Reflector::new(self, Objects::new(self, kind, store))
+    /// Follows the slices of the `--drain-peers` Service until the process ends.
+    pub(crate) fn follow_peers(&self, service: &Name, emit: impl Fn(PeerUpdate) + Send + 'static) {
+        tokio::spawn(peer_slices::reflector(self, service, emit).run(None));
     }
 }
 

@@ -1,91 +1,89 @@
-//! How far into the cluster's history our view reaches, so that two instances can compare.
+//! Lets an instance catch up with another before it writes, so that rules never go back in time.
+//!
+//! The resource versions are in the store. This adds the signals between the hand-over and the
+//! reflectors.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use sluice_model::Kind;
 use tokio::sync::watch;
 use tokio::time::timeout;
+
+use super::store::StoreReader;
 
 /// How long a watch gets to deliver what another instance has seen, before we list instead.
 const LAG: Duration = Duration::from_secs(1);
 
-/// A `resourceVersion` for each resource. Manifests have none.
+/// A `resourceVersion` for each resource, by its plural name. Manifests have none.
 pub(crate) type Versions = BTreeMap<String, u64>;
 
-#[derive(Default)]
-pub(crate) struct Progress(watch::Sender<State>);
-
-#[derive(Default)]
-struct State {
-    marks: BTreeMap<&'static str, Mark>,
-    distrusts_caches: bool,
+#[derive(Clone)]
+pub(crate) struct Progress {
+    store: StoreReader,
+    /// The kinds that an API server has listed. It also signals each advance of a version.
+    lists: watch::Sender<Lists>,
+    /// Whether the first lists must come from etcd, because a server's cache may be behind the
+    /// rules of a predecessor.
+    pub(crate) needs_consistent_lists: bool,
 }
 
-#[derive(Default)]
-struct Mark {
-    /// Nothing before this is missing from our view.
-    seen: u64,
-    /// The last version that may have changed our view. Unlike a bookmark, another watch gets it too.
-    changed: u64,
-    /// When the last list from etcd began.
-    fresh_at: Option<Instant>,
-    needs_list: bool,
+type Lists = BTreeMap<Kind, LastList>;
+
+struct LastList {
+    /// When it began, if it came from etcd.
+    consistent_at: Option<Instant>,
+    needs_repeat: bool,
 }
 
 impl Progress {
-    /// Makes the first lists come from etcd. A server's cache may be behind a predecessor's rules.
-    pub(crate) fn distrust_caches(&self) {
-        self.0.send_modify(|state| state.distrusts_caches = true);
+    pub(crate) fn new(store: StoreReader, needs_consistent_lists: bool) -> Self {
+        Self { store, lists: watch::Sender::default(), needs_consistent_lists }
     }
 
+    /// The versions that another instance must reach to have all that this one has.
     pub(crate) fn versions(&self) -> Versions {
-        self.0.borrow().marks.iter().map(|(&name, mark)| (name.into(), mark.changed)).collect()
+        let reached = |kind| self.store.read(|cluster| cluster.versions(kind).reached);
+        self.lists.borrow().keys().map(|&kind| (kind.plural().into(), reached(kind))).collect()
     }
 
-    /// Returns when our view is no older than `theirs`.
+    /// Returns when the store is no older than `theirs`.
     pub(crate) async fn catch_up(&self, theirs: &Versions) {
         let asked = Instant::now();
         // A list from etcd ends the wait whatever its version, which a restore may have lowered.
-        let is_behind = |name: &str, mark: &Mark| {
-            theirs.get(name).is_some_and(|&it| it > mark.seen) && mark.fresh_at < Some(asked)
+        let is_behind = |kind: Kind, list: &LastList| {
+            let seen = self.store.read(|cluster| cluster.versions(kind).seen);
+            theirs.get(kind.plural()).is_some_and(|&it| it > seen)
+                && list.consistent_at < Some(asked)
         };
-        let is_level = |state: &State| !state.marks.iter().any(|(name, it)| is_behind(name, it));
-        if timeout(LAG, self.until(is_level)).await.is_err() {
-            self.0.send_modify(|state| {
-                state.marks.iter_mut().for_each(|(name, it)| it.needs_list = is_behind(name, it));
+        let has_caught_up = |lists: &Lists| !lists.iter().any(|(&kind, it)| is_behind(kind, it));
+        if timeout(LAG, self.until(has_caught_up)).await.is_err() {
+            self.lists.send_modify(|lists| {
+                lists.iter_mut().for_each(|(&kind, it)| it.needs_repeat = is_behind(kind, it));
             });
-            self.until(is_level).await;
+            self.until(has_caught_up).await;
         }
     }
 
-    pub(crate) fn distrusts_caches(&self) -> bool {
-        self.0.borrow().distrusts_caches
+    /// A list is in the store. If it came from etcd, `consistent_at` is when it began.
+    pub(crate) fn listed(&self, kind: Kind, consistent_at: Option<Instant>) {
+        let list = LastList { consistent_at, needs_repeat: false };
+        self.lists.send_modify(|lists| _ = lists.insert(kind, list));
     }
 
-    /// A list is in the store. If it came from etcd, `fresh_at` is when it began.
-    pub(crate) fn listed(&self, resource: &'static str, version: &str, fresh_at: Option<Instant>) {
-        let version = version.parse().unwrap_or(0);
-        let mark = Mark { seen: version, changed: version, fresh_at, needs_list: false };
-        self.0.send_modify(|state| _ = state.marks.insert(resource, mark));
+    /// The version of an event or a bookmark is in the store.
+    pub(crate) fn advanced(&self) {
+        self.lists.send_modify(|_| {});
     }
 
-    /// An event is in the store, or a bookmark has come.
-    pub(crate) fn watched(&self, resource: &'static str, version: &str, changed: bool) {
-        self.0.send_modify(|state| {
-            let mark = state.marks.entry(resource).or_default();
-            mark.seen = version.parse().unwrap_or(0);
-            mark.changed = if changed { mark.seen } else { mark.changed };
-        });
+    /// Returns when `kind` must be listed from etcd.
+    pub(crate) async fn list_needed(&self, kind: Kind) {
+        self.until(|lists| lists.get(&kind).is_some_and(|it| it.needs_repeat)).await;
     }
 
-    /// Returns when `resource` must be listed from etcd.
-    pub(crate) async fn list_needed(&self, resource: &str) {
-        self.until(|state| state.marks.get(resource).is_some_and(|it| it.needs_list)).await;
-    }
-
-    async fn until(&self, condition: impl FnMut(&State) -> bool) {
+    async fn until(&self, condition: impl FnMut(&Lists) -> bool) {
         // It fails only without a sender, and we are one.
-        _ = self.0.subscribe().wait_for(condition).await;
+        _ = self.lists.subscribe().wait_for(condition).await;
     }
 }
 
@@ -96,26 +94,33 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
+    use crate::state::store::Store;
 
     #[tokio::test]
     async fn an_older_view_waits_for_its_watch_and_then_for_a_list() {
-        let progress = Progress::default();
+        let store = Store::default().writer();
+        let progress = Progress::new(store.reader(), false);
+        let list = |version| {
+            store.edit(|cluster| cluster.listed_at(Kind::Service, version));
+            progress.listed(Kind::Service, Some(Instant::now()));
+        };
         let theirs = |version| Versions::from([("services".into(), version), ("new".into(), 99)]);
-        progress.listed("services", "5", Some(Instant::now()));
+        list(5);
         let (seven, nine) = (theirs(7), theirs(9));
 
         let mut level = pin!(progress.catch_up(&seven));
         assert_eq!(level.as_mut().now_or_never(), None);
-        progress.watched("services", "7", false);
+        store.edit(|cluster| cluster.bookmarked_at(Kind::Service, 7));
+        progress.advanced();
         assert_eq!(level.now_or_never(), Some(()));
         assert_eq!(progress.versions()["services"], 5);
 
         let mut level = pin!(progress.catch_up(&nine));
         tokio::select! {
             () = &mut level => panic!("version 7 is not level with 9"),
-            () = progress.list_needed("services") => {}
+            () = progress.list_needed(Kind::Service) => {}
         }
-        progress.listed("services", "3", Some(Instant::now()));
+        list(3);
         assert_eq!(level.now_or_never(), Some(()));
     }
 }

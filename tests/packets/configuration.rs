@@ -148,7 +148,7 @@ fn cleanup_removes_our_tables_and_no_other() {
     let node = &lab.nodes[0];
     let daemon = node.sluice(&manifests).start();
     let futile = node.sluice_without_source().arg("--cleanup").run("").stderr;
-    assert!(futile.contains("a sluice is running") && !futile.contains("gone"), "{futile}");
+    assert!(futile.contains("sluice is still running") && !futile.contains("gone"), "{futile}");
     wait_for_open(&lab, [true, false, false]);
     drop(daemon);
     node.nft("add table ip kube-proxy");

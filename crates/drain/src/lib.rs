@@ -22,7 +22,7 @@ pub use action::{Action, RequestId};
 pub use blocker::{Blocker, FallbackDelay, PeerProblem};
 pub use gate::{Config, DrainGate};
 pub use node::WatchProgress;
-pub use peers::{Directory, MAX_PEER_REQUESTS, NodeStatus, PeerEndpoint, PeerUpdate};
+pub use peers::{Directory, MAX_PEER_REQUESTS, NodeStatus, PeerUpdate};
 pub use probers::Probe;
 pub use release::DrainState;
 pub use request::{DrainRequest, Outcome, Release};

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use sluice_model::Name;
 
 use self::directory::MAX_VANISHED;
-pub use self::directory::{Directory, PeerEndpoint, PeerUpdate};
+pub use self::directory::{Directory, PeerUpdate};
 use crate::action::{Action, Pass, RequestId};
 use crate::blocker::{Blocker, PeerProblem};
 use crate::protocol::{Answer, MAX_QUESTIONS, NodeName, Question};

@@ -12,13 +12,13 @@ use crate::{Family, Key, Kind, Name, Node, Object, Problem, Reason, Service, Sli
 /// Endpoints times ports, over all slices of a Service.
 const MAX_BACKENDS: usize = 1_000_000;
 
-/// News of one object.
+/// The new state of one object.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Update {
+pub struct Update<T = Object> {
     /// The object.
     pub key: Key,
     /// What it now is.
-    pub content: Content,
+    pub content: Content<T>,
     /// What is wrong with it.
     pub problems: Vec<Problem>,
     /// For a slice, when the change to a pod or Service that led to this version was made.
@@ -27,20 +27,32 @@ pub struct Update {
     pub version: u64,
 }
 
-/// Places in the API server's history of slices, which is the same for every node.
+/// How far the slices have been followed, in resource versions, which are the same on every node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SliceVersions {
-    /// Everything up to here is known.
+    /// Every change up to this version is known.
     pub reached: u64,
-    /// The last change that mattered. Unlike the version of a list, every node's watch gets there.
+    /// The last change to a field in use. Unlike the version of a list, every node's watch gets there.
+    pub changed: u64,
+}
+
+/// How far one kind has been followed, in resource versions. A list can lower each of them, as
+/// after etcd has been restored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ResourceVersions {
+    /// The last list, event or bookmark. No change up to this version is missing.
+    pub seen: u64,
+    /// The last list or event. Another client need not be sent the same bookmarks.
+    pub reached: u64,
+    /// The last event that changed a field in use. Only slices record this.
     pub changed: u64,
 }
 
 /// What an object has become.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Content {
-    /// It is this.
-    Present(Object),
+pub enum Content<T = Object> {
+    /// It exists, with this content.
+    Present(T),
     /// It is deleted, or no concern of a Service proxy.
     Absent,
     /// It cannot be read, so the version before stays in force.
@@ -58,7 +70,9 @@ impl Update {
         };
         Self { content: Content::Present(object), ..Self::absent(Key { kind, name }) }
     }
+}
 
+impl<T> Update<T> {
     /// A deletion.
     pub fn absent(key: Key) -> Self {
         Self { key, content: Content::Absent, problems: Vec::new(), triggered: None, version: 0 }
@@ -106,7 +120,7 @@ pub struct Changes {
     pub service_updates: u64,
     /// How many changes to slices were merged into this.
     pub slice_updates: u64,
-    /// How far the slices had come.
+    /// How far the slices had been followed.
     pub slice_versions: SliceVersions,
 }
 
@@ -121,25 +135,26 @@ pub struct Cluster {
     listed: BTreeSet<Kind>,
     changed_services: HashSet<Name>,
     host_changed: bool,
-    slice_versions: SliceVersions,
+    versions: BTreeMap<Kind, ResourceVersions>,
     pending: Changes,
 }
 
 impl Cluster {
-    /// Takes in news of one object. News that changes nothing that we use leaves no trace.
+    /// Applies an update. One that changes no field in use causes no sync.
     pub fn apply(&mut self, update: Update) {
         let Update { key, content, problems, triggered, version } = self.bounded(update);
-        self.slice_versions.reached = self.slice_versions.reached.max(version);
+        self.watched_to(key.kind, version);
         if problems.is_empty() {
             self.problems.remove(&key);
         } else {
             let known = self.problems.insert(key.clone(), problems.clone()).unwrap_or_default();
             self.pending.problems.extend(problems.into_iter().filter(|new| !known.contains(new)));
         }
-        if self.holds(&key, &content) {
+        if self.already_has(&key, &content) {
             return;
         }
-        self.slice_versions.changed = self.slice_versions.changed.max(version);
+        let versions = self.versions.entry(key.kind).or_default();
+        versions.changed = versions.changed.max(version);
         let name = key.name;
         match (content, key.kind) {
             (Content::Unreadable, _) => {}
@@ -179,7 +194,7 @@ impl Cluster {
         let known_problems = self.problems.get(key).map_or(&[][..], Vec::as_slice);
         if !self.listed.contains(&listing.kind) {
             self.apply(update);
-        } else if !self.holds(key, content) || known_problems != problems {
+        } else if !self.already_has(key, content) || known_problems != problems {
             listing.differing.push(update);
         }
     }
@@ -198,15 +213,33 @@ impl Cluster {
         self.host_changed |= self.listed.insert(kind);
     }
 
-    /// Records the version of a list of slices. It goes back if etcd has been restored.
-    pub fn slices_listed_at(&mut self, version: u64) {
-        let changed = self.slice_versions.changed.min(version);
-        self.slice_versions = SliceVersions { reached: version, changed };
+    /// Records the version of a complete list.
+    pub fn listed_at(&mut self, kind: Kind, version: u64) {
+        let changed = self.versions(kind).changed.min(version);
+        self.versions.insert(kind, ResourceVersions { seen: version, reached: version, changed });
     }
 
-    /// How far the slices have come.
+    /// Records the version of a watch event that has been applied.
+    pub fn watched_to(&mut self, kind: Kind, version: u64) {
+        let versions = self.versions.entry(kind).or_default();
+        versions.seen = versions.seen.max(version);
+        versions.reached = versions.reached.max(version);
+    }
+
+    /// Records the version of a bookmark.
+    pub fn bookmarked_at(&mut self, kind: Kind, version: u64) {
+        self.versions.entry(kind).or_default().seen = version;
+    }
+
+    /// How far `kind` has been followed.
+    pub fn versions(&self, kind: Kind) -> ResourceVersions {
+        self.versions.get(&kind).copied().unwrap_or_default()
+    }
+
+    /// The versions that the drain gate compares between nodes.
     pub fn slice_versions(&self) -> SliceVersions {
-        self.slice_versions
+        let ResourceVersions { reached, changed, .. } = self.versions(Kind::EndpointSlice);
+        SliceVersions { reached, changed }
     }
 
     /// Whether every kind has been listed once. Until then, rules made from it would be wrong.
@@ -238,7 +271,7 @@ impl Cluster {
             services: services.collect(),
             node: self.node().cloned(),
             service_cidrs: self.service_cidrs.values().flatten().copied().collect(),
-            slice_versions: self.slice_versions,
+            slice_versions: self.slice_versions(),
             ..mem::take(&mut self.pending)
         }
     }
@@ -284,7 +317,7 @@ impl Cluster {
     }
 
     /// Whether storing `content` would change nothing.
-    fn holds(&self, Key { kind, name }: &Key, content: &Content) -> bool {
+    fn already_has(&self, Key { kind, name }: &Key, content: &Content) -> bool {
         let node = || self.node.as_ref().filter(|(ours, _)| ours == name).map(|(_, node)| node);
         match (content, kind) {
             (Content::Unreadable, _) => true,

@@ -9,6 +9,7 @@ mod check;
 mod list;
 mod metadata;
 mod node;
+mod peers;
 mod service;
 mod slice;
 mod watch;
@@ -16,8 +17,11 @@ mod watch;
 use serde::Deserialize;
 
 use self::check::Check;
+use self::list::item;
 pub use self::list::{ListDecoder, ListEnd};
 use self::metadata::{Identity, Metadata};
+pub use self::peers::{Peer, PeerSlices};
+use self::watch::event;
 pub use self::watch::{ApiStatus, WatchDecoder, WatchEvent};
 use crate::{Content, Kind, Object, Update};
 
@@ -43,9 +47,9 @@ pub enum StreamError {
 
 /// The outcome of [`decode_object`].
 #[derive(Debug)]
-pub struct Decoded {
+pub struct Decoded<T = Object> {
     /// What the object says.
-    pub update: Update,
+    pub update: Update<T>,
     /// The line, counted from 1, of a value whose type made the object unreadable.
     pub fault_line: Option<usize>,
 }
@@ -53,6 +57,7 @@ pub struct Decoded {
 /// An object as it was written.
 trait Raw<'a>: Deserialize<'a> {
     const KIND: Kind;
+    type Object;
 
     fn metadata(&self) -> Option<&Metadata<'a>>;
 
@@ -61,9 +66,9 @@ trait Raw<'a>: Deserialize<'a> {
         &self,
         metadata: &Metadata<'_>,
         check: &mut Check<'_>,
-    ) -> Result<Option<Object>, check::Fault>;
+    ) -> Result<Option<Self::Object>, check::Fault>;
 
-    fn to_update(&self, node_name: &str) -> Update {
+    fn to_update(&self, node_name: &str) -> Update<Self::Object> {
         let none = Metadata::default();
         let metadata = self.metadata().unwrap_or(&none);
         let mut check = Check::new(Self::KIND, metadata, node_name);
@@ -85,7 +90,35 @@ macro_rules! for_kind {
         }
     };
 }
-use for_kind;
+
+/// What a list or a watch holds, and which of its fields are read.
+pub trait Schema: Copy {
+    /// An object with those fields.
+    type Object;
+
+    /// Reads the list item at the start of `bytes`, and also returns what follows it.
+    fn item<'a>(
+        self,
+        bytes: &'a [u8],
+        node_name: &str,
+    ) -> Result<(Update<Self::Object>, &'a [u8]), StreamError>;
+
+    /// Reads one line of a watch.
+    fn event(self, line: &[u8], node_name: &str) -> Result<WatchEvent<Self::Object>, StreamError>;
+}
+
+/// The fields that decide the rules.
+impl Schema for Kind {
+    type Object = Object;
+
+    fn item<'a>(self, bytes: &'a [u8], node_name: &str) -> Result<(Update, &'a [u8]), StreamError> {
+        for_kind!(self, item(bytes, node_name))
+    }
+
+    fn event(self, line: &[u8], node_name: &str) -> Result<WatchEvent, StreamError> {
+        for_kind!(self, event(line, node_name))
+    }
+}
 
 /// Reads one object as seen from the node called `node_name`. Fields that it omits get the API's
 /// defaults.
@@ -93,7 +126,7 @@ pub fn decode_object(kind: Kind, json: &[u8], node_name: &str) -> Decoded {
     for_kind!(kind, decode(json, node_name))
 }
 
-fn decode<'a, T: Raw<'a>>(json: &'a [u8], node_name: &str) -> Decoded {
+fn decode<'a, T: Raw<'a>>(json: &'a [u8], node_name: &str) -> Decoded<T::Object> {
     let error = match serde_json::from_slice::<T>(json) {
         Ok(raw) => return Decoded { update: raw.to_update(node_name), fault_line: None },
         Err(error) => error,
@@ -109,7 +142,7 @@ fn decode<'a, T: Raw<'a>>(json: &'a [u8], node_name: &str) -> Decoded {
     if T::KIND == Kind::Node && metadata.name() != node_name {
         update = Update::absent(update.key);
     }
-    let fault_line = (update.content == Content::Unreadable).then(|| error.line());
+    let fault_line = matches!(update.content, Content::Unreadable).then(|| error.line());
     Decoded { update, fault_line }
 }
 

@@ -25,10 +25,13 @@ mod usage;
 
 pub use address_clause::{AddressAction, AddressClause, Addresses, Stage};
 pub use backoff::Backoff;
-pub use cluster::{Changes, Cluster, Content, Listing, SliceVersions, Snapshot, Update};
+pub use cluster::{
+    Changes, Cluster, Content, Listing, ResourceVersions, SliceVersions, Snapshot, Update,
+};
 pub use commit::{Commit, Origin, SelectedPlan, ServiceChange};
 pub use decode::{
-    ApiStatus, Decoded, ListDecoder, ListEnd, StreamError, WatchDecoder, WatchEvent, decode_object,
+    ApiStatus, Decoded, ListDecoder, ListEnd, Peer, PeerSlices, Schema, StreamError, WatchDecoder,
+    WatchEvent, decode_object,
 };
 pub use distribution::Distribution;
 pub use frontend_index::FrontendIndex;

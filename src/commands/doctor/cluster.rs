@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::failure;
 use crate::commands::objects;
 use crate::drain::peers::check_reachability;
-use crate::source::Source;
+use crate::source::{ApiSource, Source};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many peers a message names.
@@ -22,7 +22,7 @@ pub(super) async fn check(settings: &Settings) -> (Vec<Finding>, Vec<Family>) {
     let read = timeout(READ_TIMEOUT, read(settings))
         .await
         .with_context(|| format!("the objects did not arrive within {READ_TIMEOUT:?}"));
-    let (changes, client) = match read.flatten() {
+    let (changes, api) = match read.flatten() {
         Ok(read) => read,
         Err(error) => {
             let remedy = "pass the daemon's own --kubeconfig, --master, --config or -f";
@@ -30,7 +30,7 @@ pub(super) async fn check(settings: &Settings) -> (Vec<Finding>, Vec<Family>) {
         }
     };
     let Changes { services, node, service_cidrs: mut cidrs, problems, .. } = changes;
-    let origin = if client.is_some() { "the API server" } else { "the manifests" };
+    let origin = if api.is_some() { "the API server" } else { "the manifests" };
     let mut findings =
         vec![Check::Source.ok(format!("Services read from {origin}: {}", services.len()))];
     findings.extend(problems.first().map(|first| {
@@ -39,16 +39,16 @@ pub(super) async fn check(settings: &Settings) -> (Vec<Finding>, Vec<Family>) {
             "correct the objects; `sluice status` lists them",
         )
     }));
-    if node.is_none() && client.is_some() {
+    if node.is_none() && api.is_some() {
         findings.push(Check::Source.failure(
             format!("the cluster has no Node {:?}", settings.node_name),
             "pass this node's name as --hostname-override",
         ));
     }
-    if let (Some(client), Some(service), Some(port)) =
-        (client, &settings.drain_peers, settings.routing.drain_port)
+    if let (Some(api), Some(service), Some(port)) =
+        (api, &settings.drain_peers, settings.routing.drain_port)
     {
-        findings.push(peers(client, service, port.get(), &settings.node_name).await);
+        findings.push(peers(&api, service, port.get(), &settings.node_name).await);
     }
     cidrs.extend(node.into_iter().flat_map(|it| it.pod_cidrs));
     let is_used = |family: &Family| match family {
@@ -58,14 +58,14 @@ pub(super) async fn check(settings: &Settings) -> (Vec<Finding>, Vec<Family>) {
     (findings, Family::BOTH.into_iter().filter(is_used).collect())
 }
 
-async fn read(settings: &Settings) -> anyhow::Result<(Changes, Option<kube::Client>)> {
+async fn read(settings: &Settings) -> anyhow::Result<(Changes, Option<ApiSource>)> {
     let source = Source::open(settings).await?;
-    let client = source.client();
-    Ok((objects::read(source).await?, client))
+    let api = source.api().cloned();
+    Ok((objects::read(source).await?, api))
 }
 
-async fn peers(client: kube::Client, service: &Name, port: u16, own: &str) -> Finding {
-    match check_reachability(client, service, port, own).await {
+async fn peers(api: &ApiSource, service: &Name, port: u16, own: &str) -> Finding {
+    match check_reachability(api, service, port, own).await {
         Ok((all, unreachable)) if unreachable.is_empty() => {
             let nodes = if all == 1 { "node" } else { "nodes" };
             Check::Peers.ok(format!("asked {all} {nodes} on port {port}; every Ready one answered"))

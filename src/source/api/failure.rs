@@ -6,8 +6,6 @@ use std::time::{Duration, Instant};
 
 use sluice_model::{ApiStatus, Kind, StreamError};
 
-use super::request::Resource;
-
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
     #[error("{}", causes(.0))]
@@ -21,7 +19,7 @@ pub(super) enum Failure {
     #[error("the server closed the watch at once")]
     Closed,
     #[error(transparent)]
-    Garbled(#[from] StreamError),
+    Malformed(#[from] StreamError),
 }
 
 impl Failure {
@@ -32,7 +30,7 @@ impl Failure {
         }
     }
 
-    /// When the trouble that has just been noticed may have begun.
+    /// The earliest time at which this failure may have begun.
     pub(super) fn began(&self) -> Instant {
         let now = Instant::now();
         match self {
@@ -59,24 +57,25 @@ impl Failure {
         }
     }
 
-    /// Whether a watch from the same version would meet the same end.
+    /// Whether a watch from the same version would fail in the same way.
     pub(super) fn needs_relist(&self) -> bool {
         match self {
-            Self::Garbled(_) => true,
+            Self::Malformed(_) => true,
             Self::Aborted(status) => status.code != 429,
             _ => self.rejects_version(),
         }
     }
 
     pub(super) fn remedy(&self, kind: Kind) -> String {
-        let Resource { group, plural, .. } = Resource::of(kind);
+        let group = kind.api_version().rsplit_once('/').map_or("", |(group, _)| group);
+        let plural = kind.plural();
         match (self, self.code()) {
             (_, Some(401)) => "check that the token or client certificate is still valid".into(),
             (_, Some(403)) => format!(
                 "grant sluice's account \"list\" and \"watch\" on \"{plural}\" in the API group \
                  \"{group}\", with a ClusterRole"
             ),
-            (_, Some(404)) | (Self::Garbled(_), _) => {
+            (_, Some(404)) | (Self::Malformed(_), _) => {
                 "check that the address is that of an API server, of Kubernetes 1.21 or later"
                     .into()
             }

@@ -1,4 +1,4 @@
-//! Keeps a store equal to the server's objects: a list, then watches, and retries of both.
+//! Follows a collection of objects: a list, then watches, and retries of both.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -8,80 +8,57 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use sluice_model::{Kind, ListEnd};
+use sluice_model::{Kind, ListDecoder, Schema, Update, WatchDecoder, WatchEvent};
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
 use super::ApiSource;
-use super::delays::{Delays, SHORT_OUTAGE};
 use super::failure::Failure;
-use super::request::{Answer, Freshness, Query, Resource};
+use super::request::{Collection, Freshness, Query, ResponseBody};
+use super::retry::{RetryDelays, SHORT_OUTAGE};
+use crate::state::progress::Progress;
 
 /// A quiet kind gets no bookmarks, so the end of a watch is the only sign of life to count on.
 const WATCH_SECONDS: std::ops::RangeInclusive<u64> = 60..=75;
+/// A watch that lasts this long ends an outage. A list alone does not, or a server that lists and
+/// cannot watch would be asked again and again at full speed.
+const HEALTHY_WATCH: Duration = Duration::from_secs(1);
+/// How often to ask for ServiceCIDRs where the server gives none.
+const UNAVAILABLE_RETRY: Duration = Duration::from_secs(120);
 
-#[derive(Clone, Copy)]
-pub(super) struct Timing {
-    /// A server that sends nothing for this long is given up. Longer than any watch.
-    pub(super) silence: Duration,
-    /// A watch that lasts this long ends an outage. A list alone does not, or a server that
-    /// lists and cannot watch would be asked again and again at full speed.
-    pub(super) probation: Duration,
-    /// How often to ask for ServiceCIDRs where there are none to be had.
-    pub(super) optional_retry: Duration,
+/// What a [`Reflector`] emits. A version that is not a number is given as 0.
+pub(super) enum Event<T> {
+    /// A list begins. The items of an earlier one that did not end are void.
+    ListStarted,
+    /// Some items of that list. They come in batches, so that a list needs little memory.
+    ListItems(Vec<Update<T>>),
+    /// The items were all the objects. If they came from etcd, `consistent_at` is when it was asked.
+    Listed {
+        version: u64,
+        consistent_at: Option<Instant>,
+    },
+    Changed {
+        update: Update<T>,
+        version: u64,
+    },
+    /// Nothing has changed up to this version.
+    Bookmark(u64),
+    /// Changes may have been missed from this time on.
+    Stale(Instant),
+    /// Changes arrive as they are made.
+    Current,
+    /// The cluster has no API for this kind, which is optional.
+    Unavailable,
 }
 
-impl Timing {
-    pub(super) const DEFAULT: Self = Self {
-        silence: Duration::from_secs(85),
-        probation: Duration::from_secs(1),
-        optional_retry: Duration::from_secs(120),
-    };
-}
-
-/// Where a [`Reflector`] keeps what it follows. Each decodes the fields that it needs.
-pub(super) trait Store {
-    /// A list that is still arriving.
-    type Listing;
-
-    /// What an outage means, for messages.
-    const MEANWHILE: &str = "The rules stay as they are";
-
-    fn kind(&self) -> Kind;
-
-    /// What it holds, for messages.
-    fn subject(&self) -> &str {
-        Resource::of(self.kind()).plural
-    }
-
-    fn path(&self, query: Query<'_>) -> String;
-
-    fn first_list(&self) -> Freshness {
-        Freshness::Any
-    }
-
-    fn begin_list(&self) -> Self::Listing;
-
-    async fn read_page(&self, page: Answer, into: &mut Self::Listing) -> Result<ListEnd, Failure>;
-
-    /// Replaces what it holds. If the list came from etcd, `fresh_at` is when it began.
-    fn finish_list(&self, listing: Self::Listing, version: &str, fresh_at: Option<Instant>);
-
-    /// Applies events until the server ends the watch, and keeps `version` at the last one.
-    async fn read_events(&self, watch: Answer, version: &mut String) -> Result<(), Failure>;
-
-    /// Returns when it needs a list from etcd, whatever the watch delivers.
-    async fn outrun(&self) {
-        pending().await
-    }
-
-    /// Changes may have been missed from `since` on.
-    fn mark_stale(&self, since: Instant);
-
-    fn mark_current(&self);
-
-    /// The cluster has none of this kind to give.
-    fn do_without(&self) {}
+/// What a [`Reflector`] follows.
+pub(super) struct Target<S> {
+    pub(super) collection: Collection,
+    pub(super) schema: S,
+    /// What messages call the objects.
+    pub(super) subject: &'static str,
+    /// What happens during an outage, for messages.
+    pub(super) consequence: &'static str,
 }
 
 /// The next request.
@@ -93,16 +70,17 @@ enum Step {
 /// A run of failures.
 struct Outage {
     since: Instant,
-    delays: Delays,
+    delays: RetryDelays,
     /// The sorts of failure that have been logged, each of which is logged once.
     logged: Vec<(Discriminant<Failure>, Option<u16>)>,
 }
 
-pub(super) struct Reflector<S> {
+pub(super) struct Reflector<S: Schema> {
     client: kube::Client,
     server: Arc<str>,
-    timing: Timing,
-    store: S,
+    node_name: Arc<str>,
+    target: Target<S>,
+    emit: Box<dyn FnMut(Event<S::Object>) + Send>,
     outage: Option<Outage>,
     /// How the last list ended.
     listed: Listed,
@@ -115,13 +93,18 @@ enum Listed {
     Unavailable,
 }
 
-impl<S: Store> Reflector<S> {
-    pub(super) fn new(source: &ApiSource, store: S) -> Self {
+impl<S: Schema> Reflector<S> {
+    pub(super) fn new(
+        source: &ApiSource,
+        target: Target<S>,
+        emit: impl FnMut(Event<S::Object>) + Send + 'static,
+    ) -> Self {
         Self {
             client: source.client(),
             server: Arc::clone(&source.server),
-            timing: source.timing,
-            store,
+            node_name: Arc::clone(&source.node_name),
+            target,
+            emit: Box::new(emit),
             outage: None,
             listed: Listed::Never,
         }
@@ -131,21 +114,28 @@ impl<S: Store> Reflector<S> {
     pub(super) async fn once(mut self) -> anyhow::Result<()> {
         match self.list(&Freshness::Latest).await {
             Ok(_) => {}
-            Err(failure) if self.is_unavailable(&failure) => self.do_without(&failure),
+            Err(failure) if self.is_unavailable(&failure) => self.mark_unavailable(&failure),
             Err(failure) => return Err(anyhow!(self.describe("list", &failure))),
         }
         Ok(())
     }
 
-    pub(super) async fn run(mut self) -> Infallible {
-        self.store.mark_stale(Instant::now());
-        let mut step = Step::List(self.store.first_list());
+    /// With `progress`, it also lists from etcd whenever the hand-over needs that.
+    pub(super) async fn run(mut self, progress: Option<Progress>) -> Infallible {
+        let kind = self.target.collection.kind;
+        let list_needed = || async {
+            let Some(progress) = &progress else { return pending().await };
+            progress.list_needed(kind).await;
+        };
+        (self.emit)(Event::Stale(Instant::now()));
+        let is_consistent = progress.as_ref().is_some_and(|it| it.needs_consistent_lists);
+        let mut step = Step::List(if is_consistent { Freshness::Latest } else { Freshness::Any });
         loop {
             step = match step {
                 Step::List(freshness) => match self.list(&freshness).await {
                     Ok(version) => {
                         if self.outage.is_none() {
-                            self.store.mark_current();
+                            (self.emit)(Event::Current);
                         }
                         Step::Watch { from: version }
                     }
@@ -155,96 +145,121 @@ impl<S: Store> Reflector<S> {
                         Step::List(if rejected { Freshness::Latest } else { freshness })
                     }
                 },
-                Step::Watch { mut from } => match self.watch(&mut from).await {
-                    None => Step::List(Freshness::Latest),
-                    Some(Ok(())) => Step::Watch { from },
-                    Some(Err(failure)) => {
-                        self.pause("watch", &failure).await;
-                        if failure.needs_relist() || self.is_unavailable(&failure) {
-                            Step::List(Freshness::NotOlderThan(from))
-                        } else {
-                            Step::Watch { from }
-                        }
-                    }
+                Step::Watch { mut from } => tokio::select! {
+                    () = list_needed() => Step::List(Freshness::Latest),
+                    ended = self.watch(&mut from) => self.after_watch(ended, from).await,
                 },
             };
         }
     }
 
-    async fn get(&self, query: Query<'_>) -> Result<Answer, Failure> {
-        Answer::get(&self.client, self.store.path(query), self.timing.silence).await
+    async fn after_watch(&mut self, ended: Result<(), Failure>, from: String) -> Step {
+        if let Err(failure) = ended {
+            self.pause("watch", &failure).await;
+            if failure.needs_relist() || self.is_unavailable(&failure) {
+                return Step::List(Freshness::NotOlderThan(from));
+            }
+        }
+        Step::Watch { from }
     }
 
-    /// Replaces the stored objects, but only once the last page is in. Returns their version.
+    /// Emits all the objects, and returns their version.
     async fn list(&mut self, freshness: &Freshness) -> Result<String, Failure> {
-        let (started, mut listing) = (Instant::now(), self.store.begin_list());
-        let mut page = self.get(Query::List(freshness)).await?;
+        let Self { client, node_name, target: Target { collection, schema, .. }, emit, .. } = self;
+        let consistent_at = matches!(freshness, Freshness::Latest).then(Instant::now);
+        emit(Event::ListStarted);
+        let mut path = collection.path(Query::List(freshness));
         let version = loop {
-            let end = self.store.read_page(page, &mut listing).await?;
+            let mut page = ResponseBody::get(client, path).await?;
+            let (mut decoder, mut items) = (ListDecoder::new(*schema, node_name), Vec::new());
+            while let Some(chunk) = page.chunk().await? {
+                decoder.push(&chunk, &mut items)?;
+                if !items.is_empty() {
+                    emit(Event::ListItems(mem::take(&mut items)));
+                }
+            }
+            let end = decoder.finish(&mut items)?;
+            emit(Event::ListItems(items));
             match &end.continue_token {
-                Some(token) => page = self.get(Query::NextPage { token }).await?,
+                Some(token) => path = collection.path(Query::NextPage { token }),
                 None => break end.resource_version,
             }
         };
-        let fresh_at = matches!(freshness, Freshness::Latest).then_some(started);
-        self.store.finish_list(listing, &version, fresh_at);
+        emit(Event::Listed { version: version.parse().unwrap_or(0), consistent_at });
         self.listed = Listed::Complete;
         Ok(version)
     }
 
-    /// Follows one watch to its end. `None` if the store has been outrun.
-    async fn watch(&mut self, version: &mut String) -> Option<Result<(), Failure>> {
-        let query = Query::Watch { from: version, seconds: fastrand::u64(WATCH_SECONDS) };
-        let opened = tokio::select! {
-            () = self.store.outrun() => return None,
-            opened = self.get(query) => opened,
-        };
-        let Self { store, outage, timing, .. } = self;
-        let follow = async {
-            let mut events = pin!(store.read_events(opened?, version));
-            tokio::select! {
+    /// Follows one watch to its end, and keeps `from` at the version of the last event.
+    async fn watch(&mut self, from: &mut String) -> Result<(), Failure> {
+        let Self { client, node_name, target, emit, outage, .. } = self;
+        let query = Query::Watch { from, seconds: fastrand::u64(WATCH_SECONDS) };
+        let mut body = ResponseBody::get(client, target.collection.path(query)).await?;
+        let mut decoder = WatchDecoder::new(target.schema, node_name);
+        let (mut healthy, mut is_healthy) = (pin!(sleep(HEALTHY_WATCH)), false);
+        loop {
+            let chunk = tokio::select! {
                 biased;
-                () = sleep(timing.probation) => {}
-                ended = &mut events => return ended.and(Err(Failure::Closed)),
+                () = &mut healthy, if !is_healthy => {
+                    is_healthy = true;
+                    emit(Event::Current);
+                    if let Some(outage) = outage.take().filter(|it| !it.logged.is_empty()) {
+                        let lasted = outage.since.elapsed();
+                        info!("watching {} again after {lasted:.0?}", target.subject);
+                    }
+                    continue;
+                }
+                chunk = body.chunk() => chunk?,
+            };
+            match chunk {
+                Some(chunk) => decoder.push(&chunk),
+                None if is_healthy => return Ok(()),
+                None => return Err(Failure::Closed),
             }
-            store.mark_current();
-            if let Some(outage) = outage.take().filter(|outage| !outage.logged.is_empty()) {
-                info!("watching {} again after {:.0?}", store.subject(), outage.since.elapsed());
+            while let Some(event) = decoder.next_event()? {
+                let (update, resource_version) = match event {
+                    WatchEvent::Progress { update, resource_version } => (update, resource_version),
+                    WatchEvent::Failure(status) => return Err(Failure::Aborted(status)),
+                };
+                if let Some(reached) = resource_version {
+                    *from = reached;
+                }
+                let version = from.parse().unwrap_or(0);
+                emit(match update {
+                    Some(update) => Event::Changed { update, version },
+                    None => Event::Bookmark(version),
+                });
             }
-            events.await
-        };
-        tokio::select! {
-            () = store.outrun() => None,
-            ended = follow => Some(ended),
         }
     }
 
     /// Reports a failure, and waits until the next attempt is due.
     async fn pause(&mut self, verb: &str, failure: &Failure) {
         if verb == "list" && self.is_unavailable(failure) {
-            self.do_without(failure);
-            return sleep(self.timing.optional_retry.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            self.mark_unavailable(failure);
+            return sleep(UNAVAILABLE_RETRY.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         }
         let message = self.describe(verb, failure);
         let outage = self.outage.get_or_insert_with(|| Outage {
             since: Instant::now(),
-            delays: Delays::new(fastrand::Rng::new()),
+            delays: RetryDelays::new(fastrand::Rng::new()),
             logged: Vec::new(),
         });
-        self.store.mark_stale(failure.began());
+        (self.emit)(Event::Stale(failure.began()));
         let (delays, lasted) = (&mut outage.delays, outage.since.elapsed());
-        let shortcut = failure.rejects_version().then(|| delays.shortcut()).flatten();
-        let delay = shortcut.unwrap_or_else(|| delays.after_failure(lasted, failure.retry_after()));
+        let quick_retry = failure.rejects_version().then(|| delays.quick_retry()).flatten();
+        let delay =
+            quick_retry.unwrap_or_else(|| delays.after_failure(lasted, failure.retry_after()));
         let sort = (mem::discriminant(failure), failure.code());
         // An expired version, or a watch that is closed early, is routine unless it goes on.
-        let routine = shortcut.is_some()
+        let routine = quick_retry.is_some()
             || (failure.rejects_version() || matches!(failure, Failure::Closed))
                 && lasted < SHORT_OUTAGE;
         if routine || outage.logged.contains(&sort) {
             debug!(retry_in = ?delay, "{message}");
         } else {
             outage.logged.push(sort);
-            warn!("{message}. {} while sluice retries", S::MEANWHILE);
+            warn!("{message}. {} while sluice retries", self.target.consequence);
         }
         sleep(delay).await;
     }
@@ -253,18 +268,18 @@ impl<S: Store> Reflector<S> {
     /// answers 403 and 404 for a moment, so ranges that it once gave are not dropped at once.
     fn is_unavailable(&self, failure: &Failure) -> bool {
         let lasting = self.outage.as_ref().is_some_and(|it| it.since.elapsed() >= SHORT_OUTAGE);
-        self.store.kind() == Kind::ServiceCidr
+        self.target.collection.kind == Kind::ServiceCidr
             && matches!(failure.code(), Some(403 | 404))
             && (lasting || matches!(self.listed, Listed::Never | Listed::Unavailable))
     }
 
-    fn do_without(&mut self, failure: &Failure) {
+    fn mark_unavailable(&mut self, failure: &Failure) {
         self.outage = None;
-        self.store.mark_current();
+        (self.emit)(Event::Current);
         if mem::replace(&mut self.listed, Listed::Unavailable) == Listed::Unavailable {
             return;
         }
-        self.store.do_without();
+        (self.emit)(Event::Unavailable);
         let effect = "traffic to unallocated Service addresses is not dropped";
         if failure.code() == Some(404) {
             info!("the cluster has no ServiceCIDR API, so {effect}");
@@ -276,7 +291,7 @@ impl<S: Store> Reflector<S> {
     }
 
     fn describe(&self, verb: &str, failure: &Failure) -> String {
-        let (subject, remedy) = (self.store.subject(), failure.remedy(self.store.kind()));
+        let (subject, remedy) = (self.target.subject, failure.remedy(self.target.collection.kind));
         format!("cannot {verb} {subject} at {}: {failure}; {remedy}", self.server)
     }
 }

@@ -13,23 +13,41 @@ use super::failure::Failure;
 
 const PAGE_ITEMS: &str = "500";
 const MAX_ERROR_BYTES: usize = 64 << 10;
+/// A server that sends nothing for this long is given up. It is longer than any watch.
+const SILENCE: Duration = Duration::from_secs(85);
 
-/// Where the API keeps a kind.
-pub(super) struct Resource {
-    prefix: &'static str,
-    pub(super) group: &'static str,
-    pub(super) plural: &'static str,
+/// The objects that a list or a watch asks for.
+pub(super) struct Collection {
+    pub(super) kind: Kind,
+    namespace: Option<String>,
+    selector: Option<(&'static str, String)>,
 }
 
-impl Resource {
-    pub(super) fn of(kind: Kind) -> Self {
-        let (prefix, group, plural) = match kind {
-            Kind::Service => ("/api", "", "services"),
-            Kind::EndpointSlice => ("/apis/", "discovery.k8s.io", "endpointslices"),
-            Kind::Node => ("/api", "", "nodes"),
-            Kind::ServiceCidr => ("/apis/", "networking.k8s.io", "servicecidrs"),
+impl Collection {
+    /// The objects of `kind` that decide the rules.
+    pub(super) fn of(kind: Kind, node_name: &str) -> Self {
+        let selector = match kind {
+            Kind::EndpointSlice => {
+                Some(("labelSelector", "!service.kubernetes.io/headless".into()))
+            }
+            Kind::Node => Some(("fieldSelector", format!("metadata.name={node_name}"))),
+            // Services of other proxies are wanted too: their ClusterIPs must be left alone.
+            Kind::Service | Kind::ServiceCidr => None,
         };
-        Self { prefix, group, plural }
+        Self { kind, namespace: None, selector }
+    }
+
+    pub(super) fn slices_of(service: &Name) -> Self {
+        let selector = ("labelSelector", format!("kubernetes.io/service-name={}", service.name()));
+        let namespace = Some(service.namespace().into());
+        Self { kind: Kind::EndpointSlice, namespace, selector: Some(selector) }
+    }
+
+    pub(super) fn path(&self, query: Query<'_>) -> String {
+        let (version, plural) = (self.kind.api_version(), self.kind.plural());
+        let root = if version.contains('/') { "apis" } else { "api" };
+        let scope = self.namespace.as_ref().map_or(String::new(), |it| format!("namespaces/{it}/"));
+        format!("/{root}/{version}/{scope}{plural}?{}", query.encode(self.selector.clone()))
     }
 }
 
@@ -52,28 +70,6 @@ pub(super) enum Query<'a> {
 }
 
 impl Query<'_> {
-    /// For the objects of `kind` that decide the rules.
-    pub(super) fn path(self, kind: Kind, node_name: &str) -> String {
-        let selector = match kind {
-            Kind::EndpointSlice => {
-                Some(("labelSelector", "!service.kubernetes.io/headless".into()))
-            }
-            Kind::Node => Some(("fieldSelector", format!("metadata.name={node_name}"))),
-            // Services of other proxies are wanted too: their ClusterIPs must be left alone.
-            Kind::Service | Kind::ServiceCidr => None,
-        };
-        let Resource { prefix, group, plural } = Resource::of(kind);
-        format!("{prefix}{group}/v1/{plural}?{}", self.encode(selector))
-    }
-
-    /// For the slices of one Service.
-    pub(super) fn slices_of(self, service: &Name) -> String {
-        let selector = ("labelSelector", format!("kubernetes.io/service-name={}", service.name()));
-        let Resource { prefix, group, plural } = Resource::of(Kind::EndpointSlice);
-        let (namespace, query) = (service.namespace(), self.encode(Some(selector)));
-        format!("{prefix}{group}/v1/namespaces/{namespace}/{plural}?{query}")
-    }
-
     fn encode(self, selector: Option<(&str, String)>) -> String {
         let mut query = form_urlencoded::Serializer::new(String::new());
         match self {
@@ -99,29 +95,24 @@ impl Query<'_> {
 }
 
 /// The body of a successful answer.
-pub(super) struct Answer {
+pub(super) struct ResponseBody {
     body: Body,
-    silence: Duration,
 }
 
-impl Answer {
-    /// No wait, for the head or for any chunk, lasts longer than `silence`.
-    pub(super) async fn get(
-        client: &kube::Client,
-        path: String,
-        silence: Duration,
-    ) -> Result<Self, Failure> {
+impl ResponseBody {
+    /// No wait, for the head or for any chunk, lasts longer than [`SILENCE`].
+    pub(super) async fn get(client: &kube::Client, path: String) -> Result<Self, Failure> {
         let request = http::Request::get(path)
             .header(ACCEPT, HeaderValue::from_static("application/json"))
             .body(Body::empty())
             .map_err(kube::Error::HttpError)?;
-        let response = timeout(silence, client.send(request)).await;
-        let (head, body) = response.map_err(|_| Failure::Silent(silence))??.into_parts();
+        let response = timeout(SILENCE, client.send(request)).await;
+        let (head, body) = response.map_err(|_| Failure::Silent(SILENCE))??.into_parts();
         if head.status.is_success() {
-            return Ok(Self { body, silence });
+            return Ok(Self { body });
         }
 
-        let body = timeout(silence, Limited::new(body, MAX_ERROR_BYTES).collect()).await;
+        let body = timeout(SILENCE, Limited::new(body, MAX_ERROR_BYTES).collect()).await;
         let body = body.ok().and_then(Result::ok).map(|body| body.to_bytes()).unwrap_or_default();
         let message = match serde_json::from_slice::<ApiStatus>(&body) {
             Ok(status) => status.message,
@@ -136,8 +127,8 @@ impl Answer {
 
     /// The next bytes, or `None` at the end. It is safe to cancel.
     pub(super) async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
-        let frame = timeout(self.silence, self.body.frame()).await;
-        let frame = frame.map_err(|_| Failure::Silent(self.silence))?.transpose()?;
+        let frame = timeout(SILENCE, self.body.frame()).await;
+        let frame = frame.map_err(|_| Failure::Silent(SILENCE))?.transpose()?;
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 }

@@ -10,19 +10,23 @@ pub(super) const SHORT_OUTAGE: Duration = Duration::from_secs(30);
 const SHORT_OUTAGE_CAP: Duration = Duration::from_secs(3);
 const LONG_OUTAGE_CAP: Duration = Duration::from_secs(30);
 /// One for a watch whose version is rejected, and one for the list that follows it.
-const SHORTCUTS: u8 = 2;
+const QUICK_RETRIES: u8 = 2;
 
 /// The delays of one outage. They double up to a cap, and are jittered so that the nodes of a
 /// cluster do not all come back together.
-pub(super) struct Delays {
+pub(super) struct RetryDelays {
     ceiling: Backoff,
-    shortcuts: u8,
+    quick_retries: u8,
     random: fastrand::Rng,
 }
 
-impl Delays {
+impl RetryDelays {
     pub(super) fn new(random: fastrand::Rng) -> Self {
-        Self { ceiling: Backoff::new(FIRST_DELAY, LONG_OUTAGE_CAP), shortcuts: SHORTCUTS, random }
+        Self {
+            ceiling: Backoff::new(FIRST_DELAY, LONG_OUTAGE_CAP),
+            quick_retries: QUICK_RETRIES,
+            random,
+        }
     }
 
     /// The wait after a failure, `outage` after the first. The server's `retry_after` is honoured
@@ -40,8 +44,8 @@ impl Delays {
 
     /// A short wait, for when the server is back but wants another request. The nodes are spread
     /// out by then. There are few of these, in case it rejects every request in that way.
-    pub(super) fn shortcut(&mut self) -> Option<Duration> {
-        self.shortcuts = self.shortcuts.checked_sub(1)?;
+    pub(super) fn quick_retry(&mut self) -> Option<Duration> {
+        self.quick_retries = self.quick_retries.checked_sub(1)?;
         Some(self.jitter(FIRST_DELAY))
     }
 

@@ -3,7 +3,7 @@ use std::fs;
 use sluice_model::{ApiStatus, StreamError};
 
 use super::failure::Failure;
-use super::request::{Freshness, Query};
+use super::request::{Collection, Freshness, Query};
 use super::*;
 
 #[test]
@@ -37,7 +37,7 @@ fn requests_ask_for_the_right_objects_and_version() {
              &fieldSelector=metadata.name%3Dnode-a",
         ),
     ] {
-        assert_eq!(query.path(kind, "node-a"), path);
+        assert_eq!(Collection::of(kind, "node-a").path(query), path);
     }
 }
 
@@ -54,7 +54,7 @@ fn a_watch_is_resumed_unless_it_would_fail_again() {
         (refused(410, ""), true),
         (refused(504, "Timeout: Too large resource version: 9, current: 1"), true),
         (Failure::Aborted(status(410, "")), true),
-        (Failure::Garbled(StreamError::TooLarge), true),
+        (Failure::Malformed(StreamError::TooLarge), true),
     ] {
         assert_eq!(failure.needs_relist(), relist, "{failure}");
     }

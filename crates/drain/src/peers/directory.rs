@@ -3,21 +3,20 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::IpAddr;
 
+use sluice_model::Peer;
+
 use crate::protocol::NodeName;
 
 /// How many vanished nodes an answer names.
 pub(super) const MAX_VANISHED: usize = 16;
 
-/// A sluice pod in any condition, since one that is not ready has rules all the same.
-pub type PeerEndpoint = (NodeName, IpAddr);
-
 /// A change to the slices of the `--drain-peers` Service, or to their watch.
 #[derive(Debug)]
 pub enum PeerUpdate {
     /// These are all the slices, by name.
-    Listed(HashMap<String, Vec<PeerEndpoint>>),
+    Listed(HashMap<String, Vec<Peer>>),
     /// The slice of this name has these endpoints. It has none if it is deleted.
-    Changed(String, Vec<PeerEndpoint>),
+    Changed(String, Vec<Peer>),
     /// Whether changes may be missed from now on.
     Stale(bool),
 }
@@ -26,7 +25,7 @@ pub enum PeerUpdate {
 #[derive(Default)]
 pub struct Directory {
     own: NodeName,
-    slices: HashMap<String, Vec<PeerEndpoint>>,
+    slices: HashMap<String, Vec<Peer>>,
     /// A node whose pod has vanished has no address. It stays, because its rules do.
     nodes: BTreeMap<NodeName, Vec<IpAddr>>,
     /// The nodes that vanished last, the latest first.

@@ -187,7 +187,7 @@ fn a_slice_that_takes_its_service_over_the_limit_is_set_aside() {
 }
 
 #[test]
-fn slice_versions_tell_news_from_changes_and_follow_a_restore() {
+fn slice_versions_tell_events_from_changes_and_follow_a_restore() {
     let mut cluster = synced(&[service("web")]);
     let at = |reached, changed| SliceVersions { reached, changed };
     cluster.apply(Update { version: 5, ..slice("web-1", "web") });
@@ -195,8 +195,8 @@ fn slice_versions_tell_news_from_changes_and_follow_a_restore() {
     cluster.apply(service("other"));
     assert_eq!(cluster.take_changes().slice_versions, at(7, 5));
     cluster.apply(Update { version: 8, ..Update::absent(slice("web-1", "web").key) });
-    cluster.slices_listed_at(20);
+    cluster.listed_at(Kind::EndpointSlice, 20);
     assert_eq!(cluster.slice_versions(), at(20, 8));
-    cluster.slices_listed_at(3);
+    cluster.listed_at(Kind::EndpointSlice, 3);
     assert_eq!(cluster.slice_versions(), at(3, 3));
 }

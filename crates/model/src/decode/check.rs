@@ -4,9 +4,9 @@ use std::fmt::{self, Display};
 use std::num::NonZeroU16;
 
 use super::metadata::{Metadata, Text, text};
-use crate::{Content, Key, Kind, Name, Object, Problem, Protocol, Reason, Update};
+use crate::{Content, Key, Kind, Name, Problem, Protocol, Reason, Update};
 
-/// A slice can have a thousand bad endpoints, and the first few tell the story.
+/// A slice can have a thousand bad endpoints, and the first few are enough to show the fault.
 const MAX_SKIP_REPORTS: usize = 8;
 
 /// Why a whole object is refused.
@@ -75,7 +75,7 @@ impl<'a> Check<'a> {
         kept
     }
 
-    pub(super) fn conclude(mut self, outcome: Result<Option<Object>, Fault>) -> Update {
+    pub(super) fn conclude<T>(mut self, outcome: Result<Option<T>, Fault>) -> Update<T> {
         if self.skipped > MAX_SKIP_REPORTS {
             let more = self.skipped - MAX_SKIP_REPORTS;
             let message = format!("{more} more values are skipped; correct the others to see them");

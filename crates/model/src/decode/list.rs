@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::metadata::Text;
-use super::{MAX_OBJECT_BYTES, Raw, StreamError, decode, for_kind};
+use super::{MAX_OBJECT_BYTES, Raw, Schema, StreamError, decode};
 use crate::{Kind, Update};
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -24,17 +24,17 @@ pub struct ListEnd {
 /// Call [`push`](Self::push) with each chunk of one page, then [`finish`](Self::finish). It holds
 /// one batch of bytes, however long the list is.
 #[derive(Debug)]
-pub struct ListDecoder<'a> {
+pub struct ListDecoder<'a, S = Kind> {
     buffer: Vec<u8>,
     batch_bytes: usize,
     /// How full the buffer must be for the next attempt.
     threshold: usize,
-    parser: Parser<'a>,
+    parser: Parser<'a, S>,
 }
 
 #[derive(Debug)]
-struct Parser<'a> {
-    kind: Kind,
+struct Parser<'a, S> {
+    schema: S,
     node_name: &'a str,
     expecting: Expecting,
     has_items: bool,
@@ -59,20 +59,24 @@ struct ListMetadata {
     r#continue: Option<String>,
 }
 
-impl<'a> ListDecoder<'a> {
-    /// A decoder for a list of `kind`, as seen from the node called `node_name`.
-    pub fn new(kind: Kind, node_name: &'a str) -> Self {
-        Self::with_batch(kind, node_name, BATCH_BYTES)
+impl<'a, S: Schema> ListDecoder<'a, S> {
+    /// A decoder for a list, as seen from the node called `node_name`.
+    pub fn new(schema: S, node_name: &'a str) -> Self {
+        Self::with_batch(schema, node_name, BATCH_BYTES)
     }
 
-    pub(super) fn with_batch(kind: Kind, node_name: &'a str, batch_bytes: usize) -> Self {
+    pub(super) fn with_batch(schema: S, node_name: &'a str, batch_bytes: usize) -> Self {
         let (expecting, metadata) = (Expecting::Start, ListMetadata::default());
-        let parser = Parser { kind, node_name, expecting, has_items: false, metadata };
+        let parser = Parser { schema, node_name, expecting, has_items: false, metadata };
         Self { buffer: Vec::new(), batch_bytes, threshold: batch_bytes, parser }
     }
 
     /// Takes the next bytes, and adds to `items` once a batch is full.
-    pub fn push(&mut self, chunk: &[u8], items: &mut Vec<Update>) -> Result<(), StreamError> {
+    pub fn push(
+        &mut self,
+        chunk: &[u8],
+        items: &mut Vec<Update<S::Object>>,
+    ) -> Result<(), StreamError> {
         self.buffer.extend_from_slice(chunk);
         if self.buffer.len() < self.threshold {
             return Ok(());
@@ -87,7 +91,7 @@ impl<'a> ListDecoder<'a> {
     }
 
     /// Adds the last items. Only if this succeeds were the items the whole page.
-    pub fn finish(mut self, items: &mut Vec<Update>) -> Result<ListEnd, StreamError> {
+    pub fn finish(mut self, items: &mut Vec<Update<S::Object>>) -> Result<ListEnd, StreamError> {
         self.parse(items)?;
         let Parser { expecting, has_items, metadata, .. } = self.parser;
         if expecting != Expecting::Nothing {
@@ -101,7 +105,7 @@ impl<'a> ListDecoder<'a> {
         Ok(ListEnd { resource_version, continue_token })
     }
 
-    fn parse(&mut self, items: &mut Vec<Update>) -> Result<(), StreamError> {
+    fn parse(&mut self, items: &mut Vec<Update<S::Object>>) -> Result<(), StreamError> {
         let mut rest = self.buffer.trim_ascii_start();
         loop {
             match self.parser.step(rest, items) {
@@ -115,12 +119,12 @@ impl<'a> ListDecoder<'a> {
     }
 }
 
-impl Parser<'_> {
+impl<S: Schema> Parser<'_, S> {
     /// Takes one piece and returns what follows it. If the piece is cut short, nothing changes.
     fn step<'b>(
         &mut self,
         bytes: &'b [u8],
-        items: &mut Vec<Update>,
+        items: &mut Vec<Update<S::Object>>,
     ) -> Result<&'b [u8], StreamError> {
         let (next, rest) = match (self.expecting, bytes) {
             (_, []) => return Err(StreamError::Truncated),
@@ -132,7 +136,7 @@ impl Parser<'_> {
                 (Expecting::AfterMember, rest)
             }
             (Expecting::FirstItem | Expecting::Item, _) => {
-                let (update, rest) = for_kind!(self.kind, item(bytes, self.node_name))?;
+                let (update, rest) = self.schema.item(bytes, self.node_name)?;
                 items.push(update);
                 (Expecting::AfterItem, rest)
             }
@@ -171,10 +175,10 @@ impl Parser<'_> {
     }
 }
 
-fn item<'a, T: Raw<'a>>(
+pub(super) fn item<'a, T: Raw<'a>>(
     bytes: &'a [u8],
     node_name: &str,
-) -> Result<(Update, &'a [u8]), StreamError> {
+) -> Result<(Update<T::Object>, &'a [u8]), StreamError> {
     match value::<T>(bytes) {
         Ok((raw, rest)) => Ok((raw.to_update(node_name), rest)),
         Err(StreamError::Truncated) => Err(StreamError::Truncated),

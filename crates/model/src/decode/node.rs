@@ -55,6 +55,7 @@ struct Address<'a> {
 
 impl<'a> Raw<'a> for RawNode<'a> {
     const KIND: Kind = Kind::Node;
+    type Object = Object;
 
     fn metadata(&self) -> Option<&Metadata<'a>> {
         self.metadata.as_ref()
@@ -127,6 +128,7 @@ struct ServiceCidrSpec<'a> {
 
 impl<'a> Raw<'a> for RawServiceCidr<'a> {
     const KIND: Kind = Kind::ServiceCidr;
+    type Object = Object;
 
     fn metadata(&self) -> Option<&Metadata<'a>> {
         self.metadata.as_ref()

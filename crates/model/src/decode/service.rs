@@ -101,6 +101,7 @@ enum Type {
 
 impl<'a> Raw<'a> for RawService<'a> {
     const KIND: Kind = Kind::Service;
+    type Object = Object;
 
     fn metadata(&self) -> Option<&Metadata<'a>> {
         self.metadata.as_ref()

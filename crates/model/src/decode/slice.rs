@@ -102,6 +102,7 @@ impl<'de: 'a, 'a> Deserialize<'de> for First<'a> {
 
 impl<'a> Raw<'a> for RawSlice<'a> {
     const KIND: Kind = Kind::EndpointSlice;
+    type Object = Object;
 
     fn metadata(&self) -> Option<&Metadata<'a>> {
         self.metadata.as_ref()
@@ -176,6 +177,12 @@ impl<'a> Raw<'a> for RawSlice<'a> {
 }
 
 impl RawSlice<'_> {
+    /// The first address of each endpoint, and the name of its node.
+    pub(super) fn addresses(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        let endpoints = items(&self.endpoints).iter();
+        endpoints.filter_map(|it| Some((text(&it.addresses.as_ref()?.0)?, text(&it.node_name))))
+    }
+
     fn ports(&self, check: &mut Check<'_>) -> Box<[SlicePort]> {
         let mut ports = Vec::with_capacity(items(&self.ports).len());
         for (index, raw) in items(&self.ports).iter().enumerate() {

@@ -4,23 +4,19 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::metadata::{Identity, Metadata, Text, text};
-use super::{MAX_OBJECT_BYTES, Raw, StreamError, decode, for_kind};
-use crate::{Kind, Update};
+use super::{MAX_OBJECT_BYTES, Raw, Schema, StreamError, decode};
+use crate::{Kind, Object, Update};
 
 /// What the buffer shrinks to after a large event.
 const IDLE_BYTES: usize = 64 << 10;
 
 /// One event of a watch.
 #[derive(Debug, PartialEq, Eq)]
-#[expect(
-    clippy::large_enum_variant,
-    reason = "the large one is the common one, and is never stored"
-)]
-pub enum WatchEvent {
+pub enum WatchEvent<T = Object> {
     /// The watch has moved on.
     Progress {
         /// An object that was added, changed or deleted; `None` for a bookmark.
-        update: Option<Update>,
+        update: Option<Update<T>>,
         /// The version to resume from.
         resource_version: Option<String>,
     },
@@ -28,21 +24,21 @@ pub enum WatchEvent {
     Failure(ApiStatus),
 }
 
-/// The API's account of a failure.
+/// The API's `Status` object, which describes a failure.
 #[derive(Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct ApiStatus {
     /// The HTTP status code.
     pub code: u16,
-    /// The server's own words.
+    /// The server's message.
     pub message: String,
 }
 
 /// Call [`push`](Self::push) with each chunk, then [`next_event`](Self::next_event) until it has
 /// no more.
 #[derive(Debug)]
-pub struct WatchDecoder<'a> {
-    kind: Kind,
+pub struct WatchDecoder<'a, S = Kind> {
+    schema: S,
     node_name: &'a str,
     buffer: Vec<u8>,
     /// Where the next event starts.
@@ -58,10 +54,10 @@ struct Envelope<'a, T> {
     object: T,
 }
 
-impl<'a> WatchDecoder<'a> {
-    /// A decoder for a watch of `kind`, as seen from the node called `node_name`.
-    pub fn new(kind: Kind, node_name: &'a str) -> Self {
-        Self { kind, node_name, buffer: Vec::new(), start: 0, searched: 0 }
+impl<'a, S: Schema> WatchDecoder<'a, S> {
+    /// A decoder for a watch, as seen from the node called `node_name`.
+    pub fn new(schema: S, node_name: &'a str) -> Self {
+        Self { schema, node_name, buffer: Vec::new(), start: 0, searched: 0 }
     }
 
     /// Takes the next bytes.
@@ -76,13 +72,13 @@ impl<'a> WatchDecoder<'a> {
     }
 
     /// The next event that has arrived in full.
-    pub fn next_event(&mut self) -> Result<Option<WatchEvent>, StreamError> {
+    pub fn next_event(&mut self) -> Result<Option<WatchEvent<S::Object>>, StreamError> {
         while let Some(offset) = memchr::memchr(b'\n', &self.buffer[self.searched..]) {
             self.searched += offset + 1;
             let line = self.buffer[self.start..self.searched].trim_ascii();
             self.start = self.searched;
             if !line.is_empty() {
-                return for_kind!(self.kind, event(line, self.node_name)).map(Some);
+                return self.schema.event(line, self.node_name).map(Some);
             }
         }
         self.searched = self.buffer.len();
@@ -93,7 +89,10 @@ impl<'a> WatchDecoder<'a> {
     }
 }
 
-fn event<'a, T: Raw<'a>>(line: &'a [u8], node_name: &str) -> Result<WatchEvent, StreamError> {
+pub(super) fn event<'a, T: Raw<'a>>(
+    line: &'a [u8],
+    node_name: &str,
+) -> Result<WatchEvent<T::Object>, StreamError> {
     if let Ok(Envelope::<T> { r#type, object }) = serde_json::from_slice(line)
         && &*r#type != "ERROR"
     {
@@ -107,11 +106,11 @@ fn event<'a, T: Raw<'a>>(line: &'a [u8], node_name: &str) -> Result<WatchEvent, 
     progress(&r#type, decode::<T>(object, node_name).update, Some(&Identity::salvage(object)))
 }
 
-fn progress(
+fn progress<T>(
     r#type: &str,
-    update: Update,
+    update: Update<T>,
     metadata: Option<&Metadata<'_>>,
-) -> Result<WatchEvent, StreamError> {
+) -> Result<WatchEvent<T>, StreamError> {
     let update = match r#type {
         "ADDED" | "MODIFIED" => Some(update),
         "DELETED" => Some(Update { version: update.version, ..Update::absent(update.key) }),
