@@ -7,7 +7,9 @@ use std::{fmt, iter};
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::budget::BudgetBreach;
-use serde_saphyr::{DuplicateKeyPolicy, Error, MessageFormatter, NonFiniteFloatPolicy, Spanned};
+use serde_saphyr::{
+    DuplicateKeyPolicy, Error, MessageFormatter, NonFiniteFloatPolicy, Span, Spanned,
+};
 
 use super::parse::ParseError;
 
@@ -19,6 +21,9 @@ const ALIAS_BYTES: usize = 16 << 20;
 const ALIAS_FACTOR: usize = 16;
 /// What each value counts for in that limit.
 const VALUE_BYTES: usize = 16;
+/// Stands for a scalar such as `n` or `1.10`, which is more likely a name than the boolean or the
+/// fraction that YAML makes of it. The file's own text replaces it. JSON never holds a raw NUL.
+const VERBATIM: &str = "\0";
 
 /// Each document as JSON, with the line on which it starts.
 pub(super) fn to_json(yaml: &str) -> Result<Vec<(String, usize)>, ParseError> {
@@ -45,6 +50,7 @@ pub(super) fn to_json(yaml: &str) -> Result<Vec<(String, usize)>, ParseError> {
         // kubectl reads YAML 1.1.
         legacy_octal_numbers: true,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        ignore_binary_tag_for_string: true,
         emit_comments: false,
         with_snippet: false,
     };
@@ -53,7 +59,7 @@ pub(super) fn to_json(yaml: &str) -> Result<Vec<(String, usize)>, ParseError> {
     let finish = |document| {
         let mut json = Json::default();
         json.push("", document);
-        (json.text, json.first_line)
+        (json.resolve(yaml), json.first_line)
     };
     Ok(documents.into_iter().map(finish).collect())
 }
@@ -83,6 +89,8 @@ struct Json {
     /// The lines of the file on which `text` starts and ends; 0 for a scalar or an empty collection.
     first_line: usize,
     last_line: usize,
+    /// Where in the file each [`VERBATIM`] of `text` was written.
+    verbatim: Vec<Span>,
 }
 
 impl Json {
@@ -92,12 +100,11 @@ impl Json {
 
     /// Appends a value on its own line, after `separator` unless it is the first.
     fn push(&mut self, separator: &str, Spanned { mut value, referenced, defined }: Spanned<Self>) {
-        // Unlike `yes` and `no`, the names `y` and `n` need no quotes.
-        match (&*value.text, defined.span().len()) {
-            ("true", 1) => value = Self::scalar("y"),
-            ("false", 1) => value = Self::scalar("n"),
-            _ => {}
+        let is_letter = matches!(&*value.text, "true" | "false") && defined.span().len() == 1;
+        if is_letter || value.text == VERBATIM {
+            (value.text, value.verbatim) = (VERBATIM.into(), vec![defined.span()]);
         }
+        self.verbatim.append(&mut value.verbatim);
         let line = if value.first_line > 0 { value.first_line } else { referenced.line() as usize };
         if self.first_line == 0 {
             (self.first_line, self.last_line) = (line, line);
@@ -111,6 +118,19 @@ impl Json {
         self.text.extend(iter::repeat_n('\n', line - self.last_line));
         self.text.push_str(&value.text);
         self.last_line = line.max(value.last_line);
+    }
+
+    /// The text, with each [`VERBATIM`] replaced.
+    fn resolve(&self, yaml: &str) -> String {
+        let scalars = self.verbatim.iter().map(|span| {
+            let (start, length) = (span.byte_offset().unwrap_or(0), span.byte_len().unwrap_or(0));
+            let text = yaml.get(start as usize..(start + length) as usize).unwrap_or_default();
+            // As for kubectl, `80.0` is a whole number.
+            let whole = text.trim_end_matches('0').strip_suffix('.').unwrap_or(text).parse::<i64>();
+            whole.map_or_else(|_| Value::from(text), Value::from).to_string()
+        });
+        let parts = self.text.split(VERBATIM).zip(scalars.chain([String::new()]));
+        parts.fold(String::new(), |json, (part, scalar)| json + part + &scalar)
     }
 }
 
@@ -143,9 +163,8 @@ impl<'de> Visitor<'de> for Json {
         Ok(Self::scalar(value))
     }
 
-    /// As for kubectl, `80.0` is a whole number.
-    fn visit_f64<E>(self, value: f64) -> Result<Self, E> {
-        Ok(Self { text: value.to_string(), ..self })
+    fn visit_f64<E>(self, _: f64) -> Result<Self, E> {
+        Ok(Self { text: VERBATIM.into(), ..self })
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Self, E> {

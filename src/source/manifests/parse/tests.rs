@@ -68,6 +68,15 @@ fn every_spelling_gives_the_same_service() {
 }
 
 #[test]
+fn a_name_that_looks_like_a_fraction_or_a_short_boolean_stays_as_written() {
+    for name in ["y", "n", "1e3", "1.10"] {
+        let text =
+            format!("# \u{e9}\napiVersion: v1\nkind: Node\nx: 0.5\nmetadata: {{name: {name}}}");
+        assert_eq!(parse(text.as_bytes(), name).unwrap()[0].key.name.name(), name);
+    }
+}
+
+#[test]
 fn utf_16_is_read_in_either_byte_order() {
     for order in [u16::to_le_bytes, u16::to_be_bytes] {
         let bytes: Vec<_> = format!("\u{feff}{YAML}").encode_utf16().flat_map(order).collect();
