@@ -11,7 +11,7 @@ use sluice_model::{
     Update, decode_object,
 };
 use sluice_netfilter::nft::{Batch, Operation, Table};
-use sluice_rules::{Found, Ruleset, Step};
+use sluice_rules::{KernelTable, Ruleset, Step};
 
 const NODE: &str = "node-a";
 const POPULATION: Population = Population { services: 1000, endpoints: 10 };
@@ -107,7 +107,7 @@ fn encode(criterion: &mut Criterion) {
         steps.push([&step.prepare[..], &step.change].concat());
         Ok::<_, Infallible>(())
     };
-    let nothing = vec![Found::nothing(Family::V4)];
+    let nothing = vec![KernelTable::absent(Family::V4)];
     let Ok(_) = Ruleset::take_over(nothing, planner.host(), planner.plans(), keep);
 
     let mut group = criterion.benchmark_group("encode");

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use sluice_model::{Family, Host, Name, Plan, Revision};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
-use sluice_rules::{Found, Query, Ruleset, table};
+use sluice_rules::{KernelTable, Query, Ruleset, table};
 use sluice_status::Diagnosis;
 use socket2::{Domain, Socket, Type};
 use tracing::{info, warn};
@@ -185,7 +185,7 @@ impl Kernel {
                 self.drift = self.watch.take_drift().or(self.drift.take());
                 let mut found = self.read()?;
                 for table in &mut found {
-                    self.preserved.iter().for_each(|service| table.spare(service));
+                    self.preserved.iter().for_each(|service| table.preserve(service));
                 }
                 let write = |step: &_| self.writer.push(step);
                 Ruleset::take_over(found, host, plans(), write)?
@@ -219,14 +219,14 @@ impl Kernel {
     }
 
     /// What the tables hold now.
-    pub(crate) fn read(&mut self) -> Result<Vec<Found>, Error> {
+    pub(crate) fn read(&mut self) -> Result<Vec<KernelTable>, Error> {
         let connection = self.writer.connection();
         let read = |&family: &Family| match connection.read_table(table(family))? {
-            Some(found) => Found::read(family, found, |set, query, each| match query {
+            Some(found) => KernelTable::read(family, found, |set, query, each| match query {
                 Query::All => connection.read_elements(table(family), set, each),
                 Query::Runs(runs) => connection.look_up_elements(table(family), set, runs, each),
             }),
-            None => Ok(Found::nothing(family)),
+            None => Ok(KernelTable::absent(family)),
         };
         self.families.iter().map(read).collect()
     }

@@ -13,11 +13,11 @@ mod read;
 
 pub use batch::{Batch, Operation};
 pub use expression::{Compare, Direction, Expression, PayloadBase, Register, SetUpdate, Source};
-pub use monitor::{Monitor, Notice, Program};
+pub use monitor::{Monitor, Notification, Program};
 pub use objects::{
     Bytes, Element, Hook, HookKind, HookPoint, Name, Set, SetData, Table, Value, Verdict,
 };
-pub use read::{FoundChain, FoundSet, FoundTable};
+pub use read::{ChainDump, SetDump, TableDump};
 
 use nix::errno::Errno;
 

@@ -1,7 +1,7 @@
 //! The layout of the table: its sets, its chains and their rules.
 //!
 //! Nothing here depends on the endpoints of a Service. Those are elements, which
-//! [`compile`](crate::compile) derives.
+//! the next layer derives.
 
 pub(crate) mod arrivals;
 pub(crate) mod chain;

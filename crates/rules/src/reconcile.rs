@@ -1,7 +1,7 @@
 //! Keeps the kernel's tables equal to what the plans [compile](crate::compile) to.
 
-pub(crate) mod found;
 mod garbage;
+pub(crate) mod kernel_table;
 pub(crate) mod ruleset;
 pub(crate) mod step;
 pub(crate) mod table;

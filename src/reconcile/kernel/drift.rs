@@ -11,7 +11,7 @@ use std::{fmt, io, thread};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 use sluice_netfilter::Error;
-use sluice_netfilter::nft::{Connection, Monitor, Notice, Program};
+use sluice_netfilter::nft::{Connection, Monitor, Notification, Program};
 
 /// After each reading, so that a program that commits all the time wakes us seldom.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -114,11 +114,11 @@ impl Ledger {
         let Self { monitor, expected, heard, drift } = self;
         let was_calm = drift.is_none();
         monitor.drain(|notice| match notice {
-            Notice::Commit { generation, foreign_writer } => {
+            Notification::Commit { generation, foreign_writer } => {
                 (*expected, *heard) = (expected.wrapping_add(1), Some(generation));
                 *drift = foreign_writer.map(Drift::ForeignWriter).or(drift.take());
             }
-            Notice::Lost => _ = drift.get_or_insert(Drift::Unheard),
+            Notification::Lost => _ = drift.get_or_insert(Drift::Unheard),
         });
         was_calm && drift.is_some()
     }

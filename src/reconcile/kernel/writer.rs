@@ -93,7 +93,7 @@ impl Writer {
 
     /// Queues a step, and commits what there is if it does not fit.
     pub(super) fn push(&mut self, step: &Step) -> Result<(), Error> {
-        if step.apart {
+        if step.starts_commit {
             self.commit(Lane::Change)?;
         }
         self.written.operations += step.prepare.len() + step.change.len();

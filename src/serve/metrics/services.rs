@@ -10,26 +10,26 @@ use nix::errno::Errno;
 use sluice_model::{Destination, Family, Name, Plan, Protocol};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
-use sluice_rules::{Counters, Tally};
+use sluice_rules::{CounterKind, Counters};
 use tracing::warn;
 
 use crate::node::memory;
 use crate::state::committed::CommittedReader;
 
-const FAMILIES: [(Tally, &str, &str); 2] = [
+const FAMILIES: [(CounterKind, &str, &str); 2] = [
     (
-        Tally::New,
+        CounterKind::New,
         "sluice_service_connections_total",
         "New connections to a Service port, the rejected ones included",
     ),
     (
-        Tally::Rejected,
+        CounterKind::Rejected,
         "sluice_service_rejected_connections_total",
         "Those that were rejected or dropped for want of an endpoint, or by source ranges",
     ),
 ];
 
-type Readings = HashMap<(Destination, Tally), u64>;
+type Readings = HashMap<(Destination, CounterKind), u64>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct PortId {
@@ -51,7 +51,7 @@ pub(crate) struct ServiceMeter {
 struct Ledger {
     /// The kernel's counters, as far as they are in the totals or from before our time.
     booked: Readings,
-    totals: HashMap<(PortId, Tally), u64>,
+    totals: HashMap<(PortId, CounterKind), u64>,
 }
 
 impl ServiceMeter {
@@ -71,9 +71,9 @@ impl ServiceMeter {
             }
             Err(error) => warn!("cannot read the counters, so the Services' stand still: {error}"),
         }
-        for (tally, metric, help) in FAMILIES {
+        for (kind, metric, help) in FAMILIES {
             writeln!(out, "# HELP {metric} {help}\n# TYPE {metric} counter")?;
-            for ((port, _), total) in self.ledger.totals.iter().filter(|it| it.0.1 == tally) {
+            for ((port, _), total) in self.ledger.totals.iter().filter(|it| it.0.1 == kind) {
                 let (number, protocol) = (port.number, port.protocol.to_string().to_uppercase());
                 // The decoder admits only DNS labels, so nothing needs an escape.
                 let (name, namespace) = (port.service.name(), port.service.namespace());
@@ -97,12 +97,12 @@ impl Ledger {
     ) {
         let Self { mut booked, totals } = mem::take(self);
         for (port, to) in frontends {
-            for tally in [Tally::New, Tally::Rejected] {
-                let before = booked.remove(&(to, tally)).unwrap_or(0);
+            for kind in [CounterKind::New, CounterKind::Rejected] {
+                let before = booked.remove(&(to, kind)).unwrap_or(0);
                 // A listing can miss an element. A counter that has fallen was made anew.
-                let now = readings.get(&(to, tally)).copied().unwrap_or(before);
-                self.booked.insert((to, tally), now);
-                let total = (self.totals.entry((port.clone(), tally)))
+                let now = readings.get(&(to, kind)).copied().unwrap_or(before);
+                self.booked.insert((to, kind), now);
+                let total = (self.totals.entry((port.clone(), kind)))
                     .or_insert_with_key(|key| totals.get(key).copied().unwrap_or(0));
                 *total = total.saturating_add(now.checked_sub(before).unwrap_or(now));
             }
@@ -130,7 +130,7 @@ fn read(connection: &mut Connection, families: &[Family]) -> Result<Readings, Er
     for counters in families.iter().copied().flat_map(Counters::of) {
         let (table, set) = counters.set();
         let listed = connection.read_elements(table, &set, |element| {
-            readings.extend(counters.read(&element).map(|(to, it)| ((to, counters.tally), it)));
+            readings.extend(counters.read(&element).map(|(to, it)| ((to, counters.kind), it)));
         });
         match listed {
             // No sync has made the set yet.
@@ -150,9 +150,10 @@ mod tests {
         let to = |port| Destination::node_port(Family::V4, Protocol::Tcp, port);
         let service = Name::new("shop", "web");
         let port = PortId { service, number: NonZeroU16::MIN, protocol: Protocol::Tcp };
-        let readings = counts.iter().map(|&(it, count)| ((to(it), Tally::New), count)).collect();
+        let readings =
+            counts.iter().map(|&(it, count)| ((to(it), CounterKind::New), count)).collect();
         ledger.book(&readings, owned.iter().map(|&it| (port.clone(), to(it))));
-        ledger.totals.get(&(port, Tally::New)).copied()
+        ledger.totals.get(&(port, CounterKind::New)).copied()
     }
 
     #[test]

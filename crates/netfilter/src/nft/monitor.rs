@@ -27,7 +27,7 @@ const MESSAGES_FILTERED: usize = 80;
 
 /// What a [`Monitor`] has received.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Notice {
+pub enum Notification {
     /// Another program has committed.
     Commit {
         /// The [generation](Connection::generation) that it made.
@@ -97,7 +97,7 @@ impl Monitor {
     }
 
     /// Passes on the notifications that have arrived, without waiting.
-    pub fn drain(&mut self, mut each: impl FnMut(Notice)) {
+    pub fn drain(&mut self, mut each: impl FnMut(Notification)) {
         let Self { socket, table, touched } = self;
         loop {
             let read = socket.drain(|message| {
@@ -108,14 +108,14 @@ impl Monitor {
                         id: attributes.number(PROCESS_ID).unwrap_or_default(),
                     });
                     let generation = attributes.number(GENERATION_ID).unwrap_or_default();
-                    each(Notice::Commit { generation, foreign_writer });
+                    each(Notification::Commit { generation, foreign_writer });
                 } else if attributes.text(TABLE) == Some(table) {
                     let families = [Family::Ip as u8, Family::Ip6 as u8];
                     *touched |= message.payload.first().is_some_and(|it| families.contains(it));
                 }
             });
             let Err(error) = read else { return };
-            each(Notice::Lost);
+            each(Notification::Lost);
             if error.errno() != Some(Errno::ENOBUFS) {
                 return;
             }

@@ -21,29 +21,29 @@ const KEYS_AT_ONCE: usize = 64;
 
 /// A table's chains, rules and sets as the kernel has them, without the elements.
 #[derive(Clone, Debug, Default)]
-pub struct FoundTable {
+pub struct TableDump {
     /// Whether the table has the `dormant` flag, with which its chains see no packets.
     pub dormant: bool,
     /// Its chains, by name.
-    pub chains: BTreeMap<String, FoundChain>,
+    pub chains: BTreeMap<String, ChainDump>,
     /// Its named sets, by name.
-    pub sets: BTreeMap<String, FoundSet>,
+    pub sets: BTreeMap<String, SetDump>,
 }
 
 /// A chain in the kernel. It is kept as the kernel sent it, and can only be compared.
 #[derive(Clone, Debug)]
-pub struct FoundChain {
+pub struct ChainDump {
     attributes: Vec<u8>,
     rules: Vec<Vec<u8>>,
 }
 
 /// A set in the kernel.
 #[derive(Clone, Debug)]
-pub struct FoundSet {
+pub struct SetDump {
     attributes: Vec<u8>,
 }
 
-impl FoundChain {
+impl ChainDump {
     /// Whether it is a base chain.
     pub fn is_hooked(&self) -> bool {
         Attributes(&self.attributes).raw(4).is_some()
@@ -69,7 +69,7 @@ impl FoundChain {
     }
 }
 
-impl FoundSet {
+impl SetDump {
     /// The number of its elements. Older kernels do not report it, and no kernel does for an empty
     /// set.
     pub fn count(&self) -> Option<u32> {
@@ -100,7 +100,7 @@ impl Connection {
     /// Reads a table, if it exists.
     ///
     /// On a node where some program commits all the time, the result may lack an object or a rule.
-    pub fn read_table(&mut self, table: Table) -> Result<Option<FoundTable>, Error> {
+    pub fn read_table(&mut self, table: Table) -> Result<Option<TableDump>, Error> {
         let mut found = None;
         for _ in 0..ATTEMPTS {
             let dump;
@@ -176,7 +176,7 @@ impl Connection {
         Ok(())
     }
 
-    fn read_table_once(&mut self, table: Table) -> Result<(Option<FoundTable>, Dump), Error> {
+    fn read_table_once(&mut self, table: Table) -> Result<(Option<TableDump>, Dump), Error> {
         const DORMANT: u32 = 0x1;
         const SET_FLAGS: u16 = 3;
         const ANONYMOUS_SET: u32 = 0x1;
@@ -188,9 +188,9 @@ impl Connection {
 
         let mut found = None;
         let tables = self.list(table, Request::GetTable, |object| {
-            found = Some(FoundTable {
+            found = Some(TableDump {
                 dormant: has_flag(object, TABLE_FLAGS, DORMANT),
-                ..FoundTable::default()
+                ..TableDump::default()
             });
         })?;
         let Some(mut found) = found else { return Ok((None, tables)) };
@@ -198,14 +198,14 @@ impl Connection {
         let chains = self.list(table, Request::GetChain, |object| {
             let name =
                 object.text(CHAIN_NAME).filter(|_| !has_flag(object, CHAIN_FLAGS, ANONYMOUS_CHAIN));
-            let chain = FoundChain { attributes: object.0.to_vec(), rules: Vec::new() };
+            let chain = ChainDump { attributes: object.0.to_vec(), rules: Vec::new() };
             found.chains.extend(name.map(|name| (name.to_owned(), chain)));
         })?;
         let sets = self.list(table, Request::GetSet, |object| {
             let name =
                 object.text(SET_NAME).filter(|_| !has_flag(object, SET_FLAGS, ANONYMOUS_SET));
             found.sets.extend(
-                name.map(|name| (name.to_owned(), FoundSet { attributes: object.0.to_vec() })),
+                name.map(|name| (name.to_owned(), SetDump { attributes: object.0.to_vec() })),
             );
         })?;
         let rules = self.list(table, Request::GetRule, |object| {

@@ -6,7 +6,7 @@ use sluice_netfilter::nft::{Element, Value, Verdict};
 
 use super::shared::SharedAddress;
 use crate::layout::key::{FrontendKey, Packer};
-use crate::layout::set::{RangeCopy, Scope, Set, Tally};
+use crate::layout::set::{CounterKind, RangeCopy, Scope, Set};
 
 /// A verdict and its comment.
 type CommentedVerdict = (Verdict, Option<String>);
@@ -63,11 +63,11 @@ impl FrontendElements {
             emit(edit, &Set::Frontends(keyed_by), element);
         }
 
-        for tally in Tally::BOTH {
-            let [had, has] = [self, new].map(|it| it.counted[tally as usize]);
+        for kind in CounterKind::BOTH {
+            let [had, has] = [self, new].map(|it| it.counted[kind as usize]);
             if had != has {
                 let edit = if has { Edit::Add } else { Edit::Delete };
-                emit(edit, &Set::Counters(keyed_by, tally), plain(key.clone()));
+                emit(edit, &Set::Counters(keyed_by, kind), plain(key.clone()));
             }
         }
         self.diff_source_ranges(new, &key, &mut emit);

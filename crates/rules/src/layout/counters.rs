@@ -7,7 +7,7 @@ use sluice_model::{Destination, Family};
 use sluice_netfilter::nft::{self, Element};
 
 use super::key::{FrontendKey, Unpacker};
-use super::set::{Set, Tally};
+use super::set::{CounterKind, Set};
 use super::table::table;
 
 /// One kind of counter, for the frontends of one family and kind of key.
@@ -16,19 +16,20 @@ pub struct Counters {
     family: Family,
     keyed_by: FrontendKey,
     /// What they count.
-    pub tally: Tally,
+    pub kind: CounterKind,
 }
 
 impl Counters {
     /// All the counters in a family's table.
     pub fn of(family: Family) -> impl Iterator<Item = Self> {
-        let with_key = move |keyed_by| Tally::BOTH.map(|tally| Self { family, keyed_by, tally });
+        let with_key =
+            move |keyed_by| CounterKind::BOTH.map(|kind| Self { family, keyed_by, kind });
         FrontendKey::BOTH.into_iter().flat_map(with_key)
     }
 
     /// The set that holds them.
     pub fn set(self) -> (nft::Table, nft::Name) {
-        (table(self.family), Set::Counters(self.keyed_by, self.tally).name())
+        (table(self.family), Set::Counters(self.keyed_by, self.kind).name())
     }
 
     /// A frontend and its count. `None` for an element that we did not write.

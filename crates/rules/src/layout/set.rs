@@ -30,7 +30,7 @@ pub(crate) enum RangeCopy {
 
 /// What is counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Tally {
+pub enum CounterKind {
     /// The first packets of connections, whether or not they are routed.
     New,
     /// The first packets that are rejected or dropped.
@@ -65,7 +65,7 @@ pub(crate) enum Set {
     /// The address or NodePort of such a frontend, to the source of one of those connections.
     Senders(FrontendKey),
     /// Every frontend, with a counter. It exists only with `--service-metrics`.
-    Counters(FrontendKey, Tally),
+    Counters(FrontendKey, CounterKind),
     /// Client to pin, for one Service port. Rules fill this map.
     Clients(Arc<PortId>),
 }
@@ -77,7 +77,7 @@ impl RangeCopy {
     pub(crate) const BOTH: [Self; 2] = [Self::First, Self::Second];
 }
 
-impl Tally {
+impl CounterKind {
     pub(crate) const BOTH: [Self; 2] = [Self::New, Self::Rejected];
 }
 
@@ -108,7 +108,7 @@ impl Set {
             sets.extend([Self::Arrivals(keyed_by), Self::Senders(keyed_by)]);
             sets.extend(Scope::BOTH.map(|scope| Self::Backends(keyed_by, scope)));
             sets.extend(Scope::BOTH.map(|scope| Self::Pinned(keyed_by, scope)));
-            sets.extend(Tally::BOTH.map(|tally| Self::Counters(keyed_by, tally)));
+            sets.extend(CounterKind::BOTH.map(|kind| Self::Counters(keyed_by, kind)));
         }
         sets.sort();
         sets
@@ -135,10 +135,10 @@ impl Set {
             Self::Arrivals(NodePort) => "nodeport-arrivals",
             Self::Senders(Address) => "address-senders",
             Self::Senders(NodePort) => "nodeport-senders",
-            Self::Counters(Address, Tally::New) => "address-connections",
-            Self::Counters(NodePort, Tally::New) => "nodeport-connections",
-            Self::Counters(Address, Tally::Rejected) => "address-rejections",
-            Self::Counters(NodePort, Tally::Rejected) => "nodeport-rejections",
+            Self::Counters(Address, CounterKind::New) => "address-connections",
+            Self::Counters(NodePort, CounterKind::New) => "nodeport-connections",
+            Self::Counters(Address, CounterKind::Rejected) => "address-rejections",
+            Self::Counters(NodePort, CounterKind::Rejected) => "nodeport-rejections",
             Self::Restricted => "restricted",
             Self::AllowedSources(RangeCopy::First) => "allowed-sources",
             Self::AllowedSources(RangeCopy::Second) => "allowed-sources-copy",

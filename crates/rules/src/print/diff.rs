@@ -14,7 +14,7 @@ use crate::layout::chain::Chain;
 use crate::layout::set::Set;
 use crate::layout::statement::Rule;
 use crate::layout::table::table;
-use crate::reconcile::found::Found;
+use crate::reconcile::kernel_table::KernelTable;
 use crate::reconcile::ruleset::Ruleset;
 
 /// The changes that would bring the kernel's tables to those that some plans need.
@@ -28,7 +28,7 @@ pub struct Diff {
 impl Diff {
     /// Compares the tables in `found` with those for `plans`.
     pub fn new<'a>(
-        found: Vec<Found>,
+        found: Vec<KernelTable>,
         host: &Arc<Host>,
         plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
     ) -> Self {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sluice_model::{Family, Host, Name, Plan, Revision};
 use sluice_netfilter::nft::{self, Operation};
 
-use super::found::Found;
+use super::kernel_table::KernelTable;
 use super::step::Step;
 use super::table::Table;
 use crate::layout::table::table;
@@ -27,7 +27,7 @@ impl Ruleset {
         host: &Arc<Host>,
         plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
     ) -> Self {
-        let found = families.iter().copied().map(Found::nothing).collect();
+        let found = families.iter().copied().map(KernelTable::absent).collect();
         let Ok(ruleset) = Self::take_over(found, host, plans, |_| Ok::<_, Infallible>(()));
         ruleset
     }
@@ -35,7 +35,7 @@ impl Ruleset {
     /// Passes to `emit` the steps that lead from the tables in `found` to those for `plans`.
     /// Whatever is already correct stays untouched, and so do the clients' pins.
     pub fn take_over<'a, E>(
-        found: Vec<Found>,
+        found: Vec<KernelTable>,
         host: &Arc<Host>,
         plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
         mut emit: impl FnMut(&Step) -> Result<(), E>,
@@ -58,7 +58,7 @@ impl Ruleset {
         }
         // New base chains are committed before old ones are deleted. In a single commit, a packet
         // could pass the new chain while it is still empty, and the old one after it has gone.
-        step.apart = true;
+        step.starts_commit = true;
         tables.iter_mut().for_each(|table| table.finish_take_over(&mut step));
         step.send(None, &mut emit)?;
         Ok(Self { tables })

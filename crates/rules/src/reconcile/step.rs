@@ -19,7 +19,7 @@ pub struct Step {
     /// These operations are best committed together, but every state between them routes correctly.
     pub change: Vec<(nft::Table, Operation)>,
     /// The step may not share a commit with those before it.
-    pub apart: bool,
+    pub starts_commit: bool,
 }
 
 impl Step {

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use sluice_model::{Destination, Family, Host, Name, Plan, Revision};
 use sluice_netfilter::nft::Operation;
 
-use super::found::Found;
 use super::garbage::{Garbage, Unused};
+use super::kernel_table::KernelTable;
 use super::step::Step;
 use crate::compile::elements::{Edit, FrontendElements};
 use crate::compile::frontend::CompiledFrontend;
@@ -39,11 +39,11 @@ pub(crate) struct Table {
     /// How many slots are full, by kind of key and scope.
     slots: [[usize; 2]; 2],
     pub(crate) garbage: Garbage,
-    /// The frontends that a take-over [preserved](Found::spare), and that no Service has claimed
+    /// The frontends that a take-over [preserved](KernelTable::preserve), and that no Service has claimed
     /// since.
     pub(crate) preserved: HashMap<Destination, FrontendElements>,
     /// During a take-over, what the kernel holds and no Service has claimed yet.
-    pub(super) unclaimed: Found,
+    pub(super) unclaimed: KernelTable,
     /// During a take-over, the new rules of chains that are in use. They are written after the
     /// elements.
     pub(super) rewrites: Vec<Operation>,
@@ -69,7 +69,7 @@ impl Table {
             slots: Default::default(),
             garbage: Garbage::default(),
             preserved: HashMap::new(),
-            unclaimed: Found::nothing(family),
+            unclaimed: KernelTable::absent(family),
             rewrites: Vec::new(),
         }
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use sluice_model::Host;
 use sluice_netfilter::nft::Operation;
 
-use super::found::Found;
 use super::garbage::Unused;
+use super::kernel_table::KernelTable;
 use super::step::Step;
 use super::table::{Table, count_up};
 use crate::compile::elements::{Edit, FrontendElements};
@@ -17,7 +17,11 @@ use crate::layout::table::table;
 
 impl Table {
     /// Begins to take over `found`. The caller must then [put](Self::put) every Service.
-    pub(crate) fn begin_take_over(mut found: Found, host: Arc<Host>, step: &mut Step) -> Self {
+    pub(crate) fn begin_take_over(
+        mut found: KernelTable,
+        host: Arc<Host>,
+        step: &mut Step,
+    ) -> Self {
         let family = found.family;
         let prepare = &mut step.prepare;
         if found.incompatible {
@@ -41,7 +45,7 @@ impl Table {
 
     /// Removes the elements that no Service has claimed.
     pub(crate) fn remove_unclaimed(&mut self, step: &mut Step) {
-        let Found { frontends, preserved, shared, .. } = &mut self.unclaimed;
+        let KernelTable { frontends, preserved, shared, .. } = &mut self.unclaimed;
         self.preserved = frontends.extract_if(|to, _| preserved.contains(to)).collect();
         for needed in self.preserved.iter().flat_map(|(&to, elements)| elements.shared(to)) {
             if shared.remove(&needed) || self.shared.contains_key(&needed) {
@@ -69,7 +73,7 @@ impl Table {
     /// Ends the take-over. Unknown base chains are deleted at once, so that they see no more
     /// packets. Other unknown chains and sets are left to garbage collection.
     pub(crate) fn finish_take_over(&mut self, step: &mut Step) {
-        let left = mem::replace(&mut self.unclaimed, Found::nothing(self.family)).table;
+        let left = mem::replace(&mut self.unclaimed, KernelTable::absent(self.family)).table;
         for (name, chain) in left.chains {
             if chain.is_hooked() {
                 let gone = [

@@ -12,7 +12,7 @@ use super::common::{LOCAL, count, masquerade_bit};
 use crate::layout::chain::Chain;
 use crate::layout::field::*;
 use crate::layout::key::FrontendKey;
-use crate::layout::set::{Set, Tally};
+use crate::layout::set::{CounterKind, Set};
 use crate::layout::statement::Statement::{self, *};
 use crate::layout::statement::{BitOperator, Constant, DROP, Rule, jump};
 
@@ -63,7 +63,7 @@ pub(super) fn services(host: &Host, family: Family) -> Vec<Rule> {
 /// The frontend is looked up twice. A look-up can miss an element at the moment it is replaced,
 /// and a commit can empty the slots of the chain that the first look-up named.
 pub(super) fn dispatch(host: &Host, keyed_by: FrontendKey) -> Vec<Rule> {
-    let count = host.service_metrics.then(|| vec![count(keyed_by, Tally::New)]);
+    let count = host.service_metrics.then(|| vec![count(keyed_by, CounterKind::New)]);
     let look_up = vec![Set::Frontends(keyed_by).vmap()];
     count.into_iter().chain([look_up.clone(), look_up]).collect()
 }

@@ -4,7 +4,7 @@ use sluice_model::Host;
 
 use crate::layout::field::META_MARK;
 use crate::layout::key::FrontendKey;
-use crate::layout::set::{RangeCopy, Set, Tally};
+use crate::layout::set::{CounterKind, RangeCopy, Set};
 use crate::layout::statement::{BitOperator, Constant, DROP, Expression, Rule, Statement};
 
 /// `RTN_LOCAL`, the route type of the node's own addresses.
@@ -28,7 +28,7 @@ pub(super) fn source_ranges(host: &Host) -> Vec<Rule> {
 pub(super) fn count_refusal(host: &Host, keys: &[FrontendKey], refusal: Rule) -> Vec<Rule> {
     let counted = |&keyed_by| {
         let mut rule = refusal.clone();
-        rule.insert(refusal.len() - 1, count(keyed_by, Tally::Rejected));
+        rule.insert(refusal.len() - 1, count(keyed_by, CounterKind::Rejected));
         rule
     };
     let mut rules = Vec::from_iter(keys.iter().filter(|_| host.service_metrics).map(counted));
@@ -37,6 +37,6 @@ pub(super) fn count_refusal(host: &Host, keys: &[FrontendKey], refusal: Rule) ->
 }
 
 /// Each element of these sets has a counter, so looking the frontend up counts the packet.
-pub(super) fn count(keyed_by: FrontendKey, tally: Tally) -> Statement {
-    Set::Counters(keyed_by, tally).contains()
+pub(super) fn count(keyed_by: FrontendKey, kind: CounterKind) -> Statement {
+    Set::Counters(keyed_by, kind).contains()
 }

@@ -7,7 +7,7 @@ use sluice_netfilter::nft::{self, Bytes, Element, Expression, Operation, Value, 
 
 use crate::layout::key::FrontendKey;
 use crate::layout::set::{Scope, Set};
-use crate::{Found, Step, table};
+use crate::{KernelTable, Step, table};
 
 type Id = (sluice_netfilter::Family, String);
 
@@ -28,8 +28,8 @@ impl Fake {
     }
 
     /// The elements, as a new daemon would read them. It finds no chains, and writes them again.
-    pub(super) fn read(&self, family: Family) -> Found {
-        let mut found = Found::nothing(family);
+    pub(super) fn read(&self, family: Family) -> KernelTable {
+        let mut found = KernelTable::absent(family);
         for set in Set::known() {
             self.elements(family, &set).rev().for_each(|it| found.add(&set, it.clone()));
         }

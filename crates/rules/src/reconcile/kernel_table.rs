@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use sluice_model::{Destination, Family, Name};
-use sluice_netfilter::nft::{Bytes, Element, FoundSet, FoundTable, Value};
+use sluice_netfilter::nft::{Bytes, Element, SetDump, TableDump, Value};
 
 use crate::compile::elements::FrontendElements;
 use crate::compile::frontend::comment_names;
@@ -27,9 +27,9 @@ pub enum Query<'a> {
 
 /// One family's table, as read from the kernel.
 #[derive(Debug)]
-pub struct Found {
+pub struct KernelTable {
     pub(crate) family: Family,
-    pub(crate) table: FoundTable,
+    pub(crate) table: TableDump,
     /// A set or a chain has one of our names but another type, so the table must be recreated.
     pub(crate) incompatible: bool,
     pub(crate) frontends: HashMap<Destination, FrontendElements>,
@@ -40,12 +40,12 @@ pub struct Found {
     pub(crate) preserved: HashSet<Destination>,
 }
 
-impl Found {
+impl KernelTable {
     /// The state of a kernel that has no such table.
-    pub fn nothing(family: Family) -> Self {
+    pub fn absent(family: Family) -> Self {
         Self {
             family,
-            table: FoundTable::default(),
+            table: TableDump::default(),
             incompatible: false,
             frontends: HashMap::new(),
             shared: HashSet::new(),
@@ -58,16 +58,16 @@ impl Found {
     /// passes on each element that the query selects.
     pub fn read<E>(
         family: Family,
-        table: FoundTable,
+        table: TableDump,
         mut read: impl FnMut(&str, Query<'_>, &mut dyn FnMut(Element)) -> Result<(), E>,
     ) -> Result<Self, E> {
-        let mut found = Self::nothing(family);
+        let mut found = Self::absent(family);
         if !is_compatible(&table, family) {
             return Ok(Self { incompatible: true, ..found });
         }
         // The maps of frontends come first in this order, which `read_slots` relies on.
         for set in Set::known().into_iter().filter(|set| !set.is_dynamic()) {
-            let Some(count) = table.sets.get(&*set.name()).map(FoundSet::count) else { continue };
+            let Some(count) = table.sets.get(&*set.name()).map(SetDump::count) else { continue };
             let complete = match (&set, count) {
                 (&Set::Backends(keyed_by, scope), Some(count @ LOOK_UP_FROM..)) => {
                     found.read_slots(keyed_by, scope, &mut read)? == count
@@ -85,7 +85,7 @@ impl Found {
     /// Makes a take-over leave the frontends of `service` as they are, unless a plan claims them.
     /// They stay until the next take-over. So do all unused chains and sets, which they may refer
     /// to.
-    pub fn spare(&mut self, service: &Name) {
+    pub fn preserve(&mut self, service: &Name) {
         for (&to, elements) in &self.frontends {
             if matches!(&elements.verdict, Some((_, Some(it))) if comment_names(it, service)) {
                 self.preserved.insert(to);
@@ -169,8 +169,8 @@ impl Found {
                 };
                 map[scope as usize].push(item);
             }
-            (&Set::Counters(keyed_by, tally), _) => {
-                self.at(key.frontend(keyed_by)?).counted[tally as usize] = true;
+            (&Set::Counters(keyed_by, kind), _) => {
+                self.at(key.frontend(keyed_by)?).counted[kind as usize] = true;
             }
             (Set::Restricted, _) => self.at(key.frontend(FrontendKey::Address)?).restricted = true,
             (&Set::AllowedSources(copy), _) => {
@@ -203,8 +203,8 @@ impl Found {
     }
 }
 
-fn is_compatible(table: &FoundTable, family: Family) -> bool {
-    let is_like = |found: &FoundSet, set: &Set| found.is_like(&set.declare(family));
+fn is_compatible(table: &TableDump, family: Family) -> bool {
+    let is_like = |found: &SetDump, set: &Set| found.is_like(&set.declare(family));
     let sets_fit = (Set::known().iter())
         .all(|set| table.sets.get(&*set.name()).is_none_or(|found| is_like(found, set)));
     let clients_fit = (table.sets.iter().filter(|(name, _)| name.starts_with(CLIENTS)))
