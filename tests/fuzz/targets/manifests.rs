@@ -1,5 +1,6 @@
 //! A manifest. Its parser is part of the binary, so its files are compiled in here.
 #![no_main]
+#![allow(dead_code)]
 
 #[path = "../../../src/source/manifests"]
 mod manifests {
