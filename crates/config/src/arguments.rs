@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 
-use crate::given::{Given, Switch};
 use crate::ignored::{self, IgnoredFlags};
 use crate::inspection::{InspectArgs, Inspection, Query};
+use crate::partial::{Given, Switch};
 use crate::{Error, Settings, file};
 
 /// A replacement for kube-proxy: routes Service traffic on this node with nftables.

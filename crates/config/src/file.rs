@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use self::document::{Document, scalar};
-use crate::given::Given;
+use crate::partial::Given;
 use crate::v1alpha1::{API_VERSION, KIND};
 use crate::values::{self, Invalid, ListenAddress, NodePortEntries, or_empty};
 use crate::{Mode, Remarks, duration, ignored};

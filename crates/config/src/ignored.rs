@@ -2,7 +2,7 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
-use crate::given::Switch;
+use crate::partial::Switch;
 
 const VALUED: &[&str] = &[
     "boot-id-file",

@@ -9,7 +9,7 @@ use clap::Args;
 use sluice_model::{Name, Protocol};
 
 use crate::Format;
-use crate::given::Given;
+use crate::partial::Given;
 
 /// A request for `explain` or `status`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,9 +8,9 @@
 mod arguments;
 mod duration;
 mod file;
-mod given;
 mod ignored;
 mod inspection;
+mod partial;
 mod settings;
 mod v1alpha1;
 mod values;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use sluice_model::{InterfaceName, Name, NodePortAddresses, PodDetection, Routing};
 
-use crate::given::Given;
+use crate::partial::Given;
 use crate::values::{DetectLocal, NodePortEntries, OrEmpty};
 
 const MIN_SYNC_PERIOD: Duration = Duration::from_millis(10);

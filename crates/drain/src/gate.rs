@@ -10,7 +10,7 @@ use sluice_model::{Commit, Destination, Name};
 use crate::action::{Action, Pass, RequestId};
 use crate::blocker::Blocker;
 use crate::confirm::PeerRequest;
-use crate::fallback::Arrivals;
+use crate::local_fallback::Arrivals;
 use crate::node::{NodeState, WatchProgress};
 use crate::peers::{NodeStatus, PeerUpdate, Peers};
 use crate::probers::{Probe, Probers};

@@ -9,8 +9,8 @@
 mod action;
 mod blocker;
 mod confirm;
-mod fallback;
 mod gate;
+mod local_fallback;
 mod node;
 mod peers;
 mod probers;

@@ -8,7 +8,7 @@ use sluice_model::{Backend, EndpointUsage, LocalEndpoint, Name, Pod};
 
 use crate::action::Pass;
 use crate::blocker::Blocker;
-use crate::fallback::{Arrivals, TerminatingFallback};
+use crate::local_fallback::{Arrivals, TerminatingFallback};
 use crate::node::NodeState;
 use crate::peers::{Peers, QuestionId};
 use crate::probers::Probers;

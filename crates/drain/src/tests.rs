@@ -1,7 +1,7 @@
 //! The gate's conditions, on a made-up clock.
 
 mod confirm;
-mod fallback;
+mod local_fallback;
 mod peers;
 mod release;
 
