@@ -44,12 +44,12 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         inherited.map_or((None, arguments), |(pid, its)| (Some(pid), its));
     let start = || {
         let mut configuration = Configuration::read(arguments)?;
-        let (settings, remarks) = configuration.settings()?;
+        let (settings, notices) = configuration.settings()?;
         logging::init(&settings);
         if let Some(pid) = daemon_pid {
             info!("checking with the flags of the daemon, process {pid}");
         }
-        configuration.report(remarks);
+        configuration.report(notices);
         anyhow::Ok((settings, configuration))
     };
     match action {

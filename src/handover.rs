@@ -205,7 +205,7 @@ impl Handover {
             Action::NotifyServing(link) => _ = link.send(&Message::Serving).await,
             Action::Close(link) => drop(link),
             Action::ServePorts => self.sockets.serve(),
-            Action::ResumePorts => self.sockets.stand_in(),
+            Action::ResumePorts => self.sockets.resume(),
             Action::PausePorts => self.sockets.stand_by(),
             Action::AbandonTakeOver => {
                 warn!(

@@ -33,7 +33,7 @@ pub(crate) type Response = ::http::Response<Full<Bytes>>;
 
 /// The addresses at the two ends of a connection.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ends {
+pub(crate) struct ConnectInfo {
     pub(crate) peer: SocketAddr,
     pub(crate) local: SocketAddr,
     /// What the peer connected to, which differs from `local` if a rule has redirected it.
@@ -42,7 +42,7 @@ pub(crate) struct Ends {
 
 /// Answers the requests of a port.
 pub(crate) trait Handler: Clone + Send + Sync + 'static {
-    fn answer(&self, request: Request, ends: Ends) -> impl Future<Output = Response> + Send;
+    fn answer(&self, request: Request, info: ConnectInfo) -> impl Future<Output = Response> + Send;
 }
 
 pub(crate) fn json(status: StatusCode, body: impl Into<Bytes>) -> Response {

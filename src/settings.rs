@@ -6,7 +6,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, anyhow};
-use sluice_config::{Arguments, Remarks, Settings};
+use sluice_config::{Arguments, Notices, Settings};
 use tracing::{info, warn};
 
 pub(crate) use self::reload::follow;
@@ -16,8 +16,8 @@ pub(crate) struct Configuration {
     host_name: String,
     /// The file as it was last read, usable or not.
     content: Option<Vec<u8>>,
-    /// The remarks that have been logged already.
-    reported: Remarks,
+    /// The notices that have been logged already.
+    reported: Notices,
 }
 
 impl Configuration {
@@ -26,10 +26,10 @@ impl Configuration {
         let host_name = host_name.to_string_lossy().into_owned();
         let read = |path| fs::read(path).map_err(|error| unreadable(path, &error));
         let content = arguments.config().map(read).transpose()?;
-        Ok(Self { arguments, host_name, content, reported: Remarks::default() })
+        Ok(Self { arguments, host_name, content, reported: Notices::default() })
     }
 
-    pub(crate) fn settings(&self) -> anyhow::Result<(Settings, Remarks)> {
+    pub(crate) fn settings(&self) -> anyhow::Result<(Settings, Notices)> {
         let result = self.arguments.settings(&self.host_name, self.content.as_deref());
         match self.arguments.config() {
             Some(path) => result.with_context(|| format!("--config {}", path.display())),
@@ -37,15 +37,15 @@ impl Configuration {
         }
     }
 
-    /// Logs the remarks that are new.
-    pub(crate) fn report(&mut self, remarks: Remarks) {
-        if !remarks.ignored.is_empty() && remarks.ignored != self.reported.ignored {
-            info!("these settings mean nothing to sluice: {}", remarks.ignored.join(", "));
+    /// Logs the notices that are new.
+    pub(crate) fn report(&mut self, notices: Notices) {
+        if !notices.ignored.is_empty() && notices.ignored != self.reported.ignored {
+            info!("these settings mean nothing to sluice: {}", notices.ignored.join(", "));
         }
-        for warning in remarks.warnings.iter().filter(|it| !self.reported.warnings.contains(it)) {
+        for warning in notices.warnings.iter().filter(|it| !self.reported.warnings.contains(it)) {
             warn!("--config: {warning}");
         }
-        self.reported = remarks;
+        self.reported = notices;
     }
 }
 

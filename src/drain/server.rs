@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use tracing::{debug, warn};
 
 use super::input::{HookReply, Input, Inputs};
-use crate::http::{self, Ends, Handler, Request, Response};
+use crate::http::{self, ConnectInfo, Handler, Request, Response};
 use crate::node::interfaces;
 
 #[derive(Clone)]
@@ -35,10 +35,10 @@ impl Drop for OpenRequest<'_> {
 }
 
 impl Handler for Routes {
-    async fn answer(&self, request: Request, ends: Ends) -> Response {
+    async fn answer(&self, request: Request, info: ConnectInfo) -> Response {
         let query = request.uri.query().unwrap_or_default();
         let response = match (&request.method, request.uri.path()) {
-            (&Method::GET, "/drain") => self.answer_hook(query, ends).await,
+            (&Method::GET, "/drain") => self.answer_hook(query, info).await,
             (&Method::GET, protocol::PATH) => self.answer_peer(query).await,
             _ => Some(http::not_found()),
         };
@@ -61,20 +61,20 @@ impl Routes {
         OpenRequest(RequestId(self.next_id.fetch_add(1, Ordering::Relaxed)), &self.inputs)
     }
 
-    async fn answer_hook(&self, query: &str, ends: Ends) -> Option<Response> {
+    async fn answer_hook(&self, query: &str, info: ConnectInfo) -> Option<Response> {
         // Only the node's own connections are redirected. With `route_localnet`, a neighbour can
         // reach a loopback address as well.
-        let is_redirected = ends.local.ip().is_loopback() && !ends.original.ip().is_loopback();
-        if !is_redirected && !interfaces::is_own(&self.addresses, ends.peer.ip()) {
+        let is_redirected = info.local.ip().is_loopback() && !info.original.ip().is_loopback();
+        if !is_redirected && !interfaces::is_own(&self.addresses, info.peer.ip()) {
             return Some(http::text(
                 StatusCode::FORBIDDEN,
                 "only the node itself may call /drain\n",
             ));
         }
-        let request = match DrainRequest::parse(query, ends.original.ip()) {
+        let request = match DrainRequest::parse(query, info.original.ip()) {
             Ok(request) => request,
             Err(error) => {
-                warn!("the preStop hook of the pod at {} is refused: {error}", ends.original.ip());
+                warn!("the preStop hook of the pod at {} is refused: {error}", info.original.ip());
                 return Some(http::text(StatusCode::BAD_REQUEST, format!("{error}\n")));
             }
         };

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::trace;
 
 use super::pool::{Activity, ConnectionPermit};
-use super::{Ends, Handler};
+use super::{ConnectInfo, Handler};
 
 /// A longer request head is answered with 431.
 const HEAD_BYTES: usize = 16 * 1024;
@@ -39,7 +39,7 @@ pub(super) const TIMEOUTS: Timeouts =
 /// request under way, or the first if none has come yet, is the last.
 pub(super) async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    ends: Ends,
+    info: ConnectInfo,
     handler: impl Handler,
     permit: ConnectionPermit,
     closing: CancellationToken,
@@ -55,7 +55,7 @@ pub(super) async fn serve(
         let (begin, handler, closing) = (&begin, &handler, &closing);
         async move {
             begin(Activity::Busy);
-            let mut response = handler.answer(request.into_parts().0, ends).await;
+            let mut response = handler.answer(request.into_parts().0, info).await;
             if closing.is_cancelled() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
@@ -82,7 +82,7 @@ pub(super) async fn serve(
             biased;
             result = &mut connection => {
                 if let Err(error) = result {
-                    trace!(peer = %ends.peer, local = %ends.local, "connection failed: {error}");
+                    trace!(peer = %info.peer, local = %info.local, "connection failed: {error}");
                 }
                 return;
             }

@@ -19,7 +19,7 @@ use tracing::{debug, warn};
 use super::connection::{TIMEOUTS, serve};
 use super::pool::Pool;
 use super::sockets::{Mode, Sockets};
-use super::{Ends, Handler, Throttle};
+use super::{ConnectInfo, Handler, Throttle};
 
 /// The limit on open connections, over all ports of a [`Server`].
 const CONNECTIONS: u64 = 1024;
@@ -29,7 +29,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 /// Takes an accepted connection, and a token that is cancelled when the connection should end soon.
 /// The listener accepts the next connection when the returned future has finished.
 pub(super) type OnAccept =
-    Arc<dyn Fn(TcpStream, Ends, CancellationToken) -> BoxFuture<'static, ()> + Send + Sync>;
+    Arc<dyn Fn(TcpStream, ConnectInfo, CancellationToken) -> BoxFuture<'static, ()> + Send + Sync>;
 
 /// The address that listens on all addresses of a family.
 pub(crate) fn wildcard(family: Family) -> IpAddr {
@@ -86,19 +86,21 @@ impl Server {
     /// Serves a connection that has no IP addresses. A shutdown does not wait for it.
     pub(crate) async fn serve_local(&self, stream: UnixStream, handler: impl Handler) {
         let unused = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        let (ends, permit) =
-            (Ends { peer: unused, local: unused, original: unused }, self.pool.admit().await);
-        tokio::spawn(serve(stream, ends, handler, permit, CancellationToken::new(), TIMEOUTS));
+        let (info, permit) = (
+            ConnectInfo { peer: unused, local: unused, original: unused },
+            self.pool.admit().await,
+        );
+        tokio::spawn(serve(stream, info, handler, permit, CancellationToken::new(), TIMEOUTS));
     }
 
     /// Answers the HTTP requests of each accepted connection with `handler`.
     pub(super) fn serve_http(&self, handler: impl Handler) -> OnAccept {
         let server = self.clone();
-        Arc::new(move |stream, ends, closing| {
+        Arc::new(move |stream, info, closing| {
             let (server, handler) = (server.clone(), handler.clone());
             Box::pin(async move {
                 let permit = server.pool.admit().await;
-                server.sockets.spawn(serve(stream, ends, handler, permit, closing, TIMEOUTS));
+                server.sockets.spawn(serve(stream, info, handler, permit, closing, TIMEOUTS));
             })
         })
     }
@@ -161,7 +163,7 @@ impl Server {
                 accepted = socket.accept(), if accepting => accepted,
             };
             match accepted.and_then(|(stream, peer)| prepare(stream, peer)) {
-                Ok((stream, ends)) => on_accept(stream, ends, keep_alive.token().clone()).await,
+                Ok((stream, info)) => on_accept(stream, info, keep_alive.token().clone()).await,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => self.recover(&error).await,
             }
@@ -169,7 +171,7 @@ impl Server {
         // Closing the socket would reset the connections that are queued on it.
         for _ in (0..BACKLOG).take_while(|_| accepting) {
             match accept_queued(&socket) {
-                Ok((stream, ends)) => on_accept(stream, ends, keep_alive.token().clone()).await,
+                Ok((stream, info)) => on_accept(stream, info, keep_alive.token().clone()).await,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(_) => {}
             }
@@ -224,7 +226,7 @@ fn bind(address: SocketAddr, overlapping: bool) -> io::Result<Socket> {
 }
 
 /// Asks the kernel, which may know of a connection that the runtime has not noticed yet.
-fn accept_queued(socket: &TcpListener) -> io::Result<(TcpStream, Ends)> {
+fn accept_queued(socket: &TcpListener) -> io::Result<(TcpStream, ConnectInfo)> {
     let (stream, _) = SockRef::from(socket).accept()?;
     stream.set_nonblocking(true)?;
     let stream = TcpStream::from_std(stream.into())?;
@@ -232,14 +234,14 @@ fn accept_queued(socket: &TcpListener) -> io::Result<(TcpStream, Ends)> {
     prepare(stream, peer)
 }
 
-fn prepare(stream: TcpStream, peer: SocketAddr) -> io::Result<(TcpStream, Ends)> {
+fn prepare(stream: TcpStream, peer: SocketAddr) -> io::Result<(TcpStream, ConnectInfo)> {
     stream.set_nodelay(true)?;
     let local = stream.local_addr()?;
     let socket = SockRef::from(&stream);
     let original =
         if local.is_ipv4() { socket.original_dst_v4() } else { socket.original_dst_v6() };
     let original = original.ok().and_then(|address| address.as_socket()).unwrap_or(local);
-    Ok((stream, Ends { peer, local, original }))
+    Ok((stream, ConnectInfo { peer, local, original }))
 }
 
 /// Returns the limit now in force.

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::listener::{ListenError, Listener, OnAccept, Server, wildcard};
 use super::sockets::Mode;
-use super::{Ends, Handler};
+use super::{ConnectInfo, Handler};
 
 /// How soon an address that could not be bound is tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -64,10 +64,10 @@ impl<Owner: Clone + Ord> ListenerSet<Owner> {
     /// Listeners that give each connection to `on_accept`, which must not block.
     pub(crate) fn tcp(
         server: Server,
-        on_accept: impl Fn(TcpStream, Ends) + Send + Sync + 'static,
+        on_accept: impl Fn(TcpStream, ConnectInfo) + Send + Sync + 'static,
     ) -> Self {
-        let on_accept: OnAccept = Arc::new(move |stream, ends, _| {
-            on_accept(stream, ends);
+        let on_accept: OnAccept = Arc::new(move |stream, info, _| {
+            on_accept(stream, info);
             Box::pin(ready(()))
         });
         Self::new(server, on_accept)

@@ -74,7 +74,7 @@ impl Sockets {
     }
 
     /// Answers again on the sockets that we kept while standing by.
-    pub(crate) fn stand_in(&self) {
+    pub(crate) fn resume(&self) {
         self.switch(&[Mode::Standby], Mode::Yielding);
     }
 

@@ -64,7 +64,7 @@ impl Balancers {
             }
             for symptom in Symptom::BOTH {
                 let count = self.histories.lock().values().filter(|it| it.shows(symptom)).count();
-                metrics.balancer_signs.with_label_values(&[symptom.reason()]).set(count as i64);
+                metrics.balancer_symptoms.with_label_values(&[symptom.reason()]).set(count as i64);
             }
             match is_idle {
                 true => self.changed.notified().await,

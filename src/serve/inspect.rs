@@ -16,7 +16,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
 
 use self::view::View;
-use crate::http::{self, Ends, Handler, Request, Response};
+use crate::http::{self, ConnectInfo, Handler, Request, Response};
 use crate::serve::health::NodeProbes;
 use crate::state::committed::CommittedReader;
 use crate::state::lease::WriteLease;
@@ -40,9 +40,9 @@ pub(crate) struct Inspector {
 }
 
 impl Handler for Inspector {
-    async fn answer(&self, request: Request, ends: Ends) -> Response {
+    async fn answer(&self, request: Request, info: ConnectInfo) -> Response {
         if ![STATUS, EXPLAIN].contains(&request.uri.path()) {
-            return self.probes.answer(request, ends).await;
+            return self.probes.answer(request, info).await;
         }
         let (this, busy) = (self.clone(), self.busy.clone().lock_owned().await);
         let work = move || {

@@ -13,7 +13,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
 
 pub(crate) use self::services::ServiceMeter;
-use crate::http::{self, Ends, FixedPort, Handler, Request, Response, Server};
+use crate::http::{self, ConnectInfo, FixedPort, Handler, Request, Response, Server};
 use crate::state::store::StoreReader;
 use crate::telemetry::metrics::Metrics;
 
@@ -65,7 +65,7 @@ impl Port {
 }
 
 impl Handler for Port {
-    async fn answer(&self, request: Request, _: Ends) -> Response {
+    async fn answer(&self, request: Request, _: ConnectInfo) -> Response {
         match request.uri.path() {
             "/metrics" => match self.scrape().await {
                 Ok(text) => {

@@ -19,7 +19,7 @@ use tokio::sync::{Notify, Semaphore};
 use tracing::{info, warn};
 
 use self::target::Target;
-use crate::http::{Ends, ListenerEvent, ListenerSet, Server, Sockets, Throttle};
+use crate::http::{ConnectInfo, ListenerEvent, ListenerSet, Server, Sockets, Throttle};
 use crate::state::committed::Subscriber;
 
 /// Open connections, over all ports.
@@ -29,7 +29,7 @@ const CONNECTIONS: usize = 4096;
 pub(crate) struct Relay {
     state: Mutex<State>,
     changed: Notify,
-    seats: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     warnings: Throttle,
 }
 
@@ -43,11 +43,11 @@ struct State {
 
 impl Relay {
     pub(crate) fn new() -> Arc<Self> {
-        let seats = Semaphore::new(CONNECTIONS).into();
+        let permits = Semaphore::new(CONNECTIONS).into();
         Arc::new(Self {
             state: Mutex::default(),
             changed: Notify::new(),
-            seats,
+            permits,
             warnings: Throttle::default(),
         })
     }
@@ -56,7 +56,7 @@ impl Relay {
     pub(crate) async fn serve(self: Arc<Self>, server: Server) {
         let (relay, sockets) = (self.clone(), server.sockets().clone());
         let mut listeners =
-            ListenerSet::tcp(server, move |client, ends| relay.admit(client, ends, &sockets));
+            ListenerSet::tcp(server, move |client, info| relay.admit(client, info, &sockets));
         loop {
             let changed = mem::take(&mut self.state.lock().unsettled);
             for address in changed {
@@ -84,9 +84,9 @@ impl Relay {
         }
     }
 
-    fn admit(&self, client: TcpStream, ends: Ends, sockets: &Sockets) {
+    fn admit(&self, client: TcpStream, info: ConnectInfo, sockets: &Sockets) {
         let (mut state, now) = (self.state.lock(), Instant::now());
-        let Ok(seat) = self.seats.clone().try_acquire_owned() else {
+        let Ok(permit) = self.permits.clone().try_acquire_owned() else {
             if self.warnings.admits() {
                 warn!(
                     "{CONNECTIONS} connections to loopback NodePorts are open, so new ones are \
@@ -95,11 +95,11 @@ impl Relay {
             }
             return pipe::reset(&client);
         };
-        let Some(target) = state.targets.get_mut(&ends.local) else { return pipe::reset(&client) };
+        let Some(target) = state.targets.get_mut(&info.local) else { return pipe::reset(&client) };
         let (service, backend) = (target.service.clone(), target.choose(now));
         sockets.spawn(async move {
-            pipe::relay(client, ends, &service, backend).await;
-            drop(seat);
+            pipe::relay(client, info, &service, backend).await;
+            drop(permit);
         });
     }
 }

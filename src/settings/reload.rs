@@ -78,8 +78,8 @@ impl Reloader {
             return Ok(());
         }
         self.configuration.content = Some(content);
-        let (new, remarks) = self.configuration.settings()?;
-        self.configuration.report(remarks);
+        let (new, notices) = self.configuration.settings()?;
+        self.configuration.report(notices);
         let old = self.in_force.borrow().clone();
         if let Some(field) = needs_restart(&old, &new) {
             let context = || format!("--config {}: {field} has changed", self.path.display());

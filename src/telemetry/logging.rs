@@ -51,7 +51,6 @@ fn filter(verbosity: u32) -> Targets {
         6..=7 => (LevelFilter::TRACE, LevelFilter::DEBUG),
         8.. => (LevelFilter::TRACE, LevelFilter::TRACE),
     };
-    // A target is a prefix, so this covers the `sluice_*` crates too.
     // A target matches by prefix, so "sluice" covers the workspace's other crates.
     let our_crates = [(env!("CARGO_CRATE_NAME"), ours), ("sluice", ours)];
     Targets::new().with_targets(our_crates).with_default(libraries)

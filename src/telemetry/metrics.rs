@@ -63,7 +63,7 @@ pub(crate) struct Metrics {
     pub(crate) events: IntCounterVec,
     fallback_ports: IntGaugeVec,
     pub(crate) balancer_episodes: IntCounterVec,
-    pub(crate) balancer_signs: IntGaugeVec,
+    pub(crate) balancer_symptoms: IntGaugeVec,
     drains_held: IntGauge,
     drain_duration: HistogramVec,
 }
@@ -223,7 +223,7 @@ impl Metrics {
                 &["reason"],
                 registry
             )?,
-            balancer_signs: int_gauge_vec!(
+            balancer_symptoms: int_gauge_vec!(
                 "sluice_load_balancer_signs",
                 "Load balancers that now show a sign of being broken",
                 &["reason"],

@@ -25,7 +25,7 @@ fn events(api: &StubApi, reason: &str) -> Vec<String> {
 
 /// A real API server would store none of these, so the stub serves them.
 #[test]
-fn an_undecodable_object_is_set_aside_and_reported_once() {
+fn an_undecodable_object_is_ignored_and_reported_once() {
     let lab = Lab::new();
     let (node, api) = (&lab.nodes[0], StubApi::start(&lab));
     let [old, new] = ["old", "new"].map(|name| node.pod(name));
@@ -147,10 +147,10 @@ fn a_contested_address_goes_to_a_cluster_ip_and_then_by_age_on_every_node() {
     wait_for("Events", || events(&api, "AddressConflict"), |sent| both(sent) == [true; 2]);
 
     let traffic = b.traffic(patient(Protocol::Tcp, address));
-    for [(winner, _), (heir, _)] in rivals.array_windows() {
+    for [(winner, _), (successor, _)] in rivals.array_windows() {
         traffic.wait_for_more(10);
         api.delete(&[winner.object()]);
-        assert_winner(heir.name());
+        assert_winner(successor.name());
     }
     traffic.wait_for_more(10);
     let tally = traffic.stop();

@@ -214,20 +214,21 @@ fn a_rollback_during_an_outage_leaves_no_port_unanswered() {
 /// An ID that no daemon has.
 const STRANGER: u32 = 0x7fff_ffff;
 
-fn stranger_socket(door: &str) -> Socket {
+fn stranger_socket(socket_name: &str) -> Socket {
     let socket = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
-    socket.bind(&SockAddr::unix(format!("\0sluice/{STRANGER:x}/{door}")).unwrap()).unwrap();
+    socket.bind(&SockAddr::unix(format!("\0sluice/{STRANGER:x}/{socket_name}")).unwrap()).unwrap();
     socket
 }
 
-fn door_of(daemon: &Proxy) -> String {
+fn handover_name_of(daemon: &Proxy) -> String {
     let sockets = fs::read_to_string(format!("/proc/{}/net/unix", daemon.id())).unwrap();
-    let is_door = |it: &&str| it.ends_with("/handover") && !it.contains(&format!("{STRANGER:x}"));
-    sockets.split_whitespace().find(is_door).unwrap().into()
+    let is_handover =
+        |it: &&str| it.ends_with("/handover") && !it.contains(&format!("{STRANGER:x}"));
+    sockets.split_whitespace().find(is_handover).unwrap().into()
 }
 
-fn assert_turned_away(mut caller: Socket, door: &str) {
-    caller.connect(&SockAddr::unix(door.replace('@', "\0")).unwrap()).unwrap();
+fn assert_turned_away(mut caller: Socket, socket_name: &str) {
+    caller.connect(&SockAddr::unix(socket_name.replace('@', "\0")).unwrap()).unwrap();
     caller.set_read_timeout(Some(DEADLINE)).unwrap();
     assert_eq!(caller.read(&mut [0; 1024]).unwrap(), 0, "the daemon has greeted a stranger");
 }
@@ -240,7 +241,7 @@ fn a_name_without_an_entry_in_the_registry_counts_for_nothing() {
     squatter.listen(1).unwrap();
     let daemon = it.start();
 
-    assert_turned_away(netns.run(|| stranger_socket("caller")), &door_of(&daemon));
+    assert_turned_away(netns.run(|| stranger_socket("caller")), &handover_name_of(&daemon));
     daemon.wait_for_log("refused a hand-over");
     it.assert_writer(&daemon, &[]);
 }
@@ -248,21 +249,24 @@ fn a_name_without_an_entry_in_the_registry_counts_for_nothing() {
 /// It runs itself again on the node, without capabilities, to do what a successor does.
 #[test]
 fn a_process_without_the_capability_gets_no_hand_over() {
-    const DOOR: &str = "SLUICE_TEST_DOOR";
-    if let Ok(door) = env::var(DOOR) {
+    const SOCKET_VARIABLE: &str = "SLUICE_TEST_SOCKET";
+    if let Ok(socket_name) = env::var(SOCKET_VARIABLE) {
         let caller = stranger_socket("caller");
-        let badge = Socket::new(AF_NETLINK.into(), Type::RAW, Some(NETLINK_NETFILTER.into()));
-        let badge = badge.unwrap();
+        let registration =
+            Socket::new(AF_NETLINK.into(), Type::RAW, Some(NETLINK_NETFILTER.into()));
+        let registration = registration.unwrap();
         for group in [1 << 30, 1 << 29] {
-            let enrolled = bind(badge.as_raw_fd(), &NetlinkAddr::new(STRANGER, group));
+            let enrolled = bind(registration.as_raw_fd(), &NetlinkAddr::new(STRANGER, group));
             assert_eq!(enrolled, Err(Errno::EPERM));
         }
-        return assert_turned_away(caller, &door);
+        return assert_turned_away(caller, &socket_name);
     }
     let it = Upgrade::new();
     let daemon = it.start();
     let mut stranger = Command::new(env::current_exe().unwrap());
-    stranger.arg("a_process_without_the_capability").env(DOOR, door_of(&daemon));
+    stranger
+        .arg("a_process_without_the_capability")
+        .env(SOCKET_VARIABLE, handover_name_of(&daemon));
     unprivileged(&mut stranger);
     let stranger = it.site.node().run(stranger, "");
     assert!(stranger.status.success(), "{stranger:?}");

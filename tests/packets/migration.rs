@@ -86,11 +86,11 @@ fn there_and_back(lab: &Lab, cluster: &ControlPlane, node: &Node, mode: Mode) {
     cluster.delete_service(&deleted);
     lab.settle(cluster, [node]);
     for family in Family::ALL {
-        let doors = |it: &Service| [it.cluster_ip(family), node_port(it, family)];
-        for to in [&moved, &filled].into_iter().flat_map(doors) {
+        let frontends = |it: &Service| [it.cluster_ip(family), node_port(it, family)];
+        for to in [&moved, &filled].into_iter().flat_map(frontends) {
             assert_eq!(ask(to).pod(), Some("new"), "{name}, {to}");
         }
-        for to in doors(&emptied) {
+        for to in frontends(&emptied) {
             assert_eq!(ask(to), Outcome::Refused, "{name}, {to}");
         }
         assert_eq!(ask(deleted.cluster_ip(family)), Outcome::Silent, "{name}");

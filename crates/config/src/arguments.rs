@@ -8,7 +8,7 @@ use clap_complete::Shell;
 
 use crate::ignored::{self, IgnoredFlags};
 use crate::inspection::{InspectArgs, Inspection, Query};
-use crate::partial::{Given, Switch};
+use crate::partial::{PartialSettings, Switch};
 use crate::{Error, Settings, file};
 
 /// A replacement for kube-proxy: routes Service traffic on this node with nftables.
@@ -58,7 +58,7 @@ pub struct Arguments {
     version: Option<String>,
 
     #[command(flatten)]
-    given: Given,
+    given: PartialSettings,
 
     #[command(flatten)]
     ignored: IgnoredFlags,
@@ -95,7 +95,7 @@ struct Doctor {
     output: Option<Format>,
 
     #[command(flatten)]
-    given: Given,
+    given: PartialSettings,
 
     #[command(flatten)]
     ignored: IgnoredFlags,
@@ -160,7 +160,7 @@ pub enum Format {
 
 /// What the operator should know about settings that are usable.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Remarks {
+pub struct Notices {
     /// The flags and fields that were set and mean nothing here.
     pub ignored: Vec<String>,
     /// Likely mistakes in the file.
@@ -180,7 +180,7 @@ impl Arguments {
 
     /// Whether `--config` or any of the daemon's flags is given.
     pub fn has_settings(&self) -> bool {
-        self.config().is_some() || *self.sources().1 != Given::default()
+        self.config().is_some() || *self.sources().1 != PartialSettings::default()
     }
 
     /// What the process is asked to do.
@@ -233,7 +233,7 @@ impl Arguments {
     }
 
     /// `--config` and the other flags, which follow the subcommand if it takes them.
-    fn sources(&self) -> (&Option<OsString>, &Given) {
+    fn sources(&self) -> (&Option<OsString>, &PartialSettings) {
         match &self.command {
             Some(Command::Doctor(it)) => (&it.config, &it.given),
             Some(Command::Explain { args: it, .. } | Command::Status(it)) => {
@@ -248,12 +248,12 @@ impl Arguments {
         &self,
         host_name: &str,
         config: Option<&[u8]>,
-    ) -> Result<(Settings, Remarks), Error> {
+    ) -> Result<(Settings, Notices), Error> {
         let mut given = self.sources().1.clone();
-        let remarks = config.map(|bytes| file::fill_in(&mut given, bytes)).transpose()?;
-        let mut remarks = remarks.unwrap_or_default();
-        remarks.ignored.extend_from_slice(&self.doctor().map_or(&self.ignored, |it| &it.ignored).0);
-        Ok((Settings::resolve(&given, host_name)?, remarks))
+        let notices = config.map(|bytes| file::fill_in(&mut given, bytes)).transpose()?;
+        let mut notices = notices.unwrap_or_default();
+        notices.ignored.extend_from_slice(&self.doctor().map_or(&self.ignored, |it| &it.ignored).0);
+        Ok((Settings::resolve(&given, host_name)?, notices))
     }
 }
 

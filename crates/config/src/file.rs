@@ -9,10 +9,10 @@ use std::time::Duration;
 use serde_json::Value;
 
 use self::document::{Document, scalar};
-use crate::partial::Given;
+use crate::partial::PartialSettings;
 use crate::v1alpha1::{API_VERSION, KIND};
 use crate::values::{self, Invalid, ListenAddress, NodePortEntries, or_empty};
-use crate::{Mode, Remarks, duration, ignored};
+use crate::{Mode, Notices, duration, ignored};
 
 /// Why a file cannot be used.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -38,7 +38,7 @@ pub enum FileError {
     },
 }
 
-pub(crate) fn fill_in(given: &mut Given, bytes: &[u8]) -> Result<Remarks, FileError> {
+pub(crate) fn fill_in(given: &mut PartialSettings, bytes: &[u8]) -> Result<Notices, FileError> {
     let mut file = Document::parse(bytes)?;
     let mode = given.proxy_mode.flatten().or(file.get("mode", values::mode)?);
     let mode = mode.unwrap_or(Mode::Iptables);
@@ -56,7 +56,7 @@ pub(crate) fn fill_in(given: &mut Given, bytes: &[u8]) -> Result<Remarks, FileEr
             ignored.push(field.to_owned());
         }
     }
-    Ok(Remarks { ignored, warnings: file.finish() })
+    Ok(Notices { ignored, warnings: file.finish() })
 }
 
 /// The field is checked even if a flag beats it.
@@ -81,7 +81,7 @@ fn fill_empty<T>(
     fill(flag, file, field, or_empty(parse))
 }
 
-fn source(given: &mut Given, file: &mut Document) -> Result<(), FileError> {
+fn source(given: &mut PartialSettings, file: &mut Document) -> Result<(), FileError> {
     given.hostname_override.take_if(|name| name.is_empty());
     fill(&mut given.hostname_override, file, "hostnameOverride", text)?;
     given.kubeconfig.take_if(|path| path.is_empty());
@@ -92,7 +92,7 @@ fn source(given: &mut Given, file: &mut Document) -> Result<(), FileError> {
     Ok(())
 }
 
-fn routing(given: &mut Given, file: &mut Document) -> Result<(), FileError> {
+fn routing(given: &mut PartialSettings, file: &mut Document) -> Result<(), FileError> {
     given.cluster_cidr.take_if(|ranges| ranges.v4.or(ranges.v6).is_none());
     fill(&mut given.cluster_cidr, file, "clusterCIDR", values::cluster_cidrs)?;
     fill_empty(&mut given.detect_local_mode, file, "detectLocalMode", values::detect_local)?;
@@ -112,7 +112,11 @@ fn routing(given: &mut Given, file: &mut Document) -> Result<(), FileError> {
 }
 
 /// Only the sections of `mode` count, and the others are not even checked.
-fn mode_sections(given: &mut Given, file: &mut Document, mode: Mode) -> Result<(), FileError> {
+fn mode_sections(
+    given: &mut PartialSettings,
+    file: &mut Document,
+    mode: Mode,
+) -> Result<(), FileError> {
     for other in Mode::ALL {
         for name in ["syncPeriod", "minSyncPeriod"] {
             file.value(&format!("{}.{name}", other.name()))?;
@@ -133,7 +137,7 @@ fn mode_sections(given: &mut Given, file: &mut Document, mode: Mode) -> Result<(
 }
 
 /// A zero is a value in all of these: it leaves the kernel's setting alone.
-fn kernel(given: &mut Given, file: &mut Document) -> Result<(), FileError> {
+fn kernel(given: &mut PartialSettings, file: &mut Document) -> Result<(), FileError> {
     fill(&mut given.conntrack_max_per_core, file, "conntrack.maxPerCore", values::count)?;
     fill(&mut given.conntrack_min, file, "conntrack.min", values::count)?;
     for (flag, field) in [
@@ -148,7 +152,7 @@ fn kernel(given: &mut Given, file: &mut Document) -> Result<(), FileError> {
     fill(&mut given.oom_score_adj, file, "oomScoreAdj", values::oom_score)
 }
 
-fn monitoring(given: &mut Given, file: &mut Document) -> Result<(), FileError> {
+fn monitoring(given: &mut PartialSettings, file: &mut Document) -> Result<(), FileError> {
     // YAML takes a bare `off` for a boolean.
     let address = |text: &str| values::listen_address(if text == "false" { "off" } else { text });
     for (flag, field) in [

@@ -9,7 +9,7 @@ use clap::Args;
 use sluice_model::{Name, Protocol};
 
 use crate::Format;
-use crate::partial::Given;
+use crate::partial::PartialSettings;
 
 /// A request for `explain` or `status`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ pub(crate) struct InspectArgs {
     #[arg(long, value_name = "PATH")]
     pub(crate) config: Option<OsString>,
     #[command(flatten)]
-    pub(crate) given: Given,
+    pub(crate) given: PartialSettings,
 }
 
 impl InspectArgs {

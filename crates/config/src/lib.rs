@@ -15,7 +15,7 @@ mod settings;
 mod v1alpha1;
 mod values;
 
-pub use arguments::{Action, Arguments, Format, Probe, ProbeKind, Remarks};
+pub use arguments::{Action, Arguments, Format, Notices, Probe, ProbeKind};
 pub use duration::{Invalid as InvalidDuration, parse as parse_duration};
 pub use file::FileError;
 pub use inspection::{Inspection, Query, Target};

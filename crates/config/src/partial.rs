@@ -28,7 +28,7 @@ impl Switch for clap::Arg {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Args)]
-pub(crate) struct Given {
+pub(crate) struct PartialSettings {
     /// Read objects from a manifest, a folder of them or - (standard input) instead of a cluster,
     /// and reload them when they change; repeatable
     #[arg(short, long, help_heading = "Source")]

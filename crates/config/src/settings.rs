@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use sluice_model::{InterfaceName, Name, NodePortAddresses, PodDetection, Routing};
 
-use crate::partial::Given;
+use crate::partial::PartialSettings;
 use crate::values::{DetectLocal, NodePortEntries, OrEmpty};
 
 const MIN_SYNC_PERIOD: Duration = Duration::from_millis(10);
@@ -195,7 +195,7 @@ pub enum Error {
 }
 
 impl Settings {
-    pub(crate) fn resolve(given: &Given, host_name: &str) -> Result<Self, Error> {
+    pub(crate) fn resolve(given: &PartialSettings, host_name: &str) -> Result<Self, Error> {
         let kubeconfig = given.kubeconfig.as_ref().filter(|path| !path.is_empty());
         let master = given.master.clone().flatten();
         let mode = given.proxy_mode.flatten().unwrap_or(Mode::Nftables);
@@ -236,7 +236,7 @@ impl Settings {
 }
 
 /// Trimmed and in lower case, as the kubelet registers it.
-fn node_name(given: &Given, host_name: &str) -> Result<String, Error> {
+fn node_name(given: &PartialSettings, host_name: &str) -> Result<String, Error> {
     let Some(name) = given.hostname_override.as_ref().filter(|name| !name.is_empty()) else {
         let name = host_name.trim().to_lowercase();
         return if name.is_empty() { Err(Error::NoNodeName) } else { Ok(name) };
@@ -251,7 +251,7 @@ fn node_name(given: &Given, host_name: &str) -> Result<String, Error> {
     }
 }
 
-fn periods(given: &Given, mode: Mode) -> Result<(Duration, Duration), Error> {
+fn periods(given: &PartialSettings, mode: Mode) -> Result<(Duration, Duration), Error> {
     let if_ipvs = |period: Option<Duration>| period.filter(|_| mode == Mode::Ipvs);
     let period = if_ipvs(given.ipvs_sync_period).or(given.sync_period).unwrap_or(SYNC_PERIOD);
     let min = if_ipvs(given.ipvs_min_sync_period)
@@ -266,7 +266,7 @@ fn periods(given: &Given, mode: Mode) -> Result<(Duration, Duration), Error> {
     }
 }
 
-fn routing(given: &Given, mode: Mode) -> Result<Routing, Error> {
+fn routing(given: &PartialSettings, mode: Mode) -> Result<Routing, Error> {
     let default = Routing::default();
     Ok(Routing {
         pod_detection: pod_detection(given)?,
@@ -280,7 +280,7 @@ fn routing(given: &Given, mode: Mode) -> Result<Routing, Error> {
     })
 }
 
-fn pod_detection(given: &Given) -> Result<PodDetection, Error> {
+fn pod_detection(given: &PartialSettings) -> Result<PodDetection, Error> {
     let mode = given.detect_local_mode.flatten().unwrap_or(DetectLocal::ClusterCidr);
     let name = |name: &Option<OrEmpty<InterfaceName>>, needs| {
         name.clone().flatten().ok_or(Error::NoInterface { mode: mode.name(), needs })
@@ -301,7 +301,7 @@ fn pod_detection(given: &Given) -> Result<PodDetection, Error> {
     })
 }
 
-fn nodeport_addresses(given: &Given, mode: Mode) -> NodePortAddresses {
+fn nodeport_addresses(given: &PartialSettings, mode: Mode) -> NodePortAddresses {
     let on_loopback = mode == Mode::Iptables && given.iptables_localhost_nodeports != Some(false);
     let Some(mut addresses) = NodePortEntries::sum(&given.nodeport_addresses) else {
         let primary = mode == Mode::Nftables;
@@ -322,7 +322,7 @@ fn nodeport_addresses(given: &Given, mode: Mode) -> NodePortAddresses {
     addresses
 }
 
-fn conntrack(given: &Given) -> Conntrack {
+fn conntrack(given: &PartialSettings) -> Conntrack {
     let default = Conntrack::default();
     Conntrack {
         max_per_core: given.conntrack_max_per_core.unwrap_or(default.max_per_core),

@@ -1,4 +1,6 @@
 //! When a terminating endpoint that this node still chooses under a Local policy may stop.
+//!
+//! The terminating fallback itself is chosen in `crates/model/src/select.rs`.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -16,7 +18,7 @@ const QUIET: Duration = Duration::from_secs(1);
 /// A reading that shows no new connection is trusted for this long.
 const READING_VALID: Duration = Duration::from_millis(5);
 
-/// Such an endpoint.
+/// A terminating endpoint that this node still chooses, because it has no ready one.
 pub(crate) struct TerminatingFallback {
     since: Instant,
     /// The frontends that lead to it.

@@ -206,7 +206,7 @@ mod tests {
     }
 
     #[test]
-    fn a_crowd_is_bounded_and_proves_nothing() {
+    fn too_many_sources_are_not_all_tracked_and_give_no_verdict() {
         let crowd = |size: u32| Vec::from_iter((10..10 + size).flat_map(|it| prober(it, 100, 500)));
         assert_eq!([256, 300].map(|size| verdict(&crowd(size), 500)), [AllFailed, Unknown]);
     }

@@ -296,7 +296,7 @@ impl Cluster {
         self.services.get(name).cloned().unwrap_or_default()
     }
 
-    /// Sets aside a slice that would take its Service over [`MAX_BACKENDS`].
+    /// Ignores a slice that would take its Service over [`MAX_BACKENDS`].
     fn bounded(&self, update: Update) -> Update {
         let Content::Present(Object::Slice(new)) = &update.content else { return update };
         let size = |slice: &Slice| slice.endpoints.len() * slice.ports.len();

@@ -182,8 +182,8 @@ impl Host {
         let node = node.unwrap_or(&unknown);
         let gated = routing.drain_port.is_some();
         let stacks = PerFamily::from_fn(|family| {
-            let stand_in = routing.node_ip.filter(|&ip| Family::of(ip) == family);
-            let primary_ip = stand_in.or(node.primary_ips[family]);
+            let configured_ip = routing.node_ip.filter(|&ip| Family::of(ip) == family);
+            let primary_ip = configured_ip.or(node.primary_ips[family]);
             Stack {
                 primary_ip,
                 pods: routing.pod_detection.resolve(family, node),

@@ -180,7 +180,7 @@ mod tests {
 
     /// The rules keep slots for these two policies only.
     #[test]
-    fn every_client_gets_a_policy_that_the_way_declares() {
+    fn every_client_gets_a_policy_that_the_path_declares() {
         let bridge = PodDetection::BridgeInterface(InterfaceName::new("cni0").unwrap());
         for pod_detection in [Routing::default().pod_detection, bridge] {
             for masquerade_all in [false, true] {

@@ -18,12 +18,12 @@ const PATIENT: Timeouts = Timeouts { first_request: NEVER, idle: NEVER };
 struct Echo(Arc<Barrier>);
 
 impl Handler for Echo {
-    async fn answer(&self, request: Request, ends: Ends) -> Response {
+    async fn answer(&self, request: Request, info: ConnectInfo) -> Response {
         if request.uri == "/slow" {
             self.0.wait().await;
             self.0.wait().await;
         }
-        text(StatusCode::OK, format!("{} to {}$", ends.peer, ends.local))
+        text(StatusCode::OK, format!("{} to {}$", info.peer, info.local))
     }
 }
 
@@ -49,7 +49,7 @@ impl Port {
         let (echo, closing) = (Echo(self.slow.clone()), self.closing.clone());
         tokio::spawn(serve(
             server,
-            Ends { peer, local, original: local },
+            ConnectInfo { peer, local, original: local },
             echo,
             permit,
             closing,
@@ -155,7 +155,7 @@ async fn a_lack_of_descriptors_closes_the_older_half() {
 }
 
 #[tokio::test]
-async fn more_arrivals_at_once_than_seats_all_get_in() {
+async fn a_burst_of_more_connections_than_the_limit_is_served_in_full() {
     let port = Port::new(2, PATIENT);
     let clients = futures_util::future::join_all((0..20).map(|_| port.connect(GET))).await;
     for mut client in clients {

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::status::Status;
 use super::{Health, readiness};
-use crate::http::{self, Ends, Handler, Request, Response};
+use crate::http::{self, ConnectInfo, Handler, Request, Response};
 use crate::telemetry::metrics::Metrics;
 
 const WEIGHT: HeaderName = HeaderName::from_static("x-load-balancing-endpoint-weight");
@@ -31,7 +31,7 @@ pub(crate) struct NodeProbes {
 }
 
 impl Handler for NodeProbes {
-    async fn answer(&self, request: Request, _: Ends) -> Response {
+    async fn answer(&self, request: Request, _: ConnectInfo) -> Response {
         let status = (self.health.status)();
         let question = match request.uri.path() {
             "/healthz" => Question::Healthz,
@@ -54,7 +54,7 @@ impl Handler for NodeProbes {
 pub(super) struct ServiceProbes(pub(super) Arc<Health>);
 
 impl Handler for ServiceProbes {
-    async fn answer(&self, _: Request, Ends { local, peer, .. }: Ends) -> Response {
+    async fn answer(&self, _: Request, ConnectInfo { local, peer, .. }: ConnectInfo) -> Response {
         let keeps_up = self.0.keeps_up();
         let checks = self.0.checks.lock();
         match checks.claimants(local.port(), Family::of(local.ip())).next() {

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tracing::debug;
 
-use crate::http::Ends;
+use crate::http::ConnectInfo;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A close looks like a half-close until something is sent. If the other end then stays silent,
@@ -20,8 +20,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(15);
 const BUFFER: usize = 16 * 1024;
 
-pub(super) async fn relay(client: TcpStream, ends: Ends, service: &Name, backend: Backend) {
-    let Ends { peer: from, local: to, .. } = ends;
+pub(super) async fn relay(client: TcpStream, info: ConnectInfo, service: &Name, backend: Backend) {
+    let ConnectInfo { peer: from, local: to, .. } = info;
     debug!(%service, %from, %to, %backend, "relay opened");
     match connect_and_copy(&client, backend).await {
         Ok((sent, received)) => {

@@ -1,4 +1,4 @@
-//! One object, as each kind. One that is set aside must say why, on one line.
+//! One object, as each kind. One that is ignored must say why, on one line.
 #![no_main]
 
 use sluice_model::{Content, Kind, decode_object};

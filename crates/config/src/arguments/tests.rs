@@ -188,7 +188,7 @@ fn the_old_port_flags_fill_in_a_missing_port() {
 fn flags_without_meaning_are_named_and_change_nothing() {
     let line =
         "--logtostderr --feature-gates A=true --log_dir=/a --profiling=false --feature-gates=";
-    let (found, remarks) = arguments(line).unwrap().settings("worker-1", None).unwrap();
+    let (found, notices) = arguments(line).unwrap().settings("worker-1", None).unwrap();
     assert_eq!(found, settings(""));
-    assert_eq!(remarks.ignored, ["--feature-gates", "--log-dir", "--profiling", "--logtostderr"]);
+    assert_eq!(notices.ignored, ["--feature-gates", "--log-dir", "--profiling", "--logtostderr"]);
 }

@@ -1,10 +1,10 @@
 use clap::Parser;
 
-use crate::{Arguments, Error, Remarks, Settings};
+use crate::{Arguments, Error, Notices, Settings};
 
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 
-fn load(flags: &str, file: Option<&str>) -> Result<(Settings, Remarks), Error> {
+fn load(flags: &str, file: Option<&str>) -> Result<(Settings, Notices), Error> {
     let arguments = Arguments::parse_from(["sluice"].into_iter().chain(flags.split_whitespace()));
     arguments.settings("worker-1", file.map(str::as_bytes))
 }
@@ -13,12 +13,12 @@ fn from_flags(flags: &str) -> Settings {
     load(flags, None).unwrap().0
 }
 
-fn with_file(flags: &str, fields: &str) -> (Settings, Remarks) {
+fn with_file(flags: &str, fields: &str) -> (Settings, Notices) {
     load(flags, Some(&format!("{HEAD}{fields}"))).unwrap()
 }
 
 #[test]
-fn the_installers_files_are_read_without_a_remark() {
+fn the_installers_files_are_read_without_a_notice() {
     for (file, flags) in [
         (
             include_str!("samples/kubeadm.yaml"),
@@ -31,7 +31,7 @@ fn the_installers_files_are_read_without_a_remark() {
         ),
     ] {
         let expected = from_flags(&format!("--proxy-mode=iptables {flags}"));
-        assert_eq!(load("", Some(file)), Ok((expected, Remarks::default())));
+        assert_eq!(load("", Some(file)), Ok((expected, Notices::default())));
     }
 }
 
@@ -82,7 +82,7 @@ const PAIRS: &[(&str, &str)] = &[
 #[test]
 fn a_field_means_what_its_flag_means_and_is_written_back() {
     for (fields, flags) in PAIRS {
-        let expected = (from_flags(&format!("--proxy-mode=iptables {flags}")), Remarks::default());
+        let expected = (from_flags(&format!("--proxy-mode=iptables {flags}")), Notices::default());
         assert_eq!(with_file("", fields), expected, "{fields}");
         let written = expected.0.to_yaml().unwrap();
         assert_eq!(load("", Some(&written)), Ok(expected), "{written}");
@@ -102,14 +102,14 @@ fn a_flag_beats_the_file_unless_it_is_empty() {
 }
 
 #[test]
-fn remarks_name_what_is_ignored_and_what_is_misspelt() {
+fn notices_name_what_is_ignored_and_what_is_misspelt() {
     let fields = "ipvs: {scheduler: lc}\nfeatureGates: {A: true}\nclusterCidr: 10.0.0.0/8\n\
                   conntrack: {maxPerCor: 1}\ndetectLocl: {}\nstrictARP: true\nzebra: 1";
-    let (settings, remarks) = with_file("", fields);
+    let (settings, notices) = with_file("", fields);
     assert_eq!(settings, with_file("", "").0);
-    assert_eq!(remarks.ignored, ["featureGates", "ipvs.scheduler"]);
+    assert_eq!(notices.ignored, ["featureGates", "ipvs.scheduler"]);
     let mut remedies =
-        Vec::from_iter(remarks.warnings.iter().filter_map(|it| it.rsplit(' ').next()));
+        Vec::from_iter(notices.warnings.iter().filter_map(|it| it.rsplit(' ').next()));
     remedies.sort_unstable();
     let expected =
         ["clusterCIDR?", "conntrack.maxPerCore?", "detectLocal?", "ipvs.strictARP?", "it"];
@@ -118,8 +118,8 @@ fn remarks_name_what_is_ignored_and_what_is_misspelt() {
 
 #[test]
 fn the_last_of_a_repeated_field_counts() {
-    let (settings, remarks) = with_file("", "oomScoreAdj: 1\noomScoreAdj: 2");
-    assert_eq!((settings.oom_score_adj, remarks.warnings.len()), (2, 1));
+    let (settings, notices) = with_file("", "oomScoreAdj: 1\noomScoreAdj: 2");
+    assert_eq!((settings.oom_score_adj, notices.warnings.len()), (2, 1));
 }
 
 #[test]

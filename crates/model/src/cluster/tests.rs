@@ -130,7 +130,7 @@ fn only_slices_that_cause_a_sync_leave_a_trigger_time() {
 }
 
 #[test]
-fn old_news_and_unfinished_lists_leave_no_trace() {
+fn outdated_events_and_unfinished_lists_leave_no_trace() {
     let items = [service("a"), slice("1", "a"), node(), service_cidr(), unreadable(service("b"))];
     let mut cluster = synced(&items);
     items.iter().for_each(|item| cluster.apply(item.clone()));
@@ -167,7 +167,7 @@ fn a_deleted_node_is_remembered_as_leaving() {
 }
 
 #[test]
-fn a_slice_that_takes_its_service_over_the_limit_is_set_aside() {
+fn a_slice_that_takes_its_service_over_the_limit_is_ignored() {
     let with_ports = |called: &str, count: u16| {
         let json = serde_json::json!({
             "metadata": {"name": called, "labels": {"kubernetes.io/service-name": "web"}},

@@ -49,7 +49,7 @@ fn choose(policy: fn(&[Candidate]) -> Selection, endpoints: &[Endpoint]) -> (Vec
 }
 
 #[test]
-fn terminating_endpoints_are_the_last_resort_within_each_scope() {
+fn terminating_endpoints_are_the_fallback_within_each_scope() {
     let all = [
         endpoint(1, READY, Place::Elsewhere),
         endpoint(2, DRAINING, Place::Here),

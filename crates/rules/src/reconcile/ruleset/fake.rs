@@ -7,7 +7,9 @@ use sluice_netfilter::nft::{self, Bytes, Element, Expression, Operation, Value, 
 
 use crate::layout::key::FrontendKey;
 use crate::layout::set::{Scope, Set};
-use crate::{KernelTable, Step, table};
+use crate::layout::table::table;
+use crate::reconcile::kernel_table::KernelTable;
+use crate::reconcile::step::Step;
 
 type Id = (sluice_netfilter::Family, String);
 
