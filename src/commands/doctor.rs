@@ -66,15 +66,12 @@ fn host_firewall() -> Finding {
     }
 }
 
-/// Shows the error's own remedy: that of a [`Diagnosis`], or else the text after a semicolon, as in
-/// the errors about manifests. `fallback_remedy` is for an error that has neither.
+/// `fallback_remedy` is for an error that is not a [`Diagnosis`], and so has no remedy of its own.
 fn failure(check: Check, error: &anyhow::Error, fallback_remedy: &str) -> Finding {
-    if let Some(Diagnosis { problem, remedy }) = error.downcast_ref() {
-        return check.failure(problem, remedy);
+    match error.downcast_ref() {
+        Some(Diagnosis { problem, remedy }) => check.failure(problem, remedy),
+        None => check.failure(format!("{error:#}"), fallback_remedy),
     }
-    let text = format!("{error:#}");
-    let (problem, remedy) = text.split_once("; ").unwrap_or((&text, fallback_remedy));
-    check.failure(problem, remedy)
 }
 
 /// A check that could not be made has not passed, so it is a warning.

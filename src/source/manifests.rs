@@ -2,6 +2,7 @@
 //!
 //! `parse` and `yaml` read a file, and `index` decides which file's version of an object counts.
 
+mod error;
 mod index;
 mod parse;
 mod yaml;
@@ -13,13 +14,14 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use sluice_model::Update;
+use sluice_status::Diagnosis;
 use tokio::sync::oneshot;
 use tracing::{debug, error, info};
 
+use self::error::ParseError;
 use self::index::ObjectIndex;
-use self::parse::ParseError;
 use super::files::{FileEvent, FileFollower, FileId, FileWatch, Paths, ReadError, STDIN};
 use crate::state::store::StoreWriter;
 
@@ -142,10 +144,13 @@ fn read(path: &Path, node_name: &str) -> io::Result<anyhow::Result<Vec<Update>>>
         input.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     }
     if size.max(bytes.len() as u64) > MAX_FILE_BYTES {
-        return Ok(Err(anyhow!("{name} is over the limit of 1 GiB; split it")));
+        let problem = format!("{name} is over the limit of 1 GiB");
+        return Ok(Err(Diagnosis::new(problem, "split it").into()));
     }
     let objects = parse::parse(&bytes, node_name);
-    Ok(objects.map_err(|ParseError { line, cause }| anyhow!("{name}:{line}: {cause}")))
+    Ok(objects.map_err(|ParseError { line, problem, remedy }| {
+        Diagnosis::new(format!("{name}:{line}: {problem}"), remedy).into()
+    }))
 }
 
 /// What messages call the file.
@@ -154,8 +159,8 @@ fn name(path: &Path) -> &Path {
 }
 
 fn unreadable(ReadError { path, cause }: ReadError) -> anyhow::Error {
-    let path = path.display();
-    anyhow!("cannot read {path}: {cause}; check the path given to -f and its permissions")
+    let problem = format!("cannot read {}: {cause}", path.display());
+    Diagnosis::new(problem, "check the path given to -f and its permissions").into()
 }
 
 /// Runs `work`, which can ask whether its caller has gone. The runtime waits for its own blocking

@@ -7,8 +7,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
 use sluice_model::{Kind, ListDecoder, Schema, Update, WatchDecoder, WatchEvent};
+use sluice_status::Diagnosis;
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
@@ -115,7 +115,7 @@ impl<S: Schema> Reflector<S> {
         match self.list(&Freshness::Latest).await {
             Ok(_) => {}
             Err(failure) if self.is_unavailable(&failure) => self.mark_unavailable(&failure),
-            Err(failure) => return Err(anyhow!(self.describe("list", &failure))),
+            Err(failure) => return Err(self.describe("list", &failure).into()),
         }
         Ok(())
     }
@@ -290,8 +290,8 @@ impl<S: Schema> Reflector<S> {
         }
     }
 
-    fn describe(&self, verb: &str, failure: &Failure) -> String {
+    fn describe(&self, verb: &str, failure: &Failure) -> Diagnosis {
         let (subject, remedy) = (self.target.subject, failure.remedy(self.target.collection.kind));
-        format!("cannot {verb} {subject} at {}: {failure}; {remedy}", self.server)
+        Diagnosis::new(format!("cannot {verb} {subject} at {}: {failure}", self.server), remedy)
     }
 }

@@ -4,16 +4,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use sluice_model::{Content, Kind, Update, decode_object};
 
+use super::error::ParseError;
 use super::yaml;
 
 const MAX_LIST_DEPTH: usize = 8;
-
-/// What is wrong with a manifest, and where.
-#[derive(Debug)]
-pub(super) struct ParseError {
-    pub(super) line: usize,
-    pub(super) cause: String,
-}
 
 /// The objects in a file, in its order. One that is unreadable fails the whole file.
 pub(super) fn parse(bytes: &[u8], node_name: &str) -> Result<Vec<Update>, ParseError> {
@@ -22,8 +16,9 @@ pub(super) fn parse(bytes: &[u8], node_name: &str) -> Result<Vec<Update>, ParseE
     // A YAML parser may take a NUL for the end of the file, and silently lose the rest.
     let fault = if is_malformed { text.find(char::REPLACEMENT_CHARACTER) } else { text.find('\0') };
     if let Some(offset) = fault {
-        let cause = "this is not text in UTF-8; save the file in that encoding".into();
-        return Err(ParseError { line: 1 + count_lines(&text.as_bytes()[..offset]), cause });
+        let line = 1 + count_lines(&text.as_bytes()[..offset]);
+        let remedy = "save the file in that encoding";
+        return Err(ParseError::new(line, "this is not text in UTF-8", remedy));
     }
     // Files that have been joined bring their byte order marks along.
     if text.contains("\n\u{feff}") {
@@ -68,7 +63,7 @@ fn invalid_json(error: &serde_json::Error, first_line: usize) -> ParseError {
     } else {
         "correct the manifest there"
     };
-    ParseError { line, cause: format!("{cause}; {remedy}") }
+    ParseError::new(line, cause, remedy)
 }
 
 /// The fields that say how to read the rest of a document.
@@ -104,12 +99,12 @@ impl Objects<'_> {
         list: Option<&Header<'_>>,
         depth: usize,
     ) -> Result<(), ParseError> {
-        let broken = |cause: &str| Err(ParseError { line, cause: cause.to_owned() });
+        let broken = |problem: &str, remedy: &str| Err(ParseError::new(line, problem, remedy));
         match json.trim_start().as_bytes() {
             b"null" => return Ok(()),
             [b'[', ..] => return self.add_list(json, line, list, depth),
             [b'{', ..] => {}
-            _ => return broken("this is not a Kubernetes object; it needs apiVersion and kind"),
+            _ => return broken("this is not a Kubernetes object", "it needs apiVersion and kind"),
         }
         let header: Header = serde_json::from_str(json).map_err(|it| invalid_json(&it, line))?;
         // The API server leaves both out of the items of a typed list, such as a ServiceList.
@@ -119,18 +114,18 @@ impl Objects<'_> {
         });
         let Some(name) = header.kind.as_deref().or(implied.map(|(kind, _)| kind)) else {
             // kubectl writes a List's kind last, so this is also how a cut-off dump looks.
-            return broken("this object has no kind; add it, or check that the file is complete");
+            return broken("this object has no kind", "add it, or check that the file is complete");
         };
         // No API has such a kind, so it is a typing error and must not be skipped as unrelated.
         if name.is_empty() || !name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-') {
-            return broken(&format!("the kind {name:?} is not valid; write one such as Service"));
+            return broken(&format!("the kind {name:?} is not valid"), "write one such as Service");
         }
         if let Some(listed) = name.strip_suffix("List") {
             let Some(items) = header.items.map(RawValue::get).filter(|it| it.starts_with('['))
             else {
                 let is_ours = listed.is_empty() || known_kind(listed).is_some();
                 return match header.items {
-                    Some(_) if is_ours => broken("items is not a list; make it one"),
+                    Some(_) if is_ours => broken("items is not a list", "make it one"),
                     _ => Ok(()),
                 };
             };
@@ -148,17 +143,24 @@ impl Objects<'_> {
             Some(version) if ![group(wanted), "", "core"].contains(&group(version)) => {
                 return Ok(());
             }
-            _ => return broken(&format!("this {kind} needs \"apiVersion: {wanted}\"")),
+            _ => {
+                let problem = format!("this {kind} needs \"apiVersion: {wanted}\"");
+                return broken(&problem, "add that line, or correct it");
+            }
         }
         if name != kind.to_string() {
-            return broken(&format!("the kind {name:?} is unknown; write \"kind: {kind}\""));
+            let remedy = format!("write \"kind: {kind}\"");
+            return broken(&format!("the kind {name:?} is unknown"), &remedy);
         }
         let decoded = decode_object(kind, json.as_bytes(), self.node_name);
         if let (Content::Unreadable, [problem, ..]) =
             (&decoded.update.content, &*decoded.update.problems)
         {
             let line = line + decoded.fault_line.unwrap_or(1).saturating_sub(1);
-            return Err(ParseError { line, cause: problem.to_string() });
+            // The message is one text, as an Event needs it, and its last clause is the remedy.
+            let text = problem.to_string();
+            let (fault, remedy) = text.rsplit_once("; ").unwrap_or((&text, "correct the object"));
+            return Err(ParseError::new(line, fault, remedy));
         }
         self.found.push(decoded.update);
         Ok(())
@@ -172,8 +174,8 @@ impl Objects<'_> {
         depth: usize,
     ) -> Result<(), ParseError> {
         if depth == MAX_LIST_DEPTH {
-            let cause = format!("Lists are nested over {MAX_LIST_DEPTH} deep; flatten them");
-            return Err(ParseError { line, cause });
+            let problem = format!("Lists are nested over {MAX_LIST_DEPTH} deep");
+            return Err(ParseError::new(line, problem, "flatten them"));
         }
         let items: Vec<_> = serde_json::from_str(json).map_err(|it| invalid_json(&it, line))?;
         self.add_each(json, line, &items, list, depth + 1)

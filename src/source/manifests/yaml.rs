@@ -11,7 +11,7 @@ use serde_saphyr::{
     DuplicateKeyPolicy, Error, MessageFormatter, NonFiniteFloatPolicy, Span, Spanned,
 };
 
-use super::parse::ParseError;
+use super::error::ParseError;
 
 const MAX_DEPTH: usize = 100;
 /// The stack that [`to_json`] needs. A debug build takes up to 40 KiB for each level of nesting.
@@ -66,20 +66,21 @@ pub(super) fn to_json(yaml: &str) -> Result<Vec<(String, usize)>, ParseError> {
 
 fn describe(error: &Error) -> ParseError {
     let line = error.location().map_or(1, |at| at.line().max(1) as usize);
-    let cause = match error {
-        Error::AliasError { error, .. } => describe(error).cause,
+    let (problem, remedy) = match error {
+        Error::AliasError { error, .. } => return ParseError { line, ..describe(error) },
         Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
-            format!("values are nested over {MAX_DEPTH} deep; flatten them")
+            (format!("values are nested over {MAX_DEPTH} deep"), "flatten them")
         }
-        Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => format!(
-            "aliases expand to over {ALIAS_FACTOR} times the file's size; write the values out"
+        Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => (
+            format!("aliases expand to over {ALIAS_FACTOR} times the file's size"),
+            "write the values out",
         ),
         _ => {
-            let cause = serde_saphyr::UserMessageFormatter.format_message(error);
-            format!("{cause}; correct the YAML there")
+            let problem = serde_saphyr::UserMessageFormatter.format_message(error);
+            (problem.into(), "correct the YAML there")
         }
     };
-    ParseError { line, cause }
+    ParseError::new(line, problem, remedy)
 }
 
 /// A value as JSON text. No tree is built, so a large List takes little memory.

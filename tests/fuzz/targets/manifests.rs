@@ -4,12 +4,13 @@
 
 #[path = "../../../src/source/manifests"]
 mod manifests {
+    mod error;
     mod parse;
     mod yaml;
 
     pub fn read(bytes: &[u8]) {
         if let Err(error) = parse::parse(bytes, "node") {
-            assert!(error.line > 0 && !error.cause.is_empty(), "{error:?}");
+            assert!(error.line > 0 && !error.problem.is_empty(), "{error:?}");
         }
     }
 }

@@ -120,6 +120,7 @@ fn a_broken_file_gives_the_line_and_the_cause() {
         let (thread, bytes) = (thread::Builder::new().stack_size(yaml::STACK_BYTES), text.clone());
         let parsing = thread.spawn(move || parse(bytes.as_bytes(), "node")).unwrap();
         let broken = parsing.join().unwrap().expect_err(&text);
-        assert!(broken.line == line && broken.cause.contains(cause), "{text}\n{broken:?}");
+        let message = format!("{}; {}", broken.problem, broken.remedy);
+        assert!(broken.line == line && message.contains(cause), "{text}\n{broken:?}");
     }
 }
