@@ -27,7 +27,7 @@ use crate::conntrack::Conntrack;
 use crate::http::Sockets;
 use crate::serve::balancers::Arrivals;
 use crate::state::committed::CommittedReader;
-use crate::state::lease::WriteLease;
+use crate::state::lease::{Role, WriteLease};
 use crate::state::store::{StoreReader, SyncWaker};
 use crate::telemetry::events::Events;
 use crate::telemetry::metrics::Metrics;
@@ -121,14 +121,14 @@ impl Driver {
                 self.handle_task(ended);
             }
 
-            // This comes after the commits, so that none of them hides that writing has stopped.
             let now = Instant::now();
-            let stopped_at =
-                Some(committed.borrow()).filter(|it| !it.is_written).map(|it| it.sequence);
-            stopped_at.into_iter().for_each(|it| self.gate.handle_writing_stopped(it, now));
+            self.gate.handle_udp_cleanup(*udp_cleaned.borrow(), now);
+            // This comes after the commits and the cleanup, so that neither hides it.
+            if let Some(sequence) = self.writing_stopped_at() {
+                self.gate.handle_writing_stopped(sequence, now);
+            }
             let (received, is_stale) = *slices.borrow();
             self.gate.handle_watch_progress(WatchProgress { received, is_stale }, now);
-            self.gate.handle_udp_cleanup(*udp_cleaned.borrow(), now);
             // Until the successor accepts on the port, a forwarded hook would come back here.
             let Parts { lease, sockets, .. } = &self.parts;
             self.gate.handle_successor(lease.is_following() && !sockets.is_accepting(), now);
@@ -138,6 +138,17 @@ impl Driver {
                 self.perform(action);
             }
         }
+    }
+
+    /// The commit after which another instance may write; `None` while this one is the writer.
+    fn writing_stopped_at(&self) -> Option<u64> {
+        // The published state changes only when the last write has ended. The conntrack thread
+        // drops its pending cleanups as soon as the role changes, and reports them as done.
+        if self.parts.lease.role() != Role::Writer {
+            return Some(u64::MAX);
+        }
+        let committed = self.parts.committed.borrow();
+        (!committed.is_written).then_some(committed.sequence)
     }
 
     fn handle_task(&mut self, ended: Result<Input, JoinError>) {
