@@ -134,6 +134,8 @@ fn a_layout_with_other_names_is_replaced_without_a_gap() {
     let site = Site::new();
     let (node, web) = (site.node(), Service::new("web", 1));
     site.manifests.apply_service(&web, &[site.pods[0].ready()]);
+    // The node and the pod count through the same source ports. If masquerading kept those, two
+    // SYNs could get the same tuple at once, and conntrack would drop one.
     for family in Family::ALL {
         let (ip, address) = family.pick(("ip", "ipv4_addr"), ("ip6", "ipv6_addr"));
         let (from, to) = (web.cluster_ip(family).ip(), site.pods[0].at(family, POD_PORT));
@@ -145,7 +147,9 @@ fn a_layout_with_other_names_is_replaced_without_a_gap() {
                 chain services {{ {ip} daddr vmap @frontends; }}
                 chain arriving {{ type nat hook prerouting priority -100; jump services; }}
                 chain sent {{ type nat hook output priority -110; jump services; }}
-                chain leaving {{ type nat hook postrouting priority 100; ct status dnat masquerade; }}
+                chain leaving {{
+                    type nat hook postrouting priority 100; ct status dnat masquerade fully-random;
+                }}
             }}"
         ));
     }
