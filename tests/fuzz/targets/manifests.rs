@@ -10,7 +10,8 @@ mod manifests {
 
     pub fn read(bytes: &[u8]) {
         if let Err(error) = parse::parse(bytes, "node") {
-            assert!(error.line > 0 && !error.problem.is_empty(), "{error:?}");
+            let is_explained = !error.problem.is_empty() && !error.remedy.is_empty();
+            assert!(error.line > 0 && is_explained, "{error:?}");
         }
     }
 }
