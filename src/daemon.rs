@@ -16,6 +16,7 @@ use tracing::info;
 use self::shutdown::Shutdown;
 use crate::conntrack::Conntrack;
 use crate::drain::{self, Drain};
+use crate::failover;
 use crate::handover::{Handover, Instance};
 use crate::http::{Server, Sockets};
 use crate::node::firewall;
@@ -79,6 +80,19 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let addresses = interfaces::follow().await?;
     let conntrack =
         Conntrack::start(addresses.clone(), metrics.clone(), lease.clone(), store.reader())?;
+    let has_failover = settings.routing.failover && kernel.has_failover();
+    let start_failover = || {
+        failover::start(failover::Parts {
+            families: kernel.families().to_vec(),
+            committed: publisher.reader(),
+            health: store.health_writer(),
+            lease: lease.clone(),
+            addresses: addresses.clone(),
+            events: events.clone(),
+            metrics: metrics.clone(),
+        })
+    };
+    let mut failover = has_failover.then(start_failover).transpose()?;
     let start_drain = |(peers, port): (_, NonZeroU16)| {
         let parts = drain::Parts {
             node_name: settings.node_name.as_str().into(),
@@ -174,6 +188,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         Err(error) = source.follow(writer, progress) => Err(error),
         _ = died => bail!("the sync thread has crashed"),
         () = conntrack.crashed() => bail!("the conntrack thread has crashed"),
+        Some(_) = OptionFuture::from(failover.as_mut().map(|it| it.wait_for(|_| false))) => bail!("the failover thread has crashed"),
         _ = health_ports => bail!("the health servers have crashed"),
         Some(ended) = own_ports.join_next() => match ended.context("a server has crashed")?? {},
         _ = handover => bail!("the hand-over has crashed"),

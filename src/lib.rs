@@ -26,6 +26,7 @@ mod conntrack;
 mod serve;
 
 mod drain;
+mod failover;
 
 // The life of the process.
 mod handover;

@@ -2,17 +2,17 @@
 //! publishes a [`Commit`] to its subscribers.
 
 mod backlog;
+mod ejections;
 pub(crate) mod kernel;
 mod repair;
 mod scheduler;
 
 use std::sync::Arc;
-use std::thread;
 use std::time::Instant;
 
 use sluice_config::Settings;
 use sluice_model::{
-    Changes, Commit, Key, Kind, Name, Origin, Plan, Planner, Problem, Reason, Revision,
+    Changes, Commit, Key, Kind, Name, Origin, Plan, Planner, Problem, Reason, Revision, Routing,
     SliceVersions,
 };
 use tokio::sync::watch;
@@ -43,6 +43,8 @@ pub(crate) struct Reconciler {
     /// What the next commit will be.
     origin: Origin,
     sequence: u64,
+    /// How far the slices had come when changes were last taken.
+    versions: SliceVersions,
     /// They hear of each commit in this order.
     subscribers: Vec<Arc<dyn Subscriber>>,
     meter: SyncMeter,
@@ -68,6 +70,7 @@ impl Reconciler {
             backlog: Backlog::new(),
             origin: Origin::Planned,
             sequence: 0,
+            versions: SliceVersions::default(),
             settings,
             store,
             kernel,
@@ -80,6 +83,7 @@ impl Reconciler {
 
     pub(crate) fn run(mut self) {
         loop {
+            self.apply_health();
             let now = Instant::now();
             let next_timer = self.run_timers(now);
             match self.scheduler.next(now, self.kernel.has_garbage()) {
@@ -94,7 +98,7 @@ impl Reconciler {
                     self.scheduler.synced(Instant::now(), succeeded);
                 }
                 Next::CollectGarbage => self.collect_garbage(),
-                Next::Hold(until) => thread::sleep(until - now),
+                Next::Hold(until) => self.hold(until),
                 Next::AwaitChange(until) => {
                     if self.store.wait(earlier(until, next_timer)) {
                         self.scheduler.changed();
@@ -154,7 +158,9 @@ impl Reconciler {
         // After the store, so that a reload that is missed here leaves its request for a sync.
         let settings = self.settings.borrow().clone();
         self.scheduler.set_min_period(settings.min_sync_period);
-        let routing = &settings.routing;
+        self.versions = slice_versions;
+        let failover = settings.routing.failover && self.kernel.has_failover();
+        let routing = &Routing { failover, ..settings.routing.clone() };
         let revisions =
             self.planner.update(routing, node.as_ref(), &service_cidrs, services, &mut problems);
         problems.into_iter().for_each(|problem| self.events.problem(problem));
@@ -171,7 +177,7 @@ impl Reconciler {
             self.backlog.retry();
             self.backlog.rehearse(|_| true);
             let planned = self.backlog.committed(Instant::now());
-            self.publish(planned, slice_versions, false);
+            self.publish(planned, false);
             return true;
         }
         let Synced { written, was_full, drift } = match self.write() {
@@ -191,7 +197,7 @@ impl Reconciler {
         if new_sysctls {
             sysctl::apply(&settings.conntrack);
         }
-        self.publish(committed, slice_versions, new_sysctls || was_full);
+        self.publish(committed, new_sysctls || was_full);
         self.log(services, written, started);
         self.origin = Origin::Updated;
         memory::release_after(services);
@@ -252,12 +258,7 @@ impl Reconciler {
     }
 
     /// Everything that answers for the node learns of a change here.
-    fn publish(
-        &mut self,
-        revisions: Vec<Revision>,
-        versions: SliceVersions,
-        check_all_flows: bool,
-    ) {
+    fn publish(&mut self, revisions: Vec<Revision>, check_all_flows: bool) {
         self.sequence += 1;
         // Without the preserved Services, their flows would count as those of deleted ones.
         let all_plans = || {
@@ -271,7 +272,7 @@ impl Reconciler {
             host: self.planner.host().clone(),
             changes: revisions.into_iter().map(Into::into).collect(),
             refused: self.backlog.refused(),
-            versions,
+            versions: self.versions,
             all_plans: check_all_flows.then(all_plans),
         });
         self.meter.commit(&commit);

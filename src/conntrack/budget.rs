@@ -24,8 +24,9 @@ pub(super) struct Budget {
 pub(super) struct Budgets {
     /// For UDP and SCTP, where a stale entry loses packets until it goes.
     pub(super) udp: Budget,
-    /// For UDP while the drain gate waits. Anyone can ask the gate, so this too has a limit.
-    pub(super) awaited_udp: Budget,
+    /// After an ejection, and for UDP while the drain gate waits. Anyone can ask the gate, so this too
+    /// has a limit.
+    pub(super) awaited: Budget,
     /// For TCP, where a stale entry holds up only a handshake whose retries are seconds apart.
     pub(super) tcp: Budget,
     /// For dead connections, which are promised a reset within 2 s.
@@ -47,7 +48,7 @@ impl Budgets {
         };
         Self {
             udp: budget(200, 150, 2),
-            awaited_udp: budget(20, 500, 2),
+            awaited: budget(20, 500, 2),
             tcp: budget(1000, 40, 15),
             reset: budget(200, 150, 1),
             count: Budget { shortest_wait: Duration::from_millis(100), ..budget(9, 0, 60) },

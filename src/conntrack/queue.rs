@@ -94,5 +94,6 @@ fn is_urgent(commit: &Commit) -> bool {
     let plans = commit.changes.iter().flat_map(|it| it.old.iter().chain(&it.new));
     commit.host.reset_dead_flows
         || commit.all_plans.is_some()
+        || plans.clone().any(|plan| plan.has_observations())
         || plans.flat_map(|it| &it.service.ports).any(|it| it.protocol != Protocol::Tcp)
 }

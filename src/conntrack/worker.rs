@@ -47,6 +47,8 @@ struct Inputs {
     /// That of the last commit.
     sequence: u64,
     awaited_udp: u64,
+    /// An endpoint may have been ejected, so clients wait for the next cleanup.
+    has_ejection: bool,
     counts: Vec<CountRequest>,
 }
 
@@ -57,6 +59,8 @@ impl Inputs {
         self.counts.extend(counts);
         for commit in commits {
             self.sequence = commit.sequence;
+            self.has_ejection |=
+                commit.changes.iter().flat_map(|it| &it.new).any(|it| it.has_observations());
             if commit.origin == Origin::Updated {
                 criteria.stale.revise(&commit.host, &commit.changes);
                 criteria.removed.revise(&commit.host, &commit.changes, Instant::now());
@@ -86,6 +90,7 @@ impl Worker {
         loop {
             self.inputs.read(&mut self.criteria);
             let Criteria { stale, removed } = &self.criteria;
+            self.inputs.has_ejection &= stale.due().next().is_some();
             if !stale.due().any(is_udp) {
                 self.report_udp_cleaned(self.inputs.sequence);
             }
@@ -105,14 +110,11 @@ impl Worker {
     }
 
     fn ready_at(&self, sweep: Sweep) -> Instant {
-        let Budgets { tcp, udp, awaited_udp, .. } = &self.budgets;
-        if can_wait(sweep) {
-            tcp.ready_at()
-        } else if is_udp(sweep) && self.inputs.awaited_udp > *self.udp_cleaned.borrow() {
-            udp.ready_at().min(awaited_udp.ready_at())
-        } else {
-            udp.ready_at()
-        }
+        let Budgets { tcp, udp, awaited, .. } = &self.budgets;
+        let usual = if can_wait(sweep) { tcp } else { udp }.ready_at();
+        let is_awaited = self.inputs.has_ejection
+            || is_udp(sweep) && self.inputs.awaited_udp > *self.udp_cleaned.borrow();
+        if is_awaited { usual.min(awaited.ready_at()) } else { usual }
     }
 
     fn report_udp_cleaned(&self, sequence: u64) {
@@ -131,6 +133,7 @@ impl Worker {
         let (ready, waiting): (Vec<_>, Vec<_>) =
             stale.due().partition(|&it| self.ready_at(it) <= now);
         let mut udp_left = stale.due().filter(|&it| is_udp(it)).count();
+        let has_ejection = self.inputs.has_ejection;
         thread::sleep(PACKETS_IN_FLIGHT);
         // If conntrack cannot be reached, the walks will say so.
         let entries = Connection::open().and_then(|mut it| it.count()).unwrap_or(0);
@@ -142,8 +145,8 @@ impl Worker {
                 if group.can_wait() { &mut self.budgets.tcp } else { &mut self.budgets.udp };
             budget.spend(Instant::now(), cpu, result.is_ok());
             let udp = group.sweeps().filter(|&sweep| is_udp(sweep)).count();
-            if udp > 0 {
-                self.budgets.awaited_udp.spend(Instant::now(), cpu, result.is_ok());
+            if udp > 0 || has_ejection {
+                self.budgets.awaited.spend(Instant::now(), cpu, result.is_ok());
             }
             for family in Family::BOTH {
                 if deleted[family] > 0 || group.sweeps().any(|sweep| sweep.family == family) {

@@ -25,6 +25,7 @@ pub(crate) struct Kernel {
     writer: Writer,
     watch: DriftMonitor,
     families: Vec<Family>,
+    has_failover: bool,
     /// `None` while we cannot be sure what the tables hold: at first, after a failure, and for a
     /// repair.
     ruleset: Option<Ruleset>,
@@ -62,6 +63,7 @@ impl Kernel {
             writer,
             watch,
             families: families(),
+            has_failover: true,
             ruleset: None,
             drift: None,
             preserved: Vec::new(),
@@ -79,7 +81,14 @@ impl Kernel {
         &mut self,
         routing: &sluice_model::Routing,
     ) -> anyhow::Result<Vec<String>> {
-        features::check(self.writer.connection(), &self.families, routing.drain_port.is_some())
+        let survey = features::check(self.writer.connection(), &self.families, routing)?;
+        self.has_failover = survey.has_failover;
+        Ok(survey.warnings)
+    }
+
+    /// Whether it has the features that failover needs, as far as they have been checked.
+    pub(crate) fn has_failover(&self) -> bool {
+        self.has_failover
     }
 
     /// From the first sync on, calls `alarm` when the tables [may have drifted](Self::has_drift).

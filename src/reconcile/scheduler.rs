@@ -26,6 +26,8 @@ pub(super) enum Next {
 pub(super) struct SyncScheduler {
     min_period: Duration,
     has_work: bool,
+    /// The next sync need not wait for `min_period`.
+    is_urgent: bool,
     last_ended: Option<Instant>,
     backoff: Backoff,
     collect_at: Option<Instant>,
@@ -37,6 +39,7 @@ impl SyncScheduler {
         Self {
             min_period,
             has_work: false,
+            is_urgent: false,
             last_ended: None,
             backoff: RETRIES,
             collect_at: None,
@@ -52,9 +55,14 @@ impl SyncScheduler {
         self.has_work = true;
     }
 
+    /// Lets the changes that wait go ahead of `--min-sync-period`, once.
+    pub(super) fn hurry(&mut self) {
+        (self.has_work, self.is_urgent) = (true, true);
+    }
+
     pub(super) fn synced(&mut self, now: Instant, succeeded: bool) {
         self.last_ended = Some(now);
-        self.has_work = !succeeded;
+        (self.has_work, self.is_urgent) = (!succeeded, false);
         match succeeded {
             true => self.backoff.reset(),
             false => _ = self.backoff.fail(),
@@ -75,8 +83,8 @@ impl SyncScheduler {
     pub(super) fn next(&mut self, now: Instant, has_garbage: bool) -> Next {
         self.collect_at = has_garbage.then(|| self.collect_at.unwrap_or(now + GARBAGE_PERIOD));
         // A new change does not cut a backoff short: after a failure a sync reads the whole table.
-        let earliest =
-            self.last_ended.map(|ended| ended + self.min_period.max(self.backoff.wait()));
+        let period = if self.is_urgent { Duration::ZERO } else { self.min_period };
+        let earliest = self.last_ended.map(|ended| ended + period.max(self.backoff.wait()));
         let sync_at = self.has_work.then(|| earliest.unwrap_or(now));
         if sync_at.is_some_and(|at| at <= now) {
             Next::Sync

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use sluice_model::{Commit, Host, Name, Origin, Plan, ServiceChange};
+use sluice_model::{
+    Commit, Destination, Family, FrontendIndex, Host, Name, Origin, Plan, PortKey, SelectedPlan,
+    ServiceChange,
+};
 use tokio::sync::watch;
 
 /// A part of the daemon that acts on each commit.
@@ -26,6 +29,8 @@ pub(crate) struct Committed {
     /// `None` before the first commit.
     pub(crate) host: Option<Arc<Host>>,
     pub(crate) plans: HashMap<Name, Arc<Plan>>,
+    /// The Service and the port of each frontend that has failover.
+    pub(crate) frontends: FrontendIndex<(Name, PortKey)>,
     /// The Services that the kernel refuses, each with the plan that it refuses. For these,
     /// `plans` has an older version, or lacks rules that an earlier instance wrote.
     pub(crate) refused: BTreeMap<Name, Arc<Plan>>,
@@ -56,6 +61,7 @@ impl Subscriber for Publisher {
                 (commit.sequence, commit.origin != Origin::Planned);
             (state.last_sync, state.host) = (Some(Timestamp::now()), Some(commit.host.clone()));
             state.refused = commit.refused.clone();
+            index_frontends(&mut state.frontends, &commit.changes);
             for ServiceChange { name, new, .. } in &commit.changes {
                 match new {
                     Some(new) => _ = state.plans.insert(name.clone(), new.plan().clone()),
@@ -64,4 +70,32 @@ impl Subscriber for Publisher {
             }
         });
     }
+}
+
+/// All removals come first, since a frontend can pass from one Service to another.
+fn index_frontends(index: &mut FrontendIndex<(Name, PortKey)>, changes: &[ServiceChange]) {
+    for change in changes {
+        for (to, _) in frontends(change.old.as_ref()) {
+            if index.get(&to).is_some_and(|(owner, _)| *owner == change.name) {
+                index.remove(&to);
+            }
+        }
+    }
+    for change in changes {
+        index.extend(
+            frontends(change.new.as_ref()).map(|(to, port)| (to, (change.name.clone(), port))),
+        );
+    }
+}
+
+fn frontends(plan: Option<&SelectedPlan>) -> impl Iterator<Item = (Destination, PortKey)> {
+    let families = plan
+        .filter(|it| it.has_failover())
+        .into_iter()
+        .flat_map(|plan| Family::BOTH.map(|it| (plan, it)));
+    families.flat_map(|(plan, family)| {
+        plan.frontends(family).map(move |(it, index)| {
+            (it.destination, PortKey::new(family, &plan.service.ports[index]))
+        })
+    })
 }

@@ -80,6 +80,11 @@ impl WriteLease {
         self.state.borrow().asked
     }
 
+    /// Returns when this instance is the writer, or when it is not.
+    pub(crate) async fn until_writer(&self, is_writer: bool) {
+        self.until(|state| (state.role == Role::Writer) == is_writer).await;
+    }
+
     pub(crate) async fn asked(&self) {
         self.until(|state| state.asked).await;
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
-use sluice_model::{Changes, Cluster, Kind};
+use sluice_model::{Changes, Cluster, Kind, Name, PortHealth, PortKey, Snapshot};
 use tokio::sync::watch;
 
 /// The handle that takes the changes out. There is one, and it makes the others.
@@ -26,6 +26,13 @@ pub(crate) struct StoreReader(Arc<Shared>);
 /// Asks for a sync although no object has changed.
 #[derive(Clone)]
 pub(crate) struct SyncWaker(Arc<Shared>);
+
+/// Changes what this node has observed of endpoints. That does not wait for `--min-sync-period`.
+#[derive(Clone)]
+pub(crate) struct HealthWriter(Arc<Shared>);
+
+/// The latest observations, for each port whose observations have changed.
+pub(crate) type HealthChanges = BTreeMap<(Name, PortKey), Arc<PortHealth>>;
 
 #[derive(Default)]
 struct Shared {
@@ -46,6 +53,9 @@ struct State {
     taken_since: Option<Instant>,
     /// The version of the slices when changes were last taken.
     taken_version: u64,
+    health: HealthChanges,
+    /// The sync thread is in [`Store::hold`], and wants to hear of each change.
+    is_previewing: bool,
 }
 
 impl Store {
@@ -61,15 +71,36 @@ impl Store {
         SyncWaker(self.0.clone())
     }
 
-    /// Waits for work until `deadline`, or for ever, and returns whether there is any.
+    pub(crate) fn health_writer(&self) -> HealthWriter {
+        HealthWriter(self.0.clone())
+    }
+
+    /// Waits for changes to objects or to health until `deadline`, or for ever. Returns whether a sync
+    /// is wanted.
     pub(crate) fn wait(&self, deadline: Option<Instant>) -> bool {
         let mut state = self.0.state.lock();
-        let is_idle = |state: &mut State| state.queued_since.is_none();
+        let is_idle = |state: &mut State| state.queued_since.is_none() && state.health.is_empty();
         match deadline {
             Some(deadline) => _ = self.0.queued.wait_while_until(&mut state, is_idle, deadline),
             None => self.0.queued.wait_while(&mut state, is_idle),
         }
         state.queued_since.is_some()
+    }
+
+    /// Waits for `deadline`, at which a sync may begin, or for a change to health. To `preview` is to
+    /// wait also for Services to change, and to get those early.
+    pub(crate) fn hold(&self, deadline: Instant, preview: bool) -> Vec<(Name, Snapshot)> {
+        let mut state = self.0.state.lock();
+        state.is_previewing = preview;
+        let is_idle =
+            |state: &mut State| state.health.is_empty() && !(preview && state.cluster.has_recent());
+        self.0.queued.wait_while_until(&mut state, is_idle, deadline);
+        state.is_previewing = false;
+        if preview { state.cluster.take_recent() } else { Vec::new() }
+    }
+
+    pub(crate) fn take_health(&self) -> HealthChanges {
+        mem::take(&mut self.0.state.lock().health)
     }
 
     /// Takes what has changed. It counts as waiting until [`Self::committed`].
@@ -95,8 +126,8 @@ impl StoreWriter {
         let result = edit(&mut state.cluster);
         let received = state.cluster.slice_versions().reached;
         self.0.progress.send_if_modified(|it| mem::replace(&mut it.0, received) != received);
-        if state.queued_since.is_none() && state.cluster.has_changes() {
-            state.queued_since = Some(Instant::now());
+        if (state.queued_since.is_none() || state.is_previewing) && state.cluster.has_changes() {
+            state.queued_since.get_or_insert_with(Instant::now);
             drop(state);
             self.0.queued.notify_one();
         }
@@ -146,6 +177,13 @@ impl StoreReader {
     /// The version of the slices that has been received, and whether any watch is stale.
     pub(crate) fn watch_progress(&self) -> watch::Receiver<(u64, bool)> {
         self.0.progress.subscribe()
+    }
+}
+
+impl HealthWriter {
+    pub(crate) fn set(&self, service: Name, port: PortKey, health: Arc<PortHealth>) {
+        self.0.state.lock().health.insert((service, port), health);
+        self.0.queued.notify_one();
     }
 }
 

@@ -80,6 +80,11 @@ impl Events {
         self.warn_of_service(Topic::Balancer(reason), service, message);
     }
 
+    /// Every node that ejects `endpoint` has this to say, so the cluster gets one Event for them all.
+    pub(crate) fn endpoint_ejected(&self, service: &Name, endpoint: &str, message: &str) {
+        self.warn_of_service(Topic::Ejection(report::hash([endpoint])), service, message);
+    }
+
     fn warn_of_service(&self, topic: Topic, service: &Name, message: &str) {
         warn!("{message}");
         let uid = (self.service_uid)(service);

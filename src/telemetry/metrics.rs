@@ -23,7 +23,7 @@ use prometheus::{
     register_int_gauge_vec_with_registry as int_gauge_vec,
     register_int_gauge_with_registry as int_gauge,
 };
-use sluice_model::{Family, Reason};
+use sluice_model::{FailureCause, Family, Reason};
 
 pub(crate) use self::syncs::SyncMeter;
 
@@ -64,6 +64,9 @@ pub(crate) struct Metrics {
     fallback_ports: IntGaugeVec,
     pub(crate) balancer_episodes: IntCounterVec,
     pub(crate) balancer_symptoms: IntGaugeVec,
+    pub(crate) rescues: IntCounterVec,
+    pub(crate) ejections: IntCounterVec,
+    ejected: IntGaugeVec,
     drains_held: IntGauge,
     drain_duration: HistogramVec,
 }
@@ -229,6 +232,24 @@ impl Metrics {
                 &["reason"],
                 registry
             )?,
+            rescues: int_counter_vec!(
+                "sluice_failover_rescues_total",
+                "TCP connection attempts that failed and were tried again",
+                &["cause"],
+                registry
+            )?,
+            ejections: int_counter_vec!(
+                "sluice_failover_ejections_total",
+                "Times that this node stopped choosing an endpoint",
+                &["cause"],
+                registry
+            )?,
+            ejected: int_gauge_vec!(
+                "sluice_failover_ejected_endpoints",
+                "Endpoints that this node does not choose now. Each port counts",
+                &["cause"],
+                registry
+            )?,
             drains_held: int_gauge!(
                 "sluice_drain_held",
                 "preStop hooks that are being held",
@@ -250,6 +271,11 @@ impl Metrics {
         // `increase()` misses the first step of a counter that appears with it.
         for outcome in ["drained", "unconfirmed", "timeout"] {
             metrics.drain_duration.with_label_values(&[outcome]);
+        }
+        for cause in FailureCause::ALL {
+            [&metrics.rescues, &metrics.ejections]
+                .iter()
+                .for_each(|it| it.with_label_values(&[cause.name()]).reset());
         }
         for family in metrics.each_family() {
             for counter in

@@ -18,6 +18,7 @@ mod drain;
 mod dry_run;
 mod errors;
 mod events;
+mod failover;
 mod flows;
 mod frontends;
 mod handover;

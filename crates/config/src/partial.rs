@@ -211,6 +211,11 @@ pub(crate) struct PartialSettings {
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) late_connection_after: Option<Duration>,
 
+    /// Retry a failed TCP connection attempt on another endpoint, and stop choosing endpoints that fail [default: true]
+    #[arg(long, help_heading = "Routing")]
+    #[arg(switch())]
+    pub(crate) failover: Option<bool>,
+
     /// Reset open TCP connections to an endpoint once it has left its Service's slices
     #[arg(long, help_heading = "Drain gate")]
     #[arg(switch())]

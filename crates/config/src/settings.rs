@@ -276,6 +276,7 @@ fn routing(given: &PartialSettings, mode: Mode) -> Result<Routing, Error> {
         masquerade_bit: given.masquerade_bit.unwrap_or(default.masquerade_bit),
         drain_port: given.drain_peers.as_ref().map(|_| given.drain_port.unwrap_or(DRAIN_PORT)),
         reset_dead_flows: given.reset_dead_flows.unwrap_or(default.reset_dead_flows),
+        failover: given.failover.unwrap_or(default.failover),
         service_metrics: given.service_metrics.unwrap_or(default.service_metrics),
     })
 }

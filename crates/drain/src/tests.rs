@@ -48,6 +48,7 @@ fn slice(service: &Name, port: &ServicePort, pods: &[(u8, Conditions)]) -> Slice
     let endpoint = |&(host, conditions): &(u8, _)| {
         let node = if host == 1 { Place::Here } else { Place::Elsewhere };
         Endpoint {
+            pod: Default::default(),
             address: ip(host),
             conditions,
             node,

@@ -122,6 +122,11 @@ impl Host {
         Traffic::start(&self.netns, &self.source_ports, probe, clients, pause)
     }
 
+    /// Starts so many new connections each second, in the background.
+    pub fn load(&self, probe: Probe, per_second: u32) -> crate::Load {
+        crate::Load::start(&self.netns, self.source_ports.clone(), probe, per_second)
+    }
+
     /// Opens a TCP or UDP flow for any number of exchanges.
     pub fn connect(&self, protocol: Protocol, to: SocketAddr) -> Result<Connection, Outcome> {
         self.netns.run(|| Probe::new(protocol, to).connect(|| self.source_ports.for_probe()))

@@ -32,6 +32,7 @@ mod control_plane;
 mod host;
 mod http;
 mod links;
+mod load;
 mod netns;
 mod objects;
 mod outcome;
@@ -60,6 +61,7 @@ pub use backend::Backend;
 #[cfg(feature = "control-plane")]
 pub use control_plane::{ControlPlane, User};
 pub use host::Host;
+pub use load::{Load, Sample, Samples};
 pub use netns::Netns;
 pub use nix::sys::signal::Signal;
 pub use objects::{Endpoint, Frontend, POD_PORT, SERVICE_PORT, Service};

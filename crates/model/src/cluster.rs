@@ -134,6 +134,8 @@ pub struct Cluster {
     problems: BTreeMap<Key, Vec<Problem>>,
     listed: BTreeSet<Kind>,
     changed_services: HashSet<Name>,
+    /// Those of them that have changed since [`Self::take_recent`].
+    recent: HashSet<Name>,
     host_changed: bool,
     versions: BTreeMap<Kind, ResourceVersions>,
     pending: Changes,
@@ -260,8 +262,25 @@ impl Cluster {
         (self.pending.service_updates, self.pending.slice_updates)
     }
 
+    /// Whether `service` has changes that no sync has taken.
+    pub fn has_changed(&self, service: &Name) -> bool {
+        self.changed_services.contains(service)
+    }
+
+    /// Whether [`Self::take_recent`] would return anything.
+    pub fn has_recent(&self) -> bool {
+        !self.recent.is_empty()
+    }
+
+    /// The Services that have changed since the last call. Their changes stay for the next sync.
+    pub fn take_recent(&mut self) -> Vec<(Name, Snapshot)> {
+        let names = mem::take(&mut self.recent).into_iter();
+        names.map(|name| (name.clone(), self.snapshot(&name))).collect()
+    }
+
     /// Hands over what has changed, and starts afresh.
     pub fn take_changes(&mut self) -> Changes {
+        self.recent = HashSet::new();
         self.host_changed = false;
         let services = mem::take(&mut self.changed_services).into_iter().map(|name| {
             let snapshot = self.services.get(&name).cloned().unwrap_or_default();
@@ -381,6 +400,9 @@ impl Cluster {
         edit(known);
         if existed || known.service.is_some() {
             self.changed_services.insert(service.clone());
+            if self.listed.contains(&Kind::EndpointSlice) && self.listed.contains(&Kind::Service) {
+                self.recent.insert(service.clone());
+            }
         }
         if known.service.is_none() && known.slices.is_empty() {
             self.services.remove(service);

@@ -27,6 +27,8 @@ pub struct Routing {
     pub reset_dead_flows: bool,
     /// Count each frontend's new and rejected connections.
     pub service_metrics: bool,
+    /// Retry failed connection attempts on another endpoint, and eject endpoints that fail.
+    pub failover: bool,
 }
 
 impl Default for Routing {
@@ -40,6 +42,7 @@ impl Default for Routing {
             drain_port: None,
             reset_dead_flows: false,
             service_metrics: false,
+            failover: true,
         }
     }
 }
@@ -154,6 +157,8 @@ pub struct Host {
     pub reset_dead_flows: bool,
     /// Count each frontend's new and rejected connections.
     pub service_metrics: bool,
+    /// Retry failed connection attempts on another endpoint, and eject endpoints that fail.
+    pub failover: bool,
     /// What differs by family.
     pub stacks: PerFamily<Stack>,
 }
@@ -200,6 +205,7 @@ impl Host {
             drain_port: routing.drain_port,
             reset_dead_flows: routing.reset_dead_flows,
             service_metrics: routing.service_metrics,
+            failover: routing.failover,
             stacks,
         }
     }

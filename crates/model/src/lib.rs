@@ -11,6 +11,7 @@ mod decode;
 mod distribution;
 pub mod explain;
 mod frontend_index;
+mod health;
 mod host;
 mod name;
 mod net;
@@ -35,6 +36,7 @@ pub use decode::{
 };
 pub use distribution::Distribution;
 pub use frontend_index::FrontendIndex;
+pub use health::{Ejection, FailureCause, Health, PortHealth, PortKey};
 pub use host::{
     Host, InterfaceName, MarkBit, NodePortAddresses, NodePortScope, PodDetection, PodMatch,
     Routing, Stack,
@@ -42,7 +44,8 @@ pub use host::{
 pub use name::{Key, Kind, Name};
 pub use net::{Family, PerFamily, Protocol};
 pub use objects::{
-    Conditions, Endpoint, Node, Object, Place, Pod, Policy, Service, ServicePort, Slice, SlicePort,
+    Conditions, Endpoint, Node, Object, Place, Pod, PodId, Policy, Service, ServicePort, Slice,
+    SlicePort,
 };
 pub use path::{Clause, Clients, TrafficPath, Verdict};
 pub use plan::{Destination, Frontend, FrontendKind, HealthCheck, Plan, PortPlan};

@@ -3,6 +3,7 @@
 //! They are validated and canonical, so two that compare equal give the same rules, and an edit to
 //! a field that is not here causes no sync.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::net::IpAddr;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::sync::Arc;
@@ -63,6 +64,8 @@ pub struct Service {
     pub affinity: Option<NonZeroU32>,
     /// Set only for a LoadBalancer whose external policy is Local.
     pub health_check_port: Option<NonZeroU16>,
+    /// Annotated with `sluice/failover: "false"`.
+    pub declines_failover: bool,
 }
 
 /// One of a Service's ports.
@@ -121,6 +124,8 @@ pub struct SlicePort {
 pub struct Endpoint {
     /// The first of its addresses.
     pub address: IpAddr,
+    /// Tells apart the pods that have this address one after another.
+    pub pod: PodId,
     /// Its state.
     pub conditions: Conditions,
     /// What `nodeName` names.
@@ -129,6 +134,19 @@ pub struct Endpoint {
     pub node_hint: Place,
     /// An index into [`Slice::zone_hints`], if it is hinted for any zone.
     pub zone_hint: Option<u8>,
+}
+
+/// A hash of an endpoint's `targetRef`. The default stands for an endpoint without one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PodId(u32);
+
+impl PodId {
+    /// The hash of a reference with these fields.
+    pub fn new<'a>(fields: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut hasher = DefaultHasher::new();
+        fields.into_iter().for_each(|field| hasher.write(field.as_bytes()));
+        Self(hasher.finish() as u32)
+    }
 }
 
 /// An endpoint's conditions, with the API's defaults filled in.

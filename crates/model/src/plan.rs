@@ -1,5 +1,6 @@
 //! What this node does with one Service's traffic.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroU16;
@@ -10,8 +11,8 @@ use ipnet::IpNet;
 use crate::net::merge;
 use crate::select::candidates;
 use crate::{
-    Candidate, Family, Host, PerFamily, Place, Policy, Protocol, SelectedPlan, Selection, Service,
-    ServicePort, Slice,
+    Candidate, Family, Host, PerFamily, Place, Policy, PortHealth, PortKey, Protocol, SelectedPlan,
+    Selection, Service, ServicePort, Slice,
 };
 
 /// What a client connects to.
@@ -98,6 +99,16 @@ pub struct Plan {
     /// The destinations that other Services have won, sorted.
     pub(crate) lost: Box<[Destination]>,
     pub(crate) host: Arc<Host>,
+    /// `None` for nearly every Service.
+    pub(crate) observed: Option<Arc<Observed>>,
+}
+
+/// What failover adds to a plan, without waiting for a sync.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Observed {
+    pub(crate) health: BTreeMap<PortKey, Arc<PortHealth>>,
+    /// The slices that the next sync will bring, if they differ.
+    pub(crate) upcoming: Box<[Arc<Slice>]>,
 }
 
 /// One port of a Service in one family.
@@ -113,23 +124,65 @@ pub struct PortPlan {
     pub cluster: Selection,
     /// The endpoints in use under the Local policy.
     pub local: Selection,
+    /// Whether failed attempts are retried, and failing endpoints ejected.
+    pub has_failover: bool,
+    pub(crate) health: Option<Arc<PortHealth>>,
+    /// The endpoints that the next sync will bring, if they are known.
+    pub(crate) upcoming: Vec<Candidate>,
 }
 
 impl Plan {
     /// The Service's ports in `family`, each with its endpoints selected; none if it has no ClusterIP there.
     pub fn select(&self, family: Family) -> Vec<PortPlan> {
-        let mut ports: Vec<_> = (self.service.ports_in(family).iter())
-            .map(|port| {
-                let candidates = candidates(&self.slices, family, port, self.host.zone.as_deref());
-                let (cluster, local) =
-                    (Selection::cluster(&candidates), Selection::local(&candidates));
-                PortPlan { port: port.clone(), frontends: Vec::new(), candidates, cluster, local }
-            })
-            .collect();
+        let ports = self.service.ports_in(family).iter();
+        let mut ports = Vec::from_iter(ports.map(|port| self.select_endpoints(family, port)));
         for (frontend, index) in self.frontends(family) {
             ports[index].frontends.push(frontend);
         }
         ports
+    }
+
+    /// The endpoints of one port. Its frontends are left out.
+    pub fn select_port(&self, key: PortKey) -> Option<PortPlan> {
+        let mut ports = self.service.ports_in(key.family).iter();
+        let port = ports.find(|it| PortKey::new(key.family, it) == key)?;
+        Some(self.select_endpoints(key.family, port))
+    }
+
+    fn select_endpoints(&self, family: Family, port: &ServicePort) -> PortPlan {
+        let listed = |slices| candidates(slices, family, port, self.host.zone.as_deref());
+        let candidates = listed(&self.slices);
+        let has_failover = self.has_failover() && port.protocol != Protocol::Sctp;
+        let observed = self.observed.as_ref().filter(|_| has_failover);
+        let health = observed.and_then(|it| it.health.get(&PortKey::new(family, port)).cloned());
+        let upcoming = observed.map(|it| listed(&it.upcoming)).unwrap_or_default();
+        let (cluster, local) = (Selection::cluster(&candidates), Selection::local(&candidates));
+        PortPlan {
+            port: port.clone(),
+            frontends: Vec::new(),
+            candidates,
+            cluster,
+            local,
+            has_failover,
+            health,
+            upcoming,
+        }
+    }
+
+    /// Whether the two share their Service and their slices. It compares no content.
+    pub fn has_same_objects(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.service, &other.service)
+            && self.slices.iter().map(Arc::as_ptr).eq(other.slices.iter().map(Arc::as_ptr))
+    }
+
+    /// Whether failover is on for this node and this Service.
+    pub fn has_failover(&self) -> bool {
+        self.host.failover && !self.service.declines_failover
+    }
+
+    /// Whether this node has observed anything of its endpoints. Far cheaper than selecting them.
+    pub fn has_observations(&self) -> bool {
+        self.observed.as_ref().is_some_and(|it| !it.health.is_empty())
     }
 
     /// The frontends that it has not lost, each with the index of its port in the Service. Unlike

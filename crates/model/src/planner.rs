@@ -1,13 +1,16 @@
 //! Keeps a plan for every Service, and remakes only those that a change touches.
 
 use std::collections::{BTreeMap, HashMap};
+use std::mem;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
 use crate::claims::Claims;
+use crate::plan::Observed;
 use crate::{
-    Destination, Host, Key, Kind, Name, Node, Plan, Problem, Reason, Routing, Service, Snapshot,
+    Destination, Family, Host, Key, Kind, Name, Node, Plan, PortHealth, PortKey, PortPlan, Problem,
+    Protocol, Reason, Routing, Service, Slice, Snapshot,
 };
 
 /// One Service's plan before and after.
@@ -95,6 +98,43 @@ impl Planner {
             .collect()
     }
 
+    /// Takes in what this node has observed of the endpoints of one port.
+    pub fn set_health(
+        &mut self,
+        name: &Name,
+        port: PortKey,
+        health: Arc<PortHealth>,
+    ) -> Option<Revision> {
+        self.observe(name, |observed| match health.0.is_empty() {
+            true => _ = observed.health.remove(&port),
+            false => _ = observed.health.insert(port, health),
+        })
+    }
+
+    /// Takes in slices that must wait for the next sync. They matter only to a port with a single
+    /// endpoint, whose failed connection attempts can then be retried on its successor.
+    pub fn set_upcoming(&mut self, name: &Name, slices: Box<[Arc<Slice>]>) -> Option<Revision> {
+        let plan = self.plans.get(name)?;
+        let mut ports = Family::BOTH.into_iter().flat_map(|family| plan.select(family));
+        let is_lone =
+            |it: PortPlan| it.port.protocol == Protocol::Tcp && it.cluster.backends.len() == 1;
+        (plan.has_failover() && ports.any(is_lone))
+            .then(|| self.observe(name, |it| it.upcoming = slices))?
+    }
+
+    fn observe(&mut self, name: &Name, edit: impl FnOnce(&mut Observed)) -> Option<Revision> {
+        let plan = self.plans.get_mut(name)?;
+        let mut observed = plan.observed.as_deref().cloned().unwrap_or_default();
+        edit(&mut observed);
+        let observed = (observed != Observed::default()).then(|| Arc::new(observed));
+        if observed == plan.observed {
+            return None;
+        }
+        let new = Arc::new(Plan { observed, ..Plan::clone(plan) });
+        let old = mem::replace(plan, new.clone());
+        Some(Revision { name: name.clone(), old: Some(old), new: Some(new) })
+    }
+
     fn replan(
         &mut self,
         name: Name,
@@ -110,7 +150,17 @@ impl Planner {
                 news.map(|&(destination, winner)| conflict(&name, &service, destination, winner)),
             );
             let lost = lost.into_iter().map(|(destination, _)| destination).collect();
-            Arc::new(Plan { service, slices: snapshot.slices, lost, host: self.host.clone() })
+            let health = old.as_ref().and_then(|it| Some(it.observed.as_ref()?.health.clone()));
+            let observed = health
+                .filter(|it| !it.is_empty())
+                .map(|health| Arc::new(Observed { health, ..Observed::default() }));
+            Arc::new(Plan {
+                service,
+                slices: snapshot.slices,
+                lost,
+                host: self.host.clone(),
+                observed,
+            })
         });
         self.plans.extend(new.clone().map(|plan| (name.clone(), plan)));
         (old != new).then_some(Revision { name, old, new })

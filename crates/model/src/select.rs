@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use crate::{Conditions, Family, Place, ServicePort, Slice};
+use crate::{Conditions, Family, Place, PodId, ServicePort, Slice};
 
 /// Where a connection ends up. Smaller than a `SocketAddr`, and there is one for each endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,6 +27,8 @@ impl fmt::Display for Backend {
 pub struct Candidate {
     /// Its address and port.
     pub backend: Backend,
+    /// The pod behind it.
+    pub pod: PodId,
     /// Its state.
     pub conditions: Conditions,
     /// Where it runs.
@@ -117,6 +119,7 @@ pub(crate) fn candidates(
         for offered in joined {
             all.extend(slice.endpoints.iter().map(|endpoint| Candidate {
                 backend: Backend { address: endpoint.address, port: offered.port.get() },
+                pod: endpoint.pod,
                 conditions: endpoint.conditions,
                 node: endpoint.node,
                 node_hint: endpoint.node_hint,
@@ -130,7 +133,7 @@ pub(crate) fn candidates(
         let Conditions { ready, serving, terminating } = it.conditions;
         let places =
             [it.node, it.node_hint, it.zone_hint].map(|place| (place != Place::Here, place as u8));
-        (terminating, !ready, !serving, places)
+        (terminating, !ready, !serving, places, it.pod)
     };
     all.sort_unstable_by(|a, b| {
         a.backend.cmp(&b.backend).then_with(|| precedence(a).cmp(&precedence(b)))

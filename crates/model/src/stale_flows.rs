@@ -15,8 +15,8 @@ use ipnet::IpNet;
 
 pub use self::removed::RemovedEndpoints;
 use crate::{
-    Backend, Candidate, Destination, Family, FrontendIndex, FrontendKind, Host, Plan, Protocol,
-    SelectedPlan, ServiceChange,
+    Backend, Candidate, Destination, Family, FrontendIndex, FrontendKind, Health, Host, Plan,
+    Protocol, SelectedPlan, ServiceChange,
 };
 
 /// Past this many departures from one frontend, every flow to an endpoint that does not serve is stale. That
@@ -86,7 +86,8 @@ struct PendingSweep {
 /// Which flows a frontend may keep.
 #[derive(Debug, Default)]
 struct Allowed {
-    /// Sorted. Policies and hints only steer new flows, but for UDP under the drain gate.
+    /// Sorted, and without the ejected endpoints. Policies and hints only steer new flows, but for UDP
+    /// under the drain gate.
     serving: Arc<[Backend]>,
     /// `None` if anyone may connect.
     sources: Option<Vec<IpNet>>,
@@ -297,11 +298,17 @@ fn allowed<'a>(plans: impl IntoIterator<Item = &'a SelectedPlan>) -> HashMap<Des
             let serving: Arc<[_]> = alive.clone().map(|candidate| candidate.backend).collect();
             let drains = plan.host().drain_port.is_some() && port.port.protocol == Protocol::Udp;
             let kept = |kind| -> Arc<[_]> {
-                if !drains {
+                if !drains && !plan.has_observations() {
                     return serving.clone();
                 }
+                let path = plan.path(kind);
+                let shares = Vec::from_iter(path.policies().filter_map(|it| port.distribution(it)));
                 let stays = |it: &&Candidate| {
-                    !it.conditions.terminating || port.selects(plan.path(kind), it.backend)
+                    let is_ejected = matches!(port.health_of(it), Some(Health::Ejected(_)));
+                    let is_drained =
+                        drains && it.conditions.terminating && !port.selects(path, it.backend);
+                    !(is_ejected || is_drained)
+                        || shares.iter().any(|shares| shares.contains(it.backend))
                 };
                 alive.clone().filter(stays).map(|candidate| candidate.backend).collect()
             };

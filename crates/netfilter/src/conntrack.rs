@@ -4,6 +4,8 @@ mod flow;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 
+use std::net::SocketAddr;
+
 use netlink_packet_core::NLM_F_ACK;
 use nix::errno::Errno;
 
@@ -119,6 +121,28 @@ impl Connection {
             found = Flow::read(reply.attributes());
         })?;
         Ok(found.filter(|found| found.is_same_entry(flow)))
+    }
+
+    /// The flow whose first packet had these addresses, in the default zone.
+    pub fn find(
+        &mut self,
+        protocol: u8,
+        source: SocketAddr,
+        destination: SocketAddr,
+    ) -> Result<Option<Flow>, Error> {
+        let family = if source.is_ipv4() { Family::Ip } else { Family::Ip6 };
+        let header =
+            Header { kind: GET, flags: NLM_F_ACK, family: family as u8, ..Header::default() };
+        let mut found = None;
+        let read = |reply: Message<'_>| {
+            found = Flow::read(reply.attributes());
+            Ok(())
+        };
+        let write = |out: &mut Writer| flow::write_tuple(protocol, source, destination, out);
+        match self.0.exchange("read a conntrack entry", header, write, read) {
+            Err(Error::Refused { errno: Errno::ENOENT, .. }) => Ok(None),
+            result => result.map(|_| found),
+        }
     }
 
     /// Deletes a flow, but not a later one with the same addresses. Returns `false` if it had

@@ -2,6 +2,7 @@
 
 pub mod conntrack;
 mod error;
+pub mod log;
 pub mod nft;
 mod socket;
 mod wire;

@@ -12,7 +12,9 @@ mod objects;
 mod read;
 
 pub use batch::{Batch, Operation};
-pub use expression::{Compare, Direction, Expression, PayloadBase, Register, SetUpdate, Source};
+pub use expression::{
+    Compare, Direction, Expression, PayloadBase, Rate, Register, SetUpdate, Source,
+};
 pub use monitor::{Monitor, Notification, Program};
 pub use objects::{
     Bytes, Element, Hook, HookKind, HookPoint, Name, Set, SetData, Table, Value, Verdict,

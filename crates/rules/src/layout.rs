@@ -6,6 +6,8 @@
 pub(crate) mod arrivals;
 pub(crate) mod chain;
 pub(crate) mod counters;
+pub(crate) mod evidence;
+pub(crate) mod failover;
 pub(crate) mod field;
 pub(crate) mod key;
 pub(crate) mod netlink;

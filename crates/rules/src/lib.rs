@@ -17,6 +17,9 @@ mod reconcile;
 
 pub use layout::arrivals::{Arrival, RecentConnections};
 pub use layout::counters::Counters;
+pub use layout::evidence::{Record, Report, Reports, Rescues};
+pub use layout::failover::LOG_GROUP;
+pub use layout::pin::pin;
 pub use layout::rules::DEAD_FLOW_MARK;
 pub use layout::set::CounterKind;
 pub use layout::table::table;

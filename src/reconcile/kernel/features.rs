@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use nix::errno::Errno;
-use sluice_model::Family;
+use sluice_model::{Family, Routing};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Expression::{self, Dnat, Hash, Load, Masquerade, Reject, Update};
 use sluice_netfilter::nft::{
-    Connection, Hook, HookKind, HookPoint, Operation, Register, Set, SetData, SetUpdate, Source,
+    Connection, Hook, HookKind, HookPoint, Operation, Rate, Register, Set, SetData, SetUpdate,
+    Source,
 };
-use sluice_rules::table;
+use sluice_rules::{LOG_GROUP, table};
 use sluice_status::Diagnosis;
 
 use crate::node::nftables::scratch_table;
@@ -20,41 +21,56 @@ const FIRST: Register = Register(0);
 const CT_STATUS: Source = Source::Ct(2, None);
 const FIB_DADDR_TYPE: Source = Source::FibType(2);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Routing,
+    Affinity,
+    Failover,
+}
+
+/// What the kernel can do, given that it can route.
+#[derive(Debug)]
+pub(super) struct Survey {
+    pub(super) has_failover: bool,
+    pub(super) warnings: Vec<String>,
+}
+
 struct Feature {
     /// With the way to get it.
     name: String,
-    /// Only Services with affinity need it.
-    optional: bool,
+    needed_for: Purpose,
     /// They follow the making of a table.
     operations: Vec<Operation>,
 }
 
 /// Fails if no rules could be written. Everything is tried in batches that are never committed.
-/// Returns the lesser faults.
 pub(super) fn check(
     connection: &mut Connection,
     families: &[Family],
-    has_gate: bool,
-) -> anyhow::Result<Vec<String>> {
+    routing: &Routing,
+) -> anyhow::Result<Survey> {
     let all =
-        families.iter().flat_map(|&family| features(family, has_gate).map(move |it| (family, it)));
+        families.iter().flat_map(|&family| features(family, routing).map(move |it| (family, it)));
     check_these(connection, &Vec::from_iter(all))
 }
 
-fn check_these(
-    connection: &mut Connection,
-    all: &[(Family, Feature)],
-) -> anyhow::Result<Vec<String>> {
+fn check_these(connection: &mut Connection, all: &[(Family, Feature)]) -> anyhow::Result<Survey> {
     // Undoing a batch takes the kernel some milliseconds, so first there is one for all.
     if rehearse(connection, all).is_ok() {
-        return Ok(Vec::new());
+        return Ok(Survey { has_failover: true, warnings: Vec::new() });
     }
-    let (mut missing, mut doubts) = (Vec::new(), Vec::new());
-    for one @ (_, Feature { name, optional, .. }) in all {
+    let (mut missing, mut doubts, mut has_failover) = (Vec::new(), Vec::new(), true);
+    for one @ (_, Feature { name, needed_for, .. }) in all {
         let Err(error) = rehearse(connection, std::slice::from_ref(one)) else { continue };
         if !matches!(error.errno(), Some(Errno::ENOENT | Errno::EOPNOTSUPP | Errno::EINVAL)) {
             doubts.push(format!("cannot tell whether this kernel has {name}: {error}"));
-        } else if *optional {
+        } else if *needed_for == Purpose::Failover {
+            has_failover = false;
+            doubts.push(format!(
+                "this kernel lacks {name}, so failover is off; load the module on the node with \
+                 modprobe and restart sluice, or set --failover=false"
+            ));
+        } else if *needed_for == Purpose::Affinity {
             doubts.push(format!(
                 "this kernel lacks {name}, so it will refuse Services with sessionAffinity"
             ));
@@ -69,7 +85,9 @@ fn check_these(
             "load the modules on the node with modprobe, or use another kernel",
         )
     );
-    Ok(doubts)
+    doubts.sort();
+    doubts.dedup();
+    Ok(Survey { has_failover, warnings: doubts })
 }
 
 fn rehearse(connection: &mut Connection, features: &[(Family, Feature)]) -> Result<(), Error> {
@@ -90,7 +108,7 @@ fn rule(expressions: &[Expression]) -> Vec<Operation> {
     vec![Operation::AddChain(CHAIN.into(), None), Operation::SetRules(CHAIN.into(), rules)]
 }
 
-fn features(family: Family, has_gate: bool) -> impl Iterator<Item = Feature> {
+fn features(family: Family, routing: &Routing) -> impl Iterator<Item = Feature> + use<> {
     let (ip, family) = (if family == Family::V4 { "ipv4" } else { "ipv6" }, table(family).family);
     let set = |name: &'static str, key_fields, data, intervals, dynamic| {
         let (name, user_data) = (name.into(), Vec::new());
@@ -114,7 +132,13 @@ fn features(family: Family, has_gate: bool) -> impl Iterator<Item = Feature> {
     // The kernel refuses a rule that reads a register before it is written.
     let fill = Expression::Constant([0; 16].into_iter().collect(), FIRST);
     let hash = Hash { from: FIRST, length: 4, seed: 1, modulus: 2, offset: 0, into: FIRST };
-    let update = |update| Update { map: "clients".into(), update, key: FIRST, value: Some(FIRST) };
+    let update = |update| Update {
+        map: "clients".into(),
+        update,
+        key: FIRST,
+        value: Some(FIRST),
+        limit: None,
+    };
     let refresh = update(SetUpdate::Refresh(Duration::from_secs(1)));
 
     let updates = rule(&[fill.clone(), refresh, update(SetUpdate::Delete)]);
@@ -132,19 +156,36 @@ fn features(family: Family, has_gate: bool) -> impl Iterator<Item = Feature> {
         ("sets of concatenated ranges (Linux 5.6)".into(), vec![ranges]),
         ("maps that rules update (dynset)".into(), [vec![clients], updates].concat()),
     ];
-    let for_gate = has_gate
+    let for_gate = routing
+        .drain_port
+        .is_some()
         .then(|| ("redirect for --drain-peers (nft_redir)".into(), rule(&[Expression::Redirect])));
-    let for_affinity = [("jhash (nft_hash)".into(), rule(&[fill, hash]))];
-    let feature = |optional| move |(name, operations)| Feature { name, optional, operations };
-    needed
-        .into_iter()
-        .chain(for_gate)
-        .map(feature(false))
-        .chain(for_affinity.into_iter().map(feature(true)))
+    let for_affinity = ("jhash (nft_hash)".to_owned(), rule(&[fill.clone(), hash]));
+    let for_failover = [
+        for_affinity.clone(),
+        ("log (nft_log and nfnetlink_log)".into(), rule(&[Expression::Log(LOG_GROUP)])),
+        ("limit (nft_limit)".into(), rule(&[Expression::Limit(Rate(1))])),
+        (
+            "rules that change a TCP header".into(),
+            rule(&[fill, Expression::SetTcp { from: FIRST, offset: 8, length: 4 }]),
+        ),
+    ];
+    let feature = |needed_for| move |(name, operations)| Feature { name, needed_for, operations };
+    let wants_failover = routing.failover;
+    (needed.into_iter().chain(for_gate).map(feature(Purpose::Routing)))
+        .chain([for_affinity].map(feature(Purpose::Affinity)))
+        .chain(
+            for_failover
+                .into_iter()
+                .filter(move |_| wants_failover)
+                .map(feature(Purpose::Failover)),
+        )
 }
 
 #[cfg(test)]
 mod tests {
+    use std::num::NonZeroU16;
+
     use sluice_lab::Lab;
     use sluice_netfilter::nft::Compare;
 
@@ -157,13 +198,31 @@ mod tests {
         let before = connection.generation().unwrap();
         let mut all = Vec::new();
         for family in Family::BOTH {
-            all.extend(features(family, true).map(|it| (family, it)));
+            all.extend(
+                features(
+                    family,
+                    &Routing { drain_port: Some(NonZeroU16::MIN), ..Routing::default() },
+                )
+                .map(|it| (family, it)),
+            );
         }
         rehearse(&mut connection, &all).unwrap();
 
         // The kernel answers for a missing set as it does for a missing module.
         let operations = rule(&[Expression::Member(FIRST, Compare::Is, "absent".into())]);
-        all.push((Family::V6, Feature { name: "magic".into(), optional: false, operations }));
+        let needed_for = Purpose::Failover;
+        all.push((
+            Family::V4,
+            Feature { name: "luck".into(), needed_for, operations: operations.clone() },
+        ));
+        let survey = check_these(&mut connection, &all).unwrap();
+        assert!(!survey.has_failover && survey.warnings.len() == 1, "{survey:?}");
+        assert!(survey.warnings[0].starts_with("this kernel lacks luck, so failover is off"));
+
+        all.push((
+            Family::V6,
+            Feature { name: "magic".into(), needed_for: Purpose::Routing, operations },
+        ));
         let error = check_these(&mut connection, &all).unwrap_err().to_string();
         assert!(error.starts_with("this kernel lacks magic;"), "{error}");
         assert_eq!(connection.generation().unwrap(), before);

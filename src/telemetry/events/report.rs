@@ -21,6 +21,8 @@ pub(super) enum Topic {
     DrainTimeout,
     /// With the Event's reason.
     Balancer(&'static str),
+    /// With a hash of the endpoint.
+    Ejection(u64),
     Problem(Reason),
 }
 
@@ -53,7 +55,8 @@ impl Report {
     /// Whether other nodes have the same to report. That includes rules that the kernel refuses,
     /// because most nodes of a cluster run the same kernel.
     pub(super) fn is_cluster_wide(&self) -> bool {
-        matches!(self.topic, Topic::Problem(_)) && self.kind != Some(Kind::Node)
+        matches!(self.topic, Topic::Problem(_) | Topic::Ejection(_))
+            && self.kind != Some(Kind::Node)
     }
 
     /// A hash of the object and the reason.
@@ -70,7 +73,7 @@ impl Report {
             Topic::Starting => ("Normal", "StartKubeProxy"),
             Topic::HealthPort => ("Warning", "Listen"),
             Topic::DrainTimeout => ("Warning", "Drain"),
-            Topic::Balancer(_) => ("Warning", "Route"),
+            Topic::Balancer(_) | Topic::Ejection(_) => ("Warning", "Route"),
             Topic::Problem(_) => ("Warning", "SyncProxyRules"),
         };
         Event {
@@ -104,6 +107,7 @@ impl Report {
             Topic::HealthPort => "FailedToStartServiceHealthcheck".into(),
             Topic::DrainTimeout => "DrainTimeout".into(),
             Topic::Balancer(reason) => reason.into(),
+            Topic::Ejection(_) => "EndpointEjected".into(),
             Topic::Problem(reason) => reason.to_string(),
         }
     }
@@ -111,16 +115,18 @@ impl Report {
     /// A cluster-wide Event has one name on all nodes, so the API server keeps only the first.
     fn name(&self, node_name: &str) -> String {
         let subject = self.subject().to_string();
-        let id = match self.is_cluster_wide() {
-            true => hash([&subject, &self.note]),
-            false => hash([&subject, node_name, &self.time.to_string()]),
+        let id = match self.topic {
+            // Nodes may see one failure in different ways, so the note plays no part.
+            Topic::Ejection(endpoint) => hash([&subject, &endpoint.to_string()]),
+            _ if self.is_cluster_wide() => hash([&subject, &self.note]),
+            _ => hash([&subject, node_name, &self.time.to_string()]),
         };
         format!("sluice.{id:016x}")
     }
 }
 
 /// The same on every machine and in every version, unlike the standard library's.
-fn hash<const N: usize>(parts: [&str; N]) -> u64 {
+pub(super) fn hash<const N: usize>(parts: [&str; N]) -> u64 {
     let mut hasher = FnvHasher::default();
     for part in parts {
         hasher.write(part.as_bytes());

@@ -7,7 +7,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use prometheus::GaugeVec;
 use sluice_model::{
-    Basis, Changes, Commit, Family, Plan, Policy, PortPlan, Reason, SelectedPlan, ServiceChange,
+    Basis, Changes, Commit, FailureCause, Family, Plan, Policy, PortPlan, Reason, SelectedPlan,
+    ServiceChange,
 };
 
 use super::{Metrics, label};
@@ -70,6 +71,12 @@ impl SyncMeter {
                 metrics.fallback_ports.with_label_values(&[label(family), name]).add(change);
             }
         }
+        for cause in FailureCause::ALL {
+            metrics
+                .ejected
+                .with_label_values(&[cause.name()])
+                .add(change(committed, |plan| ejected(plan, cause)));
+        }
         let losers = change(committed, |plan| usize::from(plan.has_lost()));
         metrics.objects_with(Reason::AddressConflict).add(losers);
     }
@@ -111,6 +118,12 @@ impl Metrics {
 fn change(changes: &[ServiceChange], count: impl Fn(&SelectedPlan) -> usize) -> i64 {
     let count = |plan: &Option<SelectedPlan>| plan.as_ref().map_or(0, &count) as i64;
     changes.iter().map(|it| count(&it.new) - count(&it.old)).sum()
+}
+
+fn ejected(plan: &SelectedPlan, cause: FailureCause) -> usize {
+    let families = Family::BOTH.into_iter().filter(|_| plan.has_observations());
+    let observed = families.flat_map(|family| plan.ports(family)).flat_map(PortPlan::observed);
+    observed.filter(|(_, health)| health.ejection().is_some_and(|it| it.cause == cause)).count()
 }
 
 /// The ports whose traffic under `policy` is dropped, because only other nodes have endpoints.

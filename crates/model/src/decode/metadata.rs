@@ -71,6 +71,9 @@ fn present<'de, D: Deserializer<'de>>(value: D) -> Result<bool, D::Error> {
 struct Annotations<'a> {
     #[serde(borrow, rename = "endpoints.kubernetes.io/last-change-trigger-time")]
     trigger_time: Option<Text<'a>>,
+    /// Raw, because a manifest that leaves out the quotes has a boolean here.
+    #[serde(rename = "sluice/failover")]
+    failover: Option<&'a RawValue>,
 }
 
 impl Metadata<'_> {
@@ -84,6 +87,11 @@ impl Metadata<'_> {
 
     pub(super) fn version(&self) -> Option<u64> {
         text(&self.resource_version)?.parse().ok()
+    }
+
+    /// The annotation `sluice/failover`, as text.
+    pub(super) fn failover(&self) -> Option<&str> {
+        Some(self.annotations.as_ref()?.failover?.get().trim_matches('"'))
     }
 
     /// It only feeds a metric, so a bad value is not worth a report.

@@ -141,6 +141,11 @@ impl<'a> Raw<'a> for RawService<'a> {
         });
         service.ports = spec.ports(r#type, check);
         service.affinity = spec.affinity(check);
+        service.declines_failover = metadata.failover().is_some_and(|value| {
+            let is_on = value.trim().to_ascii_lowercase().parse();
+            let fault = |_| check::unknown(value, r#""true" or "false""#);
+            check.keep("metadata.annotations[sluice/failover]", is_on.map_err(fault)) == Some(false)
+        });
         let external_ips = items(&spec.external_ips);
         service.external_ips =
             check.keep_each("spec.externalIPs", external_ips, address::routable_ip).into();

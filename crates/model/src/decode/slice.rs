@@ -9,7 +9,9 @@ use serde::{Deserialize, Deserializer};
 use super::check::{self, Check, Fault};
 use super::metadata::{Metadata, Text, items, text};
 use super::{Raw, address};
-use crate::{Conditions, Endpoint, Family, Kind, Name, Object, Place, Pod, Slice, SlicePort};
+use crate::{
+    Conditions, Endpoint, Family, Kind, Name, Object, Place, Pod, PodId, Slice, SlicePort,
+};
 
 /// The API allows 1,000; a manifest may bring a whole Service in one slice.
 const MAX_ENDPOINTS: usize = 50_000;
@@ -155,6 +157,10 @@ impl<'a> Raw<'a> for RawSlice<'a> {
             }
             endpoints.push(Endpoint {
                 address,
+                pod: raw
+                    .target_ref
+                    .as_ref()
+                    .map_or(PodId::default(), |it| PodId::new(text(&it.uid).or(text(&it.name)))),
                 conditions: Conditions {
                     ready: conditions.ready.unwrap_or(true),
                     serving: conditions.serving.unwrap_or(true),

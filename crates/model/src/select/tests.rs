@@ -13,7 +13,14 @@ const STARTING: Conditions = Conditions { ready: false, serving: true, terminati
 
 fn endpoint(host: u8, conditions: Conditions, node: Place) -> Endpoint {
     let address = IpAddr::from([10, 0, 0, host]);
-    Endpoint { address, conditions, node, node_hint: Place::Unstated, zone_hint: None }
+    Endpoint {
+        address,
+        pod: Default::default(),
+        conditions,
+        node,
+        node_hint: Place::Unstated,
+        zone_hint: None,
+    }
 }
 
 fn slice(port: u16, endpoints: &[Endpoint]) -> Arc<Slice> {
@@ -97,6 +104,7 @@ fn any_endpoint() -> impl Strategy<Value = Endpoint> {
     let place = || prop::sample::select(&[Place::Unstated, Place::Here, Place::Elsewhere][..]);
     (0..6u8, any::<[bool; 3]>(), place(), place(), prop::option::of(0..2u8)).prop_map(
         |(host, [ready, serving, terminating], node, node_hint, zone_hint)| Endpoint {
+            pod: Default::default(),
             node_hint,
             zone_hint,
             ..endpoint(host, Conditions { ready, serving, terminating }, node)

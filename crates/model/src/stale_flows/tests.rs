@@ -81,6 +81,7 @@ impl World {
     fn set(&mut self, number: u8, service: Option<Service>, pods: &[(u8, Conditions)]) {
         let name = Name::new("", &number.to_string());
         let endpoint = |&(number, conditions)| Endpoint {
+            pod: Default::default(),
             address: pod(number).address,
             conditions,
             node: Place::Elsewhere,

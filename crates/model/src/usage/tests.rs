@@ -34,7 +34,14 @@ fn plan(here: Conditions, there: Conditions, edit: fn(&mut Service)) -> Selected
     edit(&mut service);
     let endpoint = |host, conditions, node| {
         let address = backend(host).address;
-        Endpoint { address, conditions, node, node_hint: Place::Unstated, zone_hint: None }
+        Endpoint {
+            address,
+            pod: Default::default(),
+            conditions,
+            node,
+            node_hint: Place::Unstated,
+            zone_hint: None,
+        }
     };
     let slice = Slice {
         service: Name::new("default", "web"),
@@ -46,7 +53,7 @@ fn plan(here: Conditions, there: Conditions, edit: fn(&mut Service)) -> Selected
     };
     let host = Host::new(&Routing::default(), None, &[]).into();
     let (service, slices) = (service.into(), [slice.into()].into());
-    SelectedPlan::new(Plan { service, slices, lost: Box::default(), host }.into())
+    SelectedPlan::new(Plan { service, slices, lost: Box::default(), host, observed: None }.into())
 }
 
 #[test]

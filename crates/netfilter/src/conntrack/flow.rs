@@ -100,6 +100,29 @@ impl Flow {
     }
 }
 
+pub(super) fn write_tuple(
+    protocol: u8,
+    source: SocketAddr,
+    destination: SocketAddr,
+    out: &mut Writer,
+) {
+    let address = |out: &mut Writer, of: SocketAddr, v4, v6| match of.ip() {
+        IpAddr::V4(ip) => out.raw(v4, &ip.octets()),
+        IpAddr::V6(ip) => out.raw(v6, &ip.octets()),
+    };
+    out.nest(TUPLE_ORIG, |out| {
+        out.nest(TUPLE_IP, |out| {
+            address(out, source, IP_V4_SRC, IP_V6_SRC);
+            address(out, destination, IP_V4_DST, IP_V6_DST);
+        });
+        out.nest(TUPLE_PROTO, |out| {
+            out.raw(PROTO_NUM, &[protocol]);
+            out.raw(PROTO_SRC_PORT, &source.port().to_be_bytes());
+            out.raw(PROTO_DST_PORT, &destination.port().to_be_bytes());
+        });
+    });
+}
+
 fn is_open(entry: Attributes<'_>) -> bool {
     let state = |protocol| entry.nested(PROTOINFO)?.nested(protocol)?.raw(PROTOINFO_STATE);
     // From SYN_RECV to LAST_ACK, and from COOKIE_ECHOED to SHUTDOWN_RECD.

@@ -92,6 +92,21 @@ impl SetUpdate {
     }
 }
 
+/// A number of packets a second. As many may come at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rate(pub u32);
+
+impl Rate {
+    fn encode(self, out: &mut Writer) {
+        out.text(1, "limit");
+        out.nest(2, |out| {
+            out.raw(1, &u64::from(self.0).to_be_bytes());
+            out.raw(2, &1_u64.to_be_bytes());
+            out.number(3, self.0);
+        });
+    }
+}
+
 /// One instruction. A test or look-up that fails ends its rule.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant's text explains its fields")]
@@ -112,8 +127,21 @@ pub enum Expression {
     Vmap(Register, Name),
     /// Computes `jhash(length bytes at from, seed) * modulus / 2^32 + offset`.
     Hash { from: Register, length: u32, seed: u32, modulus: u32, offset: u32, into: Register },
-    /// Changes the element for `key` in a dynamic map.
-    Update { map: Name, update: SetUpdate, key: Register, value: Option<Register> },
+    /// Changes the element for `key` in a dynamic map. With a `limit`, each element has a rate limit
+    /// of its own, and the rule ends when that is exceeded.
+    Update {
+        map: Name,
+        update: SetUpdate,
+        key: Register,
+        value: Option<Register>,
+        limit: Option<Rate>,
+    },
+    /// Ends the rule if more packets than this have reached it.
+    Limit(Rate),
+    /// Tells the listener of this [log group](crate::log::listen) about the packet.
+    Log(u16),
+    /// Overwrites `length` bytes of the TCP header, and corrects its checksum.
+    SetTcp { from: Register, offset: u32, length: u32 },
     /// Sets the packet's metadata with this `NFT_META_*` key.
     SetMeta(u32, Register),
     /// Translates the connection's destination.
@@ -165,7 +193,7 @@ impl Expression {
                     &[(1, from), (2, into), (3, length), (4, modulus), (5, seed), (6, offset)],
                 );
             }
-            Self::Update { map, update, key, value } => {
+            Self::Update { map, update, key, value, limit } => {
                 let operation = match update {
                     SetUpdate::Add(_) => 0,
                     SetUpdate::Refresh(_) => 1,
@@ -179,7 +207,29 @@ impl Expression {
                     if let Some(timeout) = update.timeout() {
                         out.raw(6, &(timeout.as_millis() as u64).to_be_bytes());
                     }
+                    if let Some(rate) = limit {
+                        out.nest(7, |out| rate.encode(out));
+                    }
                 });
+            }
+            Self::Limit(rate) => out.nest(LIST_ITEM, |out| rate.encode(out)),
+            Self::Log(group) => {
+                instruction(out, "log", &[], |out| out.raw(1, &group.to_be_bytes()))
+            }
+            &Self::SetTcp { from, offset, length } => {
+                const INTERNET_CHECKSUM: u32 = 1;
+                const CHECKSUM_OFFSET: u32 = 16;
+                let place = [
+                    (5, from.number()),
+                    (2, PayloadBase::Transport as u32),
+                    (3, offset),
+                    (4, length),
+                ];
+                plain(
+                    out,
+                    "payload",
+                    &[&place[..], &[(6, INTERNET_CHECKSUM), (7, CHECKSUM_OFFSET)]].concat(),
+                );
             }
             Self::SetMeta(key, from) => plain(out, "meta", &[(2, *key), (3, from.number())]),
             Self::Dnat { family, address, port } => {

@@ -197,6 +197,8 @@ impl Set {
 /// What becomes of a packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
+    /// It leaves this base chain, and goes on to the next.
+    Accept,
     /// It is dropped.
     Drop,
     /// It goes through that chain, and comes back if that decides nothing.
@@ -224,6 +226,7 @@ const GOTO: i32 = -4;
 impl Verdict {
     pub(super) fn encode(&self, out: &mut Writer) {
         let (code, chain) = match self {
+            Self::Accept => (ACCEPT.cast_signed(), None),
             Self::Drop => (DROP, None),
             Self::Jump(chain) => (JUMP, Some(chain)),
             Self::Goto(chain) => (GOTO, Some(chain)),

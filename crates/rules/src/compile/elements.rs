@@ -5,8 +5,9 @@ use sluice_model::{Backend, Destination};
 use sluice_netfilter::nft::{Element, Value, Verdict};
 
 use super::shared::SharedAddress;
-use crate::layout::key::{FrontendKey, Packer};
-use crate::layout::set::{CounterKind, RangeCopy, Scope, Set};
+use crate::layout::failover::FailoverSet;
+use crate::layout::key::{FrontendKey, Packer, Scope};
+use crate::layout::set::{CounterKind, RangeCopy, Set};
 
 /// A verdict and its comment.
 type CommentedVerdict = (Verdict, Option<String>);
@@ -21,6 +22,9 @@ pub(crate) struct FrontendElements {
     pub(crate) slots: [Vec<(u32, Backend)>; 2],
     /// For each scope, sorted by pin.
     pub(crate) pins: [Vec<(u32, Backend)>; 2],
+    /// For each scope, sorted by the pin of the endpoint that has failed.
+    pub(crate) alternatives: [Vec<(u32, Backend)>; 2],
+    pub(crate) has_failover: bool,
     /// For each kind of counter, whether the frontend has one.
     pub(crate) counted: [bool; 2],
     pub(crate) restricted: bool,
@@ -70,11 +74,20 @@ impl FrontendElements {
                 emit(edit, &Set::Counters(keyed_by, kind), plain(key.clone()));
             }
         }
+        if self.has_failover != new.has_failover {
+            let edit = if new.has_failover { Edit::Add } else { Edit::Delete };
+            emit(edit, &Set::Failover(FailoverSet::Frontends(keyed_by)), plain(key.clone()));
+        }
         self.diff_source_ranges(new, &key, &mut emit);
         let maps = Scope::BOTH.into_iter().enumerate().flat_map(|(index, scope)| {
             [
                 (Set::Backends(keyed_by, scope), &self.slots[index], &new.slots[index]),
                 (Set::Pinned(keyed_by, scope), &self.pins[index], &new.pins[index]),
+                (
+                    Set::Failover(FailoverSet::Alternatives(keyed_by, scope)),
+                    &self.alternatives[index],
+                    &new.alternatives[index],
+                ),
             ]
         });
         let numbered = |&(number, backend): &(u32, Backend)| Element {

@@ -10,9 +10,8 @@ use sluice_netfilter::nft::Verdict;
 use super::elements::FrontendElements;
 use super::slots::arrange;
 use crate::layout::chain::{Chain, Choice, Route};
-use crate::layout::key::{FrontendKey, LONGEST_TEXT, PortId, sanitize};
-use crate::layout::pin::pins;
-use crate::layout::set::Scope;
+use crate::layout::key::{FrontendKey, LONGEST_TEXT, PortId, Scope, sanitize};
+use crate::layout::pin::{pin, pins};
 use crate::layout::slots::SizeClass;
 
 /// Whether `comment` is that of a frontend of `service`.
@@ -28,6 +27,10 @@ pub(crate) struct CompiledFrontend {
     action: Action,
     /// The endpoints of each scope, by slot.
     slots: [Box<[Backend]>; 2],
+    /// For each scope, the pin of an endpoint that has failed and the endpoint to try next.
+    alternatives: [Box<[(u32, Backend)]>; 2],
+    /// Whether there is another endpoint to turn to when one fails.
+    has_failover: bool,
     affinity: Option<NonZeroU32>,
     allowed_sources: Option<Box<[IpNet]>>,
     is_counted: bool,
@@ -64,11 +67,22 @@ impl CompiledFrontend {
                 Action::Route(Route { keyed_by, path, local, class })
             }
         };
+        let slots = [arrange(&elements.slots[0], main), arrange(&elements.slots[1], local)];
+        let alternatives = [0, 1].map(|scope| {
+            let pairs = shares[scope].iter().flat_map(|it| it.alternatives(&slots[scope]));
+            let mut pairs = Vec::from_iter(pairs.map(|(failed, next)| (pin(failed), next)));
+            pairs.sort_unstable();
+            pairs.dedup_by_key(|(pin, _)| *pin);
+            pairs.into_boxed_slice()
+        });
         Self {
+            has_failover: port.has_failover
+                && shares.iter().flatten().any(Distribution::has_choice),
+            alternatives,
             port: id.clone(),
             port_name: port.port.name.clone(),
             action,
-            slots: [arrange(&elements.slots[0], main), arrange(&elements.slots[1], local)],
+            slots,
             affinity: plan.service.affinity,
             allowed_sources: plan.allowed_sources(frontend).map(Vec::into_boxed_slice),
             is_counted: plan.host().service_metrics,
@@ -102,6 +116,8 @@ impl CompiledFrontend {
             record_pin: self.record_pin().map(|chain| (Verdict::Goto(chain.name()), None)),
             slots: self.slots.each_ref().map(|slots| numbered(slots)),
             pins: self.slots.each_ref().map(|slots| pinned(slots)),
+            alternatives: self.alternatives.each_ref().map(|it| it.to_vec()),
+            has_failover: self.has_failover,
             counted: [self.is_counted; 2],
             restricted: self.allowed_sources.is_some(),
             allowed_sources: [self.allowed_sources.as_deref().unwrap_or_default(); 2]

@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
-use sluice_model::{Backend, Candidate, Family, Place, Plan, PortPlan};
+use sluice_model::{Backend, Candidate, Destination, Family, Place, Plan, PortPlan};
 use sluice_netfilter::nft::Element;
 
+use crate::layout::failover::FailoverSet;
 use crate::layout::key::Packer;
 use crate::layout::set::Set;
 
@@ -15,6 +16,8 @@ pub(crate) enum SharedAddress {
     Delegated(IpAddr),
     Hairpin(IpAddr),
     Local(IpAddr),
+    /// The address, protocol and port of an endpoint.
+    OnTrial(Destination),
 }
 
 impl SharedAddress {
@@ -29,6 +32,12 @@ impl SharedAddress {
                 [Self::Hairpin(address)].into_iter().chain(is_gated.then_some(Self::Local(address)))
             })
             .chain(plan.service.cluster_ips[family].map(own))
+            .chain(ports.iter().flat_map(|it| {
+                let protocol = it.port.protocol;
+                it.on_trial().into_iter().map(move |Backend { address, port }| {
+                    Self::OnTrial(Destination { address, protocol, port })
+                })
+            }))
             .collect();
         all.sort_unstable();
         all.dedup();
@@ -42,6 +51,9 @@ impl SharedAddress {
             Self::Delegated(address) => (Set::DelegatedIps, key(address)),
             Self::Hairpin(address) => (Set::Hairpins, key(address).address(address)),
             Self::Local(address) => (Set::LocalEndpoints, key(address)),
+            Self::OnTrial(endpoint) => {
+                (Set::Failover(FailoverSet::OnTrial), Packer::frontend(endpoint))
+            }
         };
         (set, Element { key: key.0, ..Element::default() })
     }

@@ -7,24 +7,28 @@ use std::sync::Arc;
 use sluice_model::{Host, TrafficPath};
 use sluice_netfilter::nft::{Hook, HookKind, HookPoint, Name};
 
-use super::key::{FrontendKey, PortId};
-use super::set::{Scope, Set};
+use super::failover::FailoverChain;
+use super::key::{FrontendKey, PortId, Scope};
+use super::set::Set;
 use super::slots::SizeClass;
 
 /// The version of the stored layout, as the name of an empty chain. Unlike a table's comment, that
 /// name can be changed without replacing the table.
-const LAYOUT: &str = "layout-1";
+const LAYOUT: &str = "layout-2";
 
 /// Just ahead of kube-proxy's -100 and 100, so that rules it has left behind cannot act first.
 const BEFORE_DNAT: i32 = -105;
 const BEFORE_SNAT: i32 = 95;
 /// Ahead of the programs that may change the connection's mark.
 const AFTER_CONNTRACK: i32 = -195;
+/// Where a new connection has its endpoint, and ahead of the filters that may drop it.
+const AFTER_DNAT: i32 = -95;
 
 /// The variants are ordered so that a chain comes after those that it calls.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Chain {
     Layout,
+    Failover(FailoverChain),
     /// Translates to a random endpoint.
     Pick(FrontendKey, Scope, SizeClass),
     /// Translates to the endpoint that the packet's pin names.
@@ -63,17 +67,33 @@ impl Chain {
         Self::Postrouting,
     ];
 
-    pub(crate) const RESETS: [Self; 2] = [Self::ResetPrerouting, Self::ResetOutput];
+    const RESETS: [Self; 2] = [Self::ResetPrerouting, Self::ResetOutput];
+
+    /// The chains that [`fixed`](Self::fixed) gives under any settings.
+    pub(crate) fn known() -> impl Iterator<Item = Self> {
+        let failover = FailoverChain::retries().chain(FailoverChain::filters()).map(Self::Failover);
+        failover.chain(Self::FIXED).chain(Self::RESETS)
+    }
 
     /// The chains that do not depend on Services. They are chosen when the table is taken over.
-    pub(crate) fn fixed(host: &Host) -> impl Iterator<Item = &'static Self> + use<> {
-        let resets: &[Self] = if host.reset_dead_flows { &Self::RESETS } else { &[] };
-        Self::FIXED.iter().chain(resets)
+    pub(crate) fn fixed(host: &Host) -> impl Iterator<Item = Self> + use<> {
+        let (failover, resets) = (host.failover, host.reset_dead_flows);
+        Self::known().filter(move |chain| match chain {
+            Self::Failover(_) => failover,
+            Self::ResetPrerouting | Self::ResetOutput => resets,
+            _ => true,
+        })
+    }
+
+    /// Whether it is one of the fixed chains that Services' chains call.
+    pub(crate) fn is_called_by_pickers(&self) -> bool {
+        matches!(self, Self::Failover(FailoverChain::Retry(..)))
     }
 
     pub(crate) fn name(&self) -> Name {
         match self {
             Self::Layout => LAYOUT.into(),
+            Self::Failover(chain) => chain.name().into(),
             Self::Pick(keyed_by, scope, class) => {
                 format!("pick-{}-{}", Set::Backends(*keyed_by, *scope).name(), class.size()).into()
             }
@@ -108,9 +128,11 @@ impl Chain {
             Self::Postrouting => (HookPoint::Postrouting, BEFORE_SNAT),
             Self::ResetPrerouting => (HookPoint::Prerouting, AFTER_CONNTRACK),
             Self::ResetOutput => (HookPoint::Output, AFTER_CONNTRACK),
+            Self::Failover(FailoverChain::Prerouting) => (HookPoint::Prerouting, AFTER_DNAT),
+            Self::Failover(FailoverChain::Output) => (HookPoint::Output, AFTER_DNAT),
             _ => return None,
         };
-        let kind = if Self::RESETS.contains(self) { HookKind::Filter } else { HookKind::Nat };
+        let kind = if Self::FIXED.contains(self) { HookKind::Nat } else { HookKind::Filter };
         Some(Hook { kind, point, priority })
     }
 }

@@ -4,7 +4,7 @@
 
 use nftables::expr::{FibFlag, MetaKey};
 use sluice_model::{Family, PerFamily, Protocol};
-use sluice_netfilter::nft::Direction::{self, Original};
+use sluice_netfilter::nft::Direction::{self, Original, Reply};
 use sluice_netfilter::nft::{PayloadBase, Source};
 
 use self::DataType::*;
@@ -15,16 +15,25 @@ pub(crate) const IP_SADDR: Field = ip("saddr", 12, 8, Address);
 pub(crate) const IP_DADDR: Field = ip("daddr", 16, 24, Address);
 pub(crate) const TH_DPORT: Field = transport(None, "dport", 2, InetService);
 pub(crate) const TCP_DPORT: Field = transport(Some(Protocol::Tcp), "dport", 2, InetService);
+pub(crate) const TCP_ACKSEQ: Field = transport(Some(Protocol::Tcp), "ackseq", 8, SequenceNumber);
+pub(crate) const TCP_FLAGS: Field = transport(Some(Protocol::Tcp), "flags", 13, Byte);
+pub(crate) const ICMP_TYPE: Field = icmp("type", 0);
+pub(crate) const ICMP_CODE: Field = icmp("code", 1);
 pub(crate) const META_PRIORITY: Field = meta("meta priority", MetaKey::Priority, 2, ClassId);
 pub(crate) const META_MARK: Field = meta("meta mark", MetaKey::Mark, 3, Mark);
 pub(crate) const IIFNAME: Field = meta("iifname", MetaKey::Iifname, 6, InterfaceName);
 pub(crate) const META_L4PROTO: Field = meta("meta l4proto", MetaKey::L4proto, 16, InetProto);
+pub(crate) const CT_STATE: Field = ct(None, "state", 0, CtState);
 pub(crate) const CT_DIRECTION: Field = ct(None, "direction", 1, CtDirection);
 pub(crate) const CT_STATUS: Field = ct(None, "status", 2, CtStatus);
 pub(crate) const CT_MARK: Field = ct(None, "mark", 3, Mark);
 pub(crate) const CT_PROTOCOL: Field = ct(None, "protocol", 10, InetProto);
 pub(crate) const CT_ORIGINAL_DPORT: Field = ct(Some(Original), "proto-dst", 12, InetService);
 pub(crate) const CT_ORIGINAL_DADDR: Field = ct_address(Original, "daddr", 20, 22);
+pub(crate) const CT_ORIGINAL_SPORT: Field = ct(Some(Original), "proto-src", 11, InetService);
+pub(crate) const CT_ORIGINAL_SADDR: Field = ct_address(Original, "saddr", 19, 21);
+pub(crate) const CT_REPLY_SPORT: Field = ct(Some(Reply), "proto-src", 11, InetService);
+pub(crate) const CT_REPLY_SADDR: Field = ct_address(Reply, "saddr", 19, 21);
 pub(crate) const FIB_SADDR_TYPE: Field = fib_type("saddr", FibFlag::Saddr, 1);
 pub(crate) const FIB_DADDR_TYPE: Field = fib_type("daddr", FibFlag::Daddr, 2);
 
@@ -51,17 +60,33 @@ pub(crate) enum Header {
     Ip,
     /// The header of one protocol, or with `None` that of any protocol, which `nft` calls `th`.
     Transport(Option<Protocol>),
+    /// That of ICMP or of ICMPv6, by the table's family.
+    Icmp,
+}
+
+impl Header {
+    /// The number of the protocol that a packet must have for this header to be there.
+    pub(crate) fn protocol(self, family: Family) -> Option<u8> {
+        match self {
+            Self::Ip => None,
+            Self::Transport(protocol) => protocol.map(Protocol::number),
+            Self::Icmp => Some(if family == Family::V4 { 1 } else { 58 }),
+        }
+    }
 }
 
 /// The data types of `nft`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DataType {
     Integer,
+    Byte,
+    SequenceNumber,
     Address,
     InetProto,
     InetService,
     Mark,
     ClassId,
+    CtState,
     CtDirection,
     CtStatus,
     FibAddressType,
@@ -90,12 +115,15 @@ impl DataType {
         use ByteOrder::{Host, Network};
         let (name, number, length, byte_order) = match self {
             Integer => ("integer", 4, 4, Host),
+            Byte => ("integer", 4, 1, Network),
+            SequenceNumber => ("integer", 4, 4, Network),
             Address if family == Family::V4 => ("ipv4_addr", 7, 4, Network),
             Address => ("ipv6_addr", 8, 16, Network),
             InetProto => ("inet_proto", 12, 1, Network),
             InetService => ("inet_service", 13, 2, Network),
             Mark => ("mark", 19, 4, Host),
             ClassId => ("classid", 23, 4, Host),
+            CtState => ("ct_state", 26, 4, Host),
             CtDirection => ("ct_dir", 27, 1, Host),
             CtStatus => ("ct_status", 28, 4, Host),
             FibAddressType => ("fib_addrtype", 38, 4, Host),
@@ -117,7 +145,7 @@ impl Field {
             Selector::Payload { header, offset, .. } => Source::Payload {
                 base: match header {
                     Header::Ip => PayloadBase::Network,
-                    Header::Transport(_) => PayloadBase::Transport,
+                    Header::Transport(_) | Header::Icmp => PayloadBase::Transport,
                 },
                 offset: offset[family],
                 length: self.data_type.info(family).length,
@@ -148,6 +176,11 @@ const fn transport(
 ) -> Field {
     let (header, offset) = (Header::Transport(of), PerFamily { v4: at, v6: at });
     Field { selector: Selector::Payload { header, name, offset }, data_type }
+}
+
+const fn icmp(name: &'static str, at: u32) -> Field {
+    let (header, offset) = (Header::Icmp, PerFamily { v4: at, v6: at });
+    Field { selector: Selector::Payload { header, name, offset }, data_type: Byte }
 }
 
 const fn meta(text: &'static str, json: MetaKey, key: u32, data_type: DataType) -> Field {

@@ -53,12 +53,25 @@ impl FrontendKey {
     }
 }
 
+/// Which of a frontend's two sets of endpoints is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Scope {
+    /// For every client that [`Scope::Local`] does not cover.
+    Main,
+    /// For outside clients, under the external policy Local.
+    Local,
+}
+
+impl Scope {
+    pub(crate) const BOTH: [Self; 2] = [Self::Main, Self::Local];
+}
+
 /// A Service port. Two ports that differ must differ in [`identifier`](Self::identifier), or one
 /// would release the other's chains. The port's name is therefore not part of it.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct PortId {
     pub(crate) service: Name,
-    protocol: Protocol,
+    pub(crate) protocol: Protocol,
     number: NonZeroU16,
 }
 
@@ -118,7 +131,7 @@ impl Packer {
     }
 
     fn field(mut self, bytes: &[u8]) -> Self {
-        self.0.try_extend_from_slice(bytes).expect("the longest key has 40 bytes");
+        self.0.try_extend_from_slice(bytes).expect("the longest key has 48 bytes");
         self
     }
 }

@@ -4,7 +4,7 @@ use sluice_model::Family;
 use sluice_netfilter::nft::Expression as Instruction;
 use sluice_netfilter::nft::{Bytes, Compare, Register, Source};
 
-use super::field::{ByteOrder, DataType, Field, Header, META_L4PROTO, Selector};
+use super::field::{ByteOrder, DataType, Field, META_L4PROTO, Selector, TCP_ACKSEQ};
 use super::key::Packer;
 use super::statement::{BitOperator, Constant, Expression, Rule, Statement};
 use super::table::table;
@@ -55,6 +55,10 @@ impl Program {
                 self.evaluate(value, FIRST);
                 match field.source(self.family) {
                     Source::Meta(key) => Instruction::SetMeta(key, FIRST),
+                    Source::Payload { offset, length, .. } if *field == TCP_ACKSEQ => {
+                        self.require_header(*field);
+                        Instruction::SetTcp { from: FIRST, offset, length }
+                    }
                     _ => unreachable!("no rule assigns to {field:?}"),
                 }
             }
@@ -64,8 +68,21 @@ impl Program {
                     self.evaluate(value, after_key);
                     after_key
                 });
-                Instruction::Update { map: set.name(), update: *update, key: FIRST, value }
+                Instruction::Update {
+                    map: set.name(),
+                    update: *update,
+                    key: FIRST,
+                    value,
+                    limit: None,
+                }
             }
+            Statement::Meter { update, set, rate } => {
+                self.evaluate(&set.key_in_rules(), FIRST);
+                let (map, limit) = (set.name(), Some(*rate));
+                Instruction::Update { map, update: *update, key: FIRST, value: None, limit }
+            }
+            Statement::Limit(rate) => Instruction::Limit(*rate),
+            Statement::Log(group) => Instruction::Log(*group),
             Statement::Vmap(key, map) => {
                 self.evaluate(key, FIRST);
                 Instruction::Vmap(FIRST, map.name())
@@ -116,20 +133,25 @@ impl Program {
         Register(into.0 + data_type(expression).registers(self.family))
     }
 
+    fn load(&mut self, field: Field, into: Register) {
+        self.require_header(field);
+        self.instructions.push(Instruction::Load(field.source(self.family), into));
+    }
+
     /// A field of one protocol's header implies a test for that protocol. As in `nft`, the test
     /// goes ahead of the statement, unless the rule already has it.
-    fn load(&mut self, field: Field, into: Register) {
-        if let Selector::Payload { header: Header::Transport(Some(protocol)), .. } = field.selector
+    fn require_header(&mut self, field: Field) {
+        if let Selector::Payload { header, .. } = field.selector
+            && let Some(protocol) = header.protocol(self.family)
         {
             let test = [
                 Instruction::Load(META_L4PROTO.source(self.family), FIRST),
-                Instruction::Compare(FIRST, Compare::Is, Bytes::from_iter([protocol.number()])),
+                Instruction::Compare(FIRST, Compare::Is, Bytes::from_iter([protocol])),
             ];
             if !self.instructions.windows(test.len()).any(|it| it == test) {
                 self.instructions.splice(self.statement_start..self.statement_start, test);
             }
         }
-        self.instructions.push(Instruction::Load(field.source(self.family), into));
     }
 
     /// The kernel computes `(register & mask) ^ xor`, which can express each operator.
@@ -147,9 +169,10 @@ impl Program {
         match constant {
             Constant::Prefix(range) => Packer::default().address(range.network()).0,
             Constant::Protocol(protocol) => Bytes::from_iter([protocol.number()]),
-            &(Constant::Number(number) | Constant::Hex(number) | Constant::Symbol(_, number)) => {
-                self.number(number, data_type)
-            }
+            &(Constant::Number(number)
+            | Constant::Hex(number)
+            | Constant::Symbol(_, number)
+            | Constant::Flags(_, number)) => self.number(number, data_type),
             Constant::Interface(name) => {
                 let length = data_type.info(self.family).length as usize;
                 name.as_str().bytes().chain(std::iter::repeat(0)).take(length).collect()

@@ -26,7 +26,8 @@ pub(crate) fn pins(backends: &[Backend]) -> Vec<(u32, Backend)> {
     pins
 }
 
-fn pin(backend: Backend) -> u32 {
+/// The number by which the rules know an endpoint.
+pub fn pin(backend: Backend) -> u32 {
     let hash = lookup3(&Packer::backend(backend).0, SEED);
     ((u64::from(hash) * u64::from(MODULUS)) >> 32) as u32 + OFFSET
 }

@@ -4,6 +4,7 @@
 mod affinity;
 mod base;
 mod common;
+mod failover;
 mod route;
 
 use sluice_model::{Family, Host};
@@ -18,7 +19,8 @@ impl Chain {
     pub(crate) fn rules(&self, host: &Host, family: Family) -> Vec<Rule> {
         match self {
             Self::Layout => Vec::new(),
-            &Self::Pick(keyed_by, scope, class) => route::pick(keyed_by, scope, class),
+            &Self::Failover(chain) => failover::rules(chain, family),
+            &Self::Pick(keyed_by, scope, class) => route::pick(keyed_by, scope, class, host),
             &Self::PickPinned(keyed_by, scope) => affinity::pick_pinned(keyed_by, scope),
             Self::NoEndpoints => {
                 let reject = count_refusal(host, &FrontendKey::BOTH, vec![Statement::Reject]);
@@ -26,7 +28,7 @@ impl Chain {
             }
             Self::NoLocalEndpoints => count_refusal(host, &[FrontendKey::Address], vec![DROP]),
             &Self::Route(route, choice) => route::rules(route, choice, host, family),
-            Self::Sticky(port, route) => affinity::sticky(port, *route),
+            Self::Sticky(port, route) => affinity::sticky(port, *route, host),
             Self::RecordPin(port, seconds) => affinity::record_pin(port, *seconds),
             Self::Affinity => affinity::dispatch(),
             Self::NodePorts => base::dispatch(host, FrontendKey::NodePort),

@@ -5,19 +5,11 @@ use std::sync::Arc;
 use sluice_model::{Family, Host};
 use sluice_netfilter::nft::{self, Name, SetData};
 
+use super::failover::FailoverSet;
 use super::field::{CT_PROTOCOL, Field, IP_DADDR, IP_SADDR, TH_DPORT, numgen};
-use super::key::{BACKEND, Data, FrontendKey, PortId};
+use super::key::{BACKEND, Data, FrontendKey, PortId, Scope};
 use super::pin::PIN;
 use super::user_data;
-
-/// Which of a frontend's two sets of endpoints is meant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Scope {
-    /// For every client that [`Scope::Local`] does not cover.
-    Main,
-    /// For outside clients, under the external policy Local.
-    Local,
-}
 
 /// Source ranges are stored twice. In older kernels, such as 6.1, a look-up finds neither the old
 /// nor the new ranges while a commit replaces them. So the copies change in different commits, and
@@ -66,6 +58,8 @@ pub(crate) enum Set {
     Senders(FrontendKey),
     /// Every frontend, with a counter. It exists only with `--service-metrics`.
     Counters(FrontendKey, CounterKind),
+    /// It exists only with failover.
+    Failover(FailoverSet),
     /// Client to pin, for one Service port. Rules fill this map.
     Clients(Arc<PortId>),
 }
@@ -81,14 +75,14 @@ impl CounterKind {
     pub(crate) const BOTH: [Self; 2] = [Self::New, Self::Rejected];
 }
 
-impl Scope {
-    pub(crate) const BOTH: [Self; 2] = [Self::Main, Self::Local];
-}
-
 impl Set {
     /// The sets that do not depend on Services.
     pub(crate) fn fixed(host: &Host) -> impl Iterator<Item = Self> {
-        let is_wanted = |set: &Self| host.service_metrics || !set.has_counters();
+        let is_wanted = |set: &Self| match set {
+            Self::Counters(..) => host.service_metrics,
+            Self::Failover(_) => host.failover,
+            _ => true,
+        };
         Self::known().into_iter().filter(is_wanted)
     }
 
@@ -110,6 +104,7 @@ impl Set {
             sets.extend(Scope::BOTH.map(|scope| Self::Pinned(keyed_by, scope)));
             sets.extend(CounterKind::BOTH.map(|kind| Self::Counters(keyed_by, kind)));
         }
+        sets.extend(FailoverSet::all().map(Self::Failover));
         sets.sort();
         sets
     }
@@ -146,6 +141,7 @@ impl Set {
             Self::DelegatedIps => "delegated-ips",
             Self::Hairpins => "hairpins",
             Self::LocalEndpoints => "local-endpoints",
+            Self::Failover(set) => set.name(),
             Self::Clients(port) => return format!("{CLIENTS}{}", port.identifier()).into(),
         })
     }
@@ -170,6 +166,7 @@ impl Set {
                 vec![IP_DADDR]
             }
             Self::Hairpins => vec![IP_SADDR, IP_DADDR],
+            Self::Failover(set) => set.key(),
             Self::Clients(_) => vec![IP_SADDR],
         }
     }
@@ -180,6 +177,7 @@ impl Set {
             Self::Backends(..) | Self::Pinned(..) => Data::Fields(BACKEND),
             Self::Clients(_) => Data::Fields(&[PIN]),
             Self::Senders(_) => Data::Fields(&[IP_SADDR]),
+            Self::Failover(set) => set.data(),
             _ => Data::Nothing,
         }
     }
@@ -187,7 +185,12 @@ impl Set {
     /// Whether `nft` must be told the expressions, not just their types. It has no name for the
     /// type of a slot, and otherwise translates to a port only after a test of the protocol.
     pub(crate) fn needs_typeof(&self) -> bool {
-        matches!(self, Self::Backends(..) | Self::Pinned(..))
+        matches!(
+            self,
+            Self::Backends(..)
+                | Self::Pinned(..)
+                | Self::Failover(FailoverSet::Alternatives(..) | FailoverSet::Attempts)
+        )
     }
 
     pub(crate) fn has_intervals(&self) -> bool {
@@ -195,13 +198,16 @@ impl Set {
     }
 
     pub(crate) fn has_counters(&self) -> bool {
-        matches!(self, Self::Counters(..))
+        matches!(self, Self::Counters(..) | Self::Failover(FailoverSet::Rescues))
     }
 
     /// Whether rules add the elements. Such a set is declared without a size, so the kernel allows
     /// 65,535 elements and does not allocate for them in advance.
     pub(crate) fn is_dynamic(&self) -> bool {
-        matches!(self, Self::Clients(_) | Self::Arrivals(_) | Self::Senders(_))
+        match self {
+            Self::Failover(set) => set.timeout().is_some(),
+            _ => matches!(self, Self::Clients(_) | Self::Arrivals(_) | Self::Senders(_)),
+        }
     }
 
     /// The declaration that all [`Set::Clients`] share, apart from their names.

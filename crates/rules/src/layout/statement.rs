@@ -2,10 +2,12 @@
 
 use ipnet::IpNet;
 use sluice_model::{InterfaceName, Protocol};
-use sluice_netfilter::nft::{Compare, SetUpdate, Verdict};
+use sluice_netfilter::nft::{Compare, Rate, SetUpdate, Verdict};
 
 use super::chain::Chain;
+use super::failover::{CONNECTION, FailoverSet};
 use super::field::{DataType, Field};
+use super::pin::{MODULUS, OFFSET, SEED};
 use super::set::Set;
 
 /// The kernel runs the statements of a rule in order, and leaves the rule at the first that fails.
@@ -23,6 +25,12 @@ pub(crate) enum Statement {
     Assign(Field, Expression),
     /// `update @map { ip saddr timeout 3s : meta mark }`, and likewise `add` and `delete`.
     UpdateSet { update: SetUpdate, set: Set, key: Expression, value: Option<Expression> },
+    /// `update @set { ip saddr timeout 3s limit rate 5/second }`, which limits each key's rate.
+    Meter { update: SetUpdate, set: Set, rate: Rate },
+    /// `limit rate 5/second`
+    Limit(Rate),
+    /// `log group 1`
+    Log(u16),
     /// `ip daddr vmap @map`
     Vmap(Expression, Set),
     /// `dnat ip to ...`, with an expression that gives an address and a port.
@@ -35,7 +43,7 @@ pub(crate) enum Statement {
     Reject,
     /// `reject with tcp reset`
     RejectWithReset,
-    /// `drop`, `jump` or `goto`
+    /// `accept`, `drop`, `jump` or `goto`
     Verdict(Verdict),
 }
 
@@ -77,11 +85,14 @@ pub(crate) enum Constant {
     Hex(u32),
     /// A number that `nft` knows by a name.
     Symbol(&'static str, u32),
+    /// Bits, which the text shows by their names.
+    Flags(&'static str, u32),
     Interface(InterfaceName),
     /// Every interface whose name starts with this one.
     InterfacePrefix(InterfaceName),
 }
 
+pub(crate) const ACCEPT: Statement = Statement::Verdict(Verdict::Accept);
 pub(crate) const DROP: Statement = Statement::Verdict(Verdict::Drop);
 
 pub(crate) fn jump(chain: Chain) -> Statement {
@@ -101,6 +112,11 @@ impl Field {
         Statement::Match(self.into(), Compare::IsNot, value.into())
     }
 
+    /// Holds if the bits of `mask` in the field are `value`.
+    pub(crate) fn masked_is(self, mask: Constant, value: Constant) -> Statement {
+        Statement::Match(Expression::Bitwise(self, BitOperator::And, mask), Compare::Is, value)
+    }
+
     pub(crate) fn set_to(self, value: Constant) -> Statement {
         Statement::Assign(self, Expression::Constant(self.data_type, value))
     }
@@ -108,27 +124,39 @@ impl Field {
 
 /// The statements that read the key of a set from the fields that the set is declared with.
 impl Set {
+    pub(crate) fn key_in_rules(&self) -> Expression {
+        match self {
+            Self::Failover(FailoverSet::Attempts) => hash(CONNECTION),
+            _ => concat(&self.key()),
+        }
+    }
+
     pub(crate) fn contains(self) -> Statement {
-        Statement::MatchSet(concat(&self.key()), Compare::Is, self)
+        Statement::MatchSet(self.key_in_rules(), Compare::Is, self)
     }
 
     pub(crate) fn lacks(self) -> Statement {
-        Statement::MatchSet(concat(&self.key()), Compare::IsNot, self)
+        Statement::MatchSet(self.key_in_rules(), Compare::IsNot, self)
     }
 
     pub(crate) fn look_up(self) -> Expression {
-        Expression::Map(concat(&self.key()).into(), self)
+        Expression::Map(self.key_in_rules().into(), self)
     }
 
     pub(crate) fn vmap(self) -> Statement {
-        Statement::Vmap(concat(&self.key()), self)
+        Statement::Vmap(self.key_in_rules(), self)
     }
 
     /// In a map, the value also comes from the fields that it is declared with.
     pub(crate) fn update(self, update: SetUpdate) -> Statement {
-        let (key, value) = (concat(&self.key()), self.data().fields().map(concat));
+        let (key, value) = (self.key_in_rules(), self.data().fields().map(concat));
         Statement::UpdateSet { update, set: self, key, value }
     }
+}
+
+/// The hash that makes a [pin](super::pin) of an endpoint's address and port.
+pub(crate) fn hash(fields: &[Field]) -> Expression {
+    Expression::Jhash { input: concat(fields).into(), modulus: MODULUS, seed: SEED, offset: OFFSET }
 }
 
 /// The concatenation of `fields`. A single field stays as it is.

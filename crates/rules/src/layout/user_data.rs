@@ -26,6 +26,7 @@ pub(super) fn type_number(fields: &[Field], family: Family) -> u32 {
 
 pub(super) fn of(key: &[Field], data: Data, has_typeof: bool, family: Family) -> Vec<u8> {
     let describe = |kind, fields: &[Field]| match fields {
+        [only] if has_typeof => item(kind, &field(only, family)),
         [_] => Vec::new(),
         _ if has_typeof => item(kind, &concatenation(fields, family)),
         _ => item(kind, &concatenation(&[], family)),
@@ -49,11 +50,17 @@ fn byte_order(fields: &[Field], family: Family) -> u32 {
 }
 
 fn concatenation(fields: &[Field], family: Family) -> Vec<u8> {
+    let members: Vec<_> =
+        (0..).zip(fields).flat_map(|(index, it)| item(index, &field(it, family))).collect();
+    expression(CONCATENATION, &members)
+}
+
+fn field(field: &Field, family: Family) -> Vec<u8> {
     let numbered = |values: &[u32]| -> Vec<u8> {
         (0..).zip(values).flat_map(|(kind, &value)| number(kind, value)).collect()
     };
     // `nft` identifies a payload field by its own numbers for the header and the field.
-    let describe = |field: &Field| match field.selector {
+    match field.selector {
         Selector::Meta { key, .. } => expression(META, &numbered(&[key])),
         Selector::Numgen { modulus } => expression(NUMGEN, &numbered(&[1, modulus, 0])),
         _ if *field == IP_DADDR && family == Family::V4 => {
@@ -62,10 +69,7 @@ fn concatenation(fields: &[Field], family: Family) -> Vec<u8> {
         _ if *field == IP_DADDR => expression(PAYLOAD, &numbered(&[13, 9])),
         _ if *field == TH_DPORT => expression(PAYLOAD, &numbered(&[11, 2])),
         _ => unreachable!("no set that is declared with `typeof` has {field:?}"),
-    };
-    let members: Vec<_> =
-        (0..).zip(fields).flat_map(|(index, field)| item(index, &describe(field))).collect();
-    expression(CONCATENATION, &members)
+    }
 }
 
 fn expression(kind: u32, details: &[u8]) -> Vec<u8> {

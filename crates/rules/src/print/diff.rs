@@ -54,7 +54,7 @@ impl Diff {
     fn changes(&self) -> impl Iterator<Item = Change<'_>> {
         self.ruleset.tables.iter().flat_map(move |ours| {
             let (family, host, sets) = (ours.family, &ours.host, &self.sets);
-            let chains = ours.chains.keys().cloned().chain(Chain::fixed(host).cloned());
+            let chains = ours.chains.keys().cloned().chain(Chain::fixed(host));
             let chains: HashMap<_, _> = chains.map(|it| (it.name(), it)).collect();
             let operations = self.operations.iter().filter(move |it| it.0 == table(family));
             operations.map(move |(_, operation)| {

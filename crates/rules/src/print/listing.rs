@@ -37,7 +37,7 @@ impl Listing {
             add(&set, element);
         }
         let used = table.chains.iter().filter(|(_, users)| **users > 0).map(|(chain, _)| chain);
-        let mut chains: Vec<_> = used.cloned().chain(Chain::fixed(&table.host).cloned()).collect();
+        let mut chains: Vec<_> = used.cloned().chain(Chain::fixed(&table.host)).collect();
         chains.sort_by_key(|chain| {
             (chain.hook().map_or(u8::MAX, |it| it.point as u8), Reverse(chain.clone()))
         });

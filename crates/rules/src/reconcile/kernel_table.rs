@@ -9,8 +9,9 @@ use crate::compile::elements::FrontendElements;
 use crate::compile::frontend::comment_names;
 use crate::compile::shared::SharedAddress;
 use crate::layout::chain::Chain;
-use crate::layout::key::{FrontendKey, Packer, Unpacker, prefix};
-use crate::layout::set::{CLIENTS, Scope, Set};
+use crate::layout::failover::FailoverSet;
+use crate::layout::key::{FrontendKey, Packer, Scope, Unpacker, prefix};
+use crate::layout::set::{CLIENTS, Set};
 
 /// From this many elements on, looking them up is quicker than listing them.
 const LOOK_UP_FROM: u32 = 30_000;
@@ -131,7 +132,12 @@ impl KernelTable {
     /// The kernel lists elements in no order, and sometimes lists one twice.
     pub(crate) fn sort_elements(&mut self) {
         for elements in self.frontends.values_mut() {
-            for items in elements.slots.iter_mut().chain(&mut elements.pins) {
+            for items in elements
+                .slots
+                .iter_mut()
+                .chain(&mut elements.pins)
+                .chain(&mut elements.alternatives)
+            {
                 items.sort_unstable();
                 items.dedup_by_key(|item| item.0);
             }
@@ -156,21 +162,29 @@ impl KernelTable {
                     Some((verdict.clone(), element.comment.clone()));
             }
             (
-                &(Set::Backends(keyed_by, scope) | Set::Pinned(keyed_by, scope)),
+                &(Set::Backends(keyed_by, scope)
+                | Set::Pinned(keyed_by, scope)
+                | Set::Failover(FailoverSet::Alternatives(keyed_by, scope))),
                 Value::Bytes(value),
             ) => {
                 let (to, item) =
                     (key.frontend(keyed_by)?, (key.number()?, unpack(value).backend()?));
                 let elements = self.at(to);
-                let map = if matches!(set, Set::Pinned(..)) {
-                    &mut elements.pins
-                } else {
-                    &mut elements.slots
+                let map = match set {
+                    Set::Backends(..) => &mut elements.slots,
+                    Set::Pinned(..) => &mut elements.pins,
+                    _ => &mut elements.alternatives,
                 };
                 map[scope as usize].push(item);
             }
             (&Set::Counters(keyed_by, kind), _) => {
                 self.at(key.frontend(keyed_by)?).counted[kind as usize] = true;
+            }
+            (&Set::Failover(FailoverSet::Frontends(keyed_by)), _) => {
+                self.at(key.frontend(keyed_by)?).has_failover = true
+            }
+            (Set::Failover(FailoverSet::OnTrial), _) => {
+                self.add_shared(SharedAddress::OnTrial(key.frontend(FrontendKey::Address)?))
             }
             (Set::Restricted, _) => self.at(key.frontend(FrontendKey::Address)?).restricted = true,
             (&Set::AllowedSources(copy), _) => {
@@ -209,7 +223,7 @@ fn is_compatible(table: &TableDump, family: Family) -> bool {
         .all(|set| table.sets.get(&*set.name()).is_none_or(|found| is_like(found, set)));
     let clients_fit = (table.sets.iter().filter(|(name, _)| name.starts_with(CLIENTS)))
         .all(|(_, found)| found.is_like(&Set::any_clients(family)));
-    let hooks_fit = Chain::FIXED.iter().chain(&Chain::RESETS).all(|chain| {
+    let hooks_fit = Chain::known().all(|chain| {
         table.chains.get(&*chain.name()).is_none_or(|found| found.has_hook(chain.hook()))
     });
     sets_fit && clients_fit && hooks_fit

@@ -14,9 +14,9 @@ use crate::compile::elements::{Edit, FrontendElements};
 use crate::compile::frontend::CompiledFrontend;
 use crate::compile::shared::SharedAddress;
 use crate::layout::chain::Chain;
-use crate::layout::key::{FrontendKey, PortId};
+use crate::layout::key::{FrontendKey, PortId, Scope};
 use crate::layout::netlink::lower;
-use crate::layout::set::{Scope, Set};
+use crate::layout::set::Set;
 use crate::layout::slots::SizeClass;
 use crate::layout::table::table;
 

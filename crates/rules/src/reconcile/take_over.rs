@@ -40,6 +40,9 @@ impl Table {
         }
         let mut ours = Self::empty(family, host);
         ours.unclaimed = found;
+        for chain in Chain::fixed(&ours.host).filter(Chain::is_called_by_pickers) {
+            ours.ensure_chain(&chain, step);
+        }
         ours
     }
 
@@ -64,8 +67,8 @@ impl Table {
     /// Adds the fixed chains and writes the rules that differ. A new table sees no packet before
     /// this.
     pub(crate) fn install_fixed_chains(&mut self, step: &mut Step) {
-        for chain in Chain::fixed(&self.host) {
-            self.ensure_chain(chain, step);
+        for chain in Chain::fixed(&self.host).filter(|it| !it.is_called_by_pickers()) {
+            self.ensure_chain(&chain, step);
         }
         step.change.extend(self.rewrites.drain(..).map(|it| (table(self.family), it)));
     }

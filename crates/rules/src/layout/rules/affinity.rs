@@ -4,24 +4,28 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sluice_model::Protocol;
+use sluice_model::{Host, Protocol};
 use sluice_netfilter::nft::SetUpdate;
 
+use super::common::clear_pin;
+use super::failover::pin_is_untried;
 use crate::layout::chain::{Chain, Choice, Route};
 use crate::layout::field::{CT_ORIGINAL_DADDR, CT_ORIGINAL_DPORT, META_L4PROTO};
-use crate::layout::key::{BACKEND, FrontendKey, PortId};
-use crate::layout::pin::{MODULUS, OFFSET, PIN, SEED};
-use crate::layout::set::{Scope, Set};
-use crate::layout::statement::Statement::{self, Assign, Dnat, Vmap};
-use crate::layout::statement::{Constant, Expression, Rule, concat, goto, jump};
+use crate::layout::key::{BACKEND, FrontendKey, PortId, Scope};
+use crate::layout::pin::PIN;
+use crate::layout::set::Set;
+use crate::layout::statement::Statement::{Assign, Dnat, Vmap};
+use crate::layout::statement::{Constant, Rule, concat, goto, hash, jump};
 
-/// Follows the client's pin. If its endpoint is no longer in use, the jump returns, the pin is
-/// deleted, and an endpoint is chosen at random.
-pub(super) fn sticky(port: &Arc<PortId>, route: Route) -> Vec<Rule> {
+/// Follows the client's pin. If its endpoint is no longer in use or has just failed this connection,
+/// the pin is deleted, and an endpoint is chosen anew.
+pub(super) fn sticky(port: &Arc<PortId>, route: Route, host: &Host) -> Vec<Rule> {
+    let untried = (host.failover && port.protocol == Protocol::Tcp).then(pin_is_untried);
+    let follow = untried.into_iter().flatten().chain([jump(Chain::Route(route, Choice::Pinned))]);
     let clients = || Set::Clients(port.clone());
     vec![
         vec![clear_pin()],
-        vec![Assign(PIN, clients().look_up()), jump(Chain::Route(route, Choice::Pinned))],
+        [Assign(PIN, clients().look_up())].into_iter().chain(follow).collect(),
         vec![clients().update(SetUpdate::Delete)],
         vec![clear_pin(), goto(Chain::Route(route, Choice::Random))],
     ]
@@ -34,10 +38,11 @@ pub(super) fn pick_pinned(keyed_by: FrontendKey, scope: Scope) -> Vec<Rule> {
 /// A client that has a pin keeps it, and only its timeout starts again. The update fails when the
 /// map is full, so the pin is cleared from the packet in a rule of its own.
 pub(super) fn record_pin(port: &Arc<PortId>, seconds: NonZeroU32) -> Vec<Rule> {
-    let input = concat(BACKEND).into();
-    let pin = Expression::Jhash { input, modulus: MODULUS, seed: SEED, offset: OFFSET };
     let refresh = SetUpdate::Refresh(Duration::from_secs(seconds.get().into()));
-    vec![vec![Assign(PIN, pin), Set::Clients(port.clone()).update(refresh)], vec![clear_pin()]]
+    vec![
+        vec![Assign(PIN, hash(BACKEND)), Set::Clients(port.clone()).update(refresh)],
+        vec![clear_pin()],
+    ]
 }
 
 /// Finds the frontend of a translated connection. There is a rule for each protocol, because `nft`
@@ -53,8 +58,4 @@ pub(super) fn dispatch() -> Vec<Rule> {
         Protocol::ALL.map(|it| vec![META_L4PROTO.is(Constant::Protocol(it)), look_up.clone()])
     });
     rules.concat()
-}
-
-fn clear_pin() -> Statement {
-    PIN.set_to(Constant::Symbol("none", 0))
 }

@@ -8,20 +8,18 @@ use sluice_model::{
 };
 use sluice_netfilter::nft::Compare;
 
-use super::common::{LOCAL, count, masquerade_bit};
+use super::common::{IS_TRANSLATED, LOCAL, count, masquerade_bit};
 use crate::layout::chain::Chain;
 use crate::layout::field::*;
 use crate::layout::key::FrontendKey;
 use crate::layout::set::{CounterKind, Set};
-use crate::layout::statement::Statement::{self, *};
+use crate::layout::statement::Statement::*;
 use crate::layout::statement::{BitOperator, Constant, DROP, Rule, jump};
 
 /// The conntrack mark of a connection that is to be reset. It is a whole value and not a bit, so
 /// that the marks of other programs cannot be mistaken for it.
 pub const DEAD_FLOW_MARK: u32 = 0x736c_7565;
 
-/// The connection's destination has been translated (`IPS_DST_NAT`).
-const IS_TRANSLATED: Statement = MatchFlags(CT_STATUS, Constant::Symbol("dnat", 0x20));
 const ORIGINAL: Constant = Constant::Symbol("original", 0);
 
 pub(super) fn prerouting(host: &Host, family: Family) -> Vec<Rule> {

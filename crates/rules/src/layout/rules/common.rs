@@ -2,13 +2,22 @@
 
 use sluice_model::Host;
 
-use crate::layout::field::META_MARK;
+use crate::layout::field::{CT_STATUS, META_MARK};
 use crate::layout::key::FrontendKey;
+use crate::layout::pin::PIN;
 use crate::layout::set::{CounterKind, RangeCopy, Set};
 use crate::layout::statement::{BitOperator, Constant, DROP, Expression, Rule, Statement};
 
 /// `RTN_LOCAL`, the route type of the node's own addresses.
 pub(super) const LOCAL: Constant = Constant::Symbol("local", 2);
+
+/// The connection's destination has been translated (`IPS_DST_NAT`).
+pub(super) const IS_TRANSLATED: Statement =
+    Statement::MatchFlags(CT_STATUS, Constant::Symbol("dnat", 0x20));
+
+pub(super) fn clear_pin() -> Statement {
+    PIN.set_to(Constant::Symbol("none", 0))
+}
 
 /// The packet's mark, combined with the bit that asks for masquerade.
 pub(super) fn masquerade_bit(host: &Host, operator: BitOperator) -> Expression {

@@ -5,11 +5,12 @@ use sluice_model::{Clause, Clients, Family, Host, PodMatch, TrafficPath};
 use sluice_netfilter::nft::{Compare, SetUpdate};
 
 use super::common::{LOCAL, count_refusal, masquerade_bit, source_ranges};
+use super::failover::retry_if_repeated;
 use crate::layout::arrivals::{ARRIVAL_TIMEOUT, SENDER_TIMEOUT};
 use crate::layout::chain::{Choice, Route};
 use crate::layout::field::{FIB_SADDR_TYPE, IIFNAME, IP_SADDR, META_MARK, numgen};
-use crate::layout::key::FrontendKey;
-use crate::layout::set::{Scope, Set};
+use crate::layout::key::{FrontendKey, Scope};
+use crate::layout::set::Set;
 use crate::layout::slots::SizeClass;
 use crate::layout::statement::Statement::{self, Assign, Dnat, Match};
 use crate::layout::statement::{BitOperator, Constant, DROP, Expression, Rule, concat, goto};
@@ -50,7 +51,12 @@ pub(super) fn rules(route: Route, choice: Choice, host: &Host, family: Family) -
 }
 
 /// Draws slots at random until one holds an endpoint.
-pub(super) fn pick(keyed_by: FrontendKey, scope: Scope, class: SizeClass) -> Vec<Rule> {
+pub(super) fn pick(
+    keyed_by: FrontendKey,
+    scope: Scope,
+    class: SizeClass,
+    host: &Host,
+) -> Vec<Rule> {
     let draw = |modulus| {
         let slot = concat(&keyed_by.fields(&[numgen(modulus)]));
         vec![Dnat(Expression::Map(slot.into(), Set::Backends(keyed_by, scope)))]
@@ -59,7 +65,8 @@ pub(super) fn pick(keyed_by: FrontendKey, scope: Scope, class: SizeClass) -> Vec
     // Local slots also vanish when the policy becomes Cluster, so there the packet returns, to be
     // dispatched again.
     let end = (scope == Scope::Main).then(|| vec![DROP]);
-    class.draws().map(draw).chain(end).collect()
+    let retry = host.failover.then(|| retry_if_repeated(keyed_by, scope));
+    retry.into_iter().chain(class.draws().map(draw)).chain(end).collect()
 }
 
 /// The conditions of the rules that together match `clients`.

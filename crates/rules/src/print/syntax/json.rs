@@ -10,7 +10,7 @@ use nftables::stmt::{
 };
 use serde_json::{Value, json};
 use sluice_model::Family;
-use sluice_netfilter::nft::{Compare, Direction, Verdict};
+use sluice_netfilter::nft::{Compare, Direction, Rate, SetUpdate, Verdict};
 
 use super::text::{self, ct_key, header_name};
 use crate::layout::field::{Field, Selector};
@@ -44,12 +44,7 @@ fn statement(statement: &Statement, family: Family) -> Value {
         }
         // The `nftables` crate's schema can neither change a map nor delete from a set.
         Statement::UpdateSet { update, set, key, value } => {
-            let (op, set, mut elem) = (update.name(), reference(set), of(key));
-            if let Some(timeout) = update.timeout() {
-                let timeout = timeout.as_secs().try_into().ok();
-                elem =
-                    Json::Named(Named::Elem(Elem { val: elem.into(), timeout, ..Elem::default() }));
-            }
+            let (op, set, elem) = (update.name(), reference(set), element(of(key), *update));
             return match value {
                 Some(it) => {
                     json!({ "map": { "op": op, "elem": elem, "data": of(it), "map": set } })
@@ -57,6 +52,12 @@ fn statement(statement: &Statement, family: Family) -> Value {
                 None => json!({ "set": { "op": op, "elem": elem, "set": set } }),
             };
         }
+        Statement::Meter { update, set, rate } => {
+            let elem = element(expression(&set.key_in_rules(), family), *update);
+            return json!({ "set": { "op": update.name(), "elem": elem, "set": reference(set), "stmt": [limit(*rate)] } });
+        }
+        Statement::Limit(rate) => return limit(*rate),
+        Statement::Log(group) => return json!({ "log": { "group": group } }),
         Statement::Vmap(key, map) => {
             Out::VerdictMap(VerdictMap { key: of(key), data: reference(map) })
         }
@@ -73,12 +74,24 @@ fn statement(statement: &Statement, family: Family) -> Value {
             Out::Reject(Some(Reject::new(Some(RejectType::TCPReset), None)))
         }
         Statement::Verdict(it) => match it.clone() {
+            Verdict::Accept => Out::Accept(None),
             Verdict::Jump(target) => Out::Jump(JumpTarget { target }),
             Verdict::Goto(target) => Out::Goto(JumpTarget { target }),
             Verdict::Drop | Verdict::Other(_) => Out::Drop(None),
         },
     };
     json!(statement)
+}
+
+/// The format has whole seconds only, so a shorter timeout is rounded up.
+fn element(key: Json, update: SetUpdate) -> Json {
+    let Some(timeout) = update.timeout() else { return key };
+    let timeout = timeout.as_millis().div_ceil(1000).try_into().ok();
+    Json::Named(Named::Elem(Elem { val: key.into(), timeout, ..Elem::default() }))
+}
+
+fn limit(Rate(rate): Rate) -> Value {
+    json!({ "limit": { "rate": rate, "burst": rate, "per": "second" } })
 }
 
 pub(crate) fn expression(expression: &Expression, family: Family) -> Json {
@@ -137,7 +150,9 @@ pub(crate) fn constant(constant: &Constant) -> Json {
         Constant::Prefix(_) | Constant::Protocol(_) | Constant::Symbol(..) => {
             string(text::constant(constant))
         }
-        Constant::Number(number) | Constant::Hex(number) => Json::Number(*number),
+        Constant::Number(number) | Constant::Hex(number) | Constant::Flags(_, number) => {
+            Json::Number(*number)
+        }
         Constant::Interface(name) => string(name.as_str()),
         Constant::InterfacePrefix(name) => string(format_args!("{}*", name.as_str())),
     }

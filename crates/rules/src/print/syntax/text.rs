@@ -1,9 +1,10 @@
 //! Statements and expressions as `nft` writes them.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use sluice_model::Family;
-use sluice_netfilter::nft::{Compare, Direction, Verdict};
+use sluice_netfilter::nft::{Compare, Direction, Rate, Verdict};
 
 use crate::layout::field::{DataType, Field, Header, Selector};
 use crate::layout::statement::{BitOperator, Constant, Expression, Rule, Statement};
@@ -17,6 +18,9 @@ fn statement(statement: &Statement, family: Family) -> String {
     let text = |it| expression(it, family);
     let not = |sense: &Compare| if *sense == Compare::IsNot { "!= " } else { "" };
     match statement {
+        Statement::Match(left @ Expression::Bitwise(..), Compare::Is, right) => {
+            format!("{} == {}", text(left), constant(right))
+        }
         Statement::Match(left, sense, right) => {
             format!("{} {}{}", text(left), not(sense), constant(right))
         }
@@ -27,10 +31,19 @@ fn statement(statement: &Statement, family: Family) -> String {
         Statement::Assign(to, value) => format!("{} set {}", field(to, family), text(value)),
         Statement::UpdateSet { update, set, key, value } => {
             let mut element = text(key);
-            element.extend(update.timeout().map(|it| format!(" timeout {}s", it.as_secs())));
+            element.extend(update.timeout().map(timeout));
             element.extend(value.as_ref().map(|it| format!(" : {}", text(it))));
             format!("{} @{} {{ {element} }}", update.name(), set.name())
         }
+        Statement::Meter { update, set, rate } => {
+            let (key, timeout) = (
+                expression(&set.key_in_rules(), family),
+                update.timeout().map(timeout).unwrap_or_default(),
+            );
+            format!("{} @{} {{ {key}{timeout} {} }}", update.name(), set.name(), limit(*rate))
+        }
+        Statement::Limit(rate) => limit(*rate),
+        Statement::Log(group) => format!("log group {group}"),
         Statement::Vmap(key, map) => format!("{} vmap @{}", text(key), map.name()),
         Statement::Dnat(to) => format!("dnat {} to {}", table(family).family, text(to)),
         Statement::Masquerade => "masquerade fully-random".to_owned(),
@@ -39,6 +52,17 @@ fn statement(statement: &Statement, family: Family) -> String {
         Statement::RejectWithReset => "reject with tcp reset".to_owned(),
         Statement::Verdict(it) => verdict(it),
     }
+}
+
+fn timeout(timeout: Duration) -> String {
+    match timeout.subsec_millis() {
+        0 => format!(" timeout {}s", timeout.as_secs()),
+        _ => format!(" timeout {}ms", timeout.as_millis()),
+    }
+}
+
+fn limit(Rate(rate): Rate) -> String {
+    format!("limit rate {rate}/second burst {rate} packets")
 }
 
 pub(crate) fn expression(of: &Expression, family: Family) -> String {
@@ -86,7 +110,7 @@ pub(crate) fn constant(constant: &Constant) -> String {
         Constant::Protocol(protocol) => protocol.to_string(),
         Constant::Number(number) => number.to_string(),
         Constant::Hex(number) => format!("{number:#x}"),
-        Constant::Symbol(name, _) => (*name).to_owned(),
+        Constant::Symbol(name, _) | Constant::Flags(name, _) => (*name).to_owned(),
         Constant::Interface(name) => format!("\"{}\"", name.as_str()),
         Constant::InterfacePrefix(name) => format!("\"{}*\"", name.as_str()),
     }
@@ -94,6 +118,7 @@ pub(crate) fn constant(constant: &Constant) -> String {
 
 pub(crate) fn verdict(verdict: &Verdict) -> String {
     match verdict {
+        Verdict::Accept => "accept".to_owned(),
         Verdict::Jump(chain) => format!("jump {chain}"),
         Verdict::Goto(chain) => format!("goto {chain}"),
         Verdict::Drop | Verdict::Other(_) => "drop".to_owned(),
@@ -105,6 +130,8 @@ pub(super) fn header_name(header: Header, family: Family) -> String {
         Header::Ip => table(family).family.to_string(),
         Header::Transport(None) => "th".to_owned(),
         Header::Transport(Some(protocol)) => protocol.to_string(),
+        Header::Icmp if family == Family::V4 => "icmp".to_owned(),
+        Header::Icmp => "icmpv6".to_owned(),
     }
 }
 

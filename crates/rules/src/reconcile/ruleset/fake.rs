@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use sluice_model::Family;
 use sluice_netfilter::nft::{self, Bytes, Element, Expression, Operation, Value, Verdict};
 
-use crate::layout::key::FrontendKey;
-use crate::layout::set::{Scope, Set};
+use crate::layout::key::{FrontendKey, Scope};
+use crate::layout::set::Set;
 use crate::layout::table::table;
 use crate::reconcile::kernel_table::KernelTable;
 use crate::reconcile::step::Step;

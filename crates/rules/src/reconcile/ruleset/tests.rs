@@ -50,6 +50,7 @@ fn exposed(number: u16, address: u16) -> Service {
 fn snapshot(service: Service, endpoints: &[(u16, bool, bool)]) -> Snapshot {
     let slice = |family| {
         let endpoint = |&(host, here, ready): &(u16, bool, bool)| Endpoint {
+            pod: Default::default(),
             address: ip(family, 244, host),
             conditions: Conditions { ready, serving: true, terminating: !ready },
             node: if here { Place::Here } else { Place::Elsewhere },

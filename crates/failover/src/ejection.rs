@@ -1,0 +1,206 @@
+//! When an endpoint is ejected.
+//!
+//! A report shows only that one client was failed, and a NetworkPolicy or a forged reset can cause
+//! that. So any answer from the endpoint, to another client or to this node's own probe, clears it.
+//! And unless it refuses the probe as it did the client, a sibling must answer in its place.
+
+use std::time::{Duration, Instant};
+
+use sluice_model::FailureCause::{Refused, Unanswered};
+use sluice_model::{Backend, FailureCause};
+
+use crate::Failure;
+use crate::port::{Context, Port, Record, State, Suspicion};
+
+/// From the first repeat of a SYN, which comes after a second. A handshake of 2 s is left alone, and
+/// the repeat at 3 s goes elsewhere.
+pub(crate) const TCP_WAIT: Duration = Duration::from_millis(1300);
+/// The same, from a first SYN.
+const PROBE_WAIT: Duration = Duration::from_millis(2300);
+/// A datagram is reported only after a second without any answer, so this makes 3.1 s in all.
+const UDP_SILENCE_WAIT: Duration = Duration::from_millis(2100);
+const UDP_ERROR_WAIT: Duration = Duration::from_secs(1);
+/// A single flow may be one that expects no answer, unless it is DNS.
+const UDP_FLOWS: usize = 3;
+const DNS: u16 = 53;
+
+/// A lost SYN must not decide, so the first probes come in quick succession.
+const FIRST_PROBES: u32 = 3;
+const FIRST_PROBE_PAUSE: Duration = Duration::from_millis(300);
+const PROBE_PAUSE: Duration = Duration::from_secs(1);
+/// How often the answers of a suspect are read, and when its first probe is overdue.
+const CHECK_PERIOD: Duration = Duration::from_millis(200);
+/// A suspicion that nothing confirms ends this long after the last report.
+const SUSPICION_TIMEOUT: Duration = Duration::from_secs(6);
+/// So many siblings are looked at, at most once in this period.
+const SAMPLE: usize = 32;
+const SURVEY_PERIOD: Duration = Duration::from_millis(500);
+
+impl Port {
+    /// Takes in a report about an endpoint that is not ejected.
+    pub(crate) fn suspect(
+        &mut self,
+        record: &mut Record,
+        failure: &Failure,
+        context: &mut Context<'_>,
+    ) {
+        let (now, is_silent) = (context.now, failure.cause == Unanswered);
+        let wait = match (self.is_tcp(), is_silent) {
+            (true, _) => TCP_WAIT,
+            (false, true) => UDP_SILENCE_WAIT,
+            (false, false) => UDP_ERROR_WAIT,
+        };
+        // Silence is reported a second after it began. An error is reported at once, and the
+        // kernel's clock is too coarse to order it with an answer from just before.
+        let cleared_from = match is_silent {
+            true => failure.at.checked_sub(Duration::from_millis(500)).unwrap_or(failure.at),
+            false => failure.at + Duration::from_millis(10),
+        };
+        if let State::Healthy = record.state {
+            // This limits the probes that a denied client can cause.
+            if record.last_answer.is_some_and(|it| now < it + CHECK_PERIOD) {
+                return;
+            }
+            record.state =
+                State::Suspect(Suspicion::new(failure.cause, cleared_from, failure.at + wait, now));
+        }
+        let State::Suspect(suspicion) = &mut record.state else { return };
+        let is_first = suspicion.flows.is_empty();
+        if is_first || failure.cause < suspicion.cause {
+            suspicion.cause = failure.cause;
+            suspicion.decide_at = suspicion.decide_at.min(failure.at + wait);
+        }
+        suspicion.expires_at = now + SUSPICION_TIMEOUT;
+        let flow = (failure.client, failure.destination);
+        if !suspicion.flows.contains(&flow) {
+            // The oldest makes room, so that a denied client cannot hide the others.
+            suspicion.flows.insert(0, flow);
+            suspicion.flows.truncate(2 * UDP_FLOWS);
+        }
+        if is_first {
+            self.judge(record, context);
+        }
+    }
+
+    /// Clears a suspect, ejects it, or keeps waiting.
+    pub(crate) fn judge(&mut self, record: &mut Record, context: &mut Context<'_>) {
+        let (now, member) = (context.now, record.member);
+        let answer = self.read_answer(member.backend, context);
+        let State::Suspect(suspicion) = &record.state else { return };
+        if answer >= Some(suspicion.cleared_from) || suspicion.expires_at <= now {
+            record.last_answer = answer;
+            return record.set_healthy(now);
+        }
+        let pause =
+            if suspicion.probes_sent + 1 < FIRST_PROBES { FIRST_PROBE_PAUSE } else { PROBE_PAUSE };
+        let has_probed = self.probe(record, pause, context);
+        let State::Suspect(suspicion) = &mut record.state else { return };
+        suspicion.probes_sent += u32::from(has_probed);
+
+        let is_reported = !suspicion.flows.is_empty();
+        if is_reported && suspicion.cause == Refused && suspicion.probe_error == Some(Refused) {
+            return self.eject(record, Refused, true, context);
+        }
+        let has_error = suspicion.probe_error.is_some();
+        suspicion.is_confirmed =
+            self.is_tcp() && (has_error || suspicion.since + CHECK_PERIOD <= now);
+        if suspicion.is_confirmed && is_reported {
+            self.survey(member.backend, suspicion.cleared_from, context);
+        }
+        // Kubernetes lets a node reach its own pods whatever the policy, but not other nodes' pods.
+        let trusts_probes = (has_error || suspicion.probes_sent >= FIRST_PROBES)
+            && (member.is_local || self.last_remote_probe >= Some(suspicion.since));
+        // The rules remember an answer for only a second, so siblings are read before it is due.
+        let is_mature = has_error || suspicion.since + 2 * CHECK_PERIOD <= now;
+        if is_mature
+            && self.has_answering_sibling(member.backend, suspicion.since, context)
+            && (has_error || suspicion.decide_at <= now)
+            && (trusts_probes || self.is_credible(suspicion, context))
+        {
+            let cause = if is_reported {
+                suspicion.cause
+            } else {
+                suspicion.probe_error.unwrap_or(Unanswered)
+            };
+            return self.eject(record, cause, trusts_probes, context);
+        }
+        let timers = [suspicion.decide_at, record.next_probe].into_iter().filter(|&it| it > now);
+        record.wake_at = timers.fold(now + CHECK_PERIOD, Instant::min);
+    }
+
+    /// Probes some siblings. Those that answer take the retries, and those that are dead as well
+    /// are found before a client has to find them.
+    fn survey(&mut self, suspect: Backend, cleared_from: Instant, context: &mut Context<'_>) {
+        let now = context.now;
+        if self.last_survey.is_some_and(|it| now < it + SURVEY_PERIOD) {
+            return;
+        }
+        self.last_survey = Some(now);
+        for backend in self.sample(suspect) {
+            let Some(mut record) = self.take(backend, context) else { continue };
+            if matches!(record.state, State::Healthy) && record.last_answer < Some(cleared_from) {
+                let mut suspicion = Suspicion::new(Unanswered, cleared_from, now + PROBE_WAIT, now);
+                // Even one that clients reach is probed, to learn whether this node's probes get through.
+                suspicion.probes_sent +=
+                    u32::from(self.probe(&mut record, FIRST_PROBE_PAUSE, context));
+                (record.state, record.wake_at) = (State::Suspect(suspicion), now + CHECK_PERIOD);
+            }
+            self.put(record);
+        }
+    }
+
+    fn has_answering_sibling(
+        &mut self,
+        suspect: Backend,
+        since: Instant,
+        context: &mut Context<'_>,
+    ) -> bool {
+        self.last_answer >= Some(since)
+            || self
+                .sample(suspect)
+                .into_iter()
+                .any(|it| self.read_answer(it, context) >= Some(since))
+    }
+
+    /// Whether the clients' word will do where no probe can confirm it.
+    fn is_credible(&self, suspicion: &Suspicion, context: &mut Context<'_>) -> bool {
+        if self.is_tcp() {
+            // A client that a policy denies is not answered by the other endpoints either.
+            return suspicion
+                .flows
+                .iter()
+                .any(|&(client, to)| context.observations.has_served(client.ip(), to));
+        }
+        // The rules report only the datagrams of clients that have been answered.
+        suspicion.cause != Unanswered
+            || self.id.key.number.get() == DNS
+            || suspicion.flows.len() >= UDP_FLOWS
+    }
+
+    /// The next few members in turn.
+    fn sample(&mut self, except: Backend) -> Vec<Backend> {
+        let count = self.members.len();
+        // Starting from the suspect keeps nodes from all probing the same few.
+        let start = self.cursor + self.members.partition_point(|it| it.backend < except);
+        self.cursor = (self.cursor + SAMPLE) % count.max(1);
+        let members =
+            (0..count.min(SAMPLE)).map(|step| self.members[(start + step) % count].backend);
+        members.filter(|&it| it != except).collect()
+    }
+}
+
+impl Suspicion {
+    fn new(cause: FailureCause, cleared_from: Instant, decide_at: Instant, now: Instant) -> Self {
+        Self {
+            cause,
+            since: now,
+            cleared_from,
+            decide_at,
+            expires_at: now + SUSPICION_TIMEOUT,
+            flows: Vec::new(),
+            probes_sent: 0,
+            probe_error: None,
+            is_confirmed: false,
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! The sets and chains of failover. [`rules`](super::rules) has the chains' contents.
+
+use std::time::Duration;
+
+use sluice_model::{FailureCause, Protocol};
+
+use super::field::*;
+use super::key::{BACKEND, Data, FrontendKey, Scope};
+use super::pin::PIN;
+
+/// The log group through which the rules wake the daemon. The number is "Sl" in ASCII.
+pub const LOG_GROUP: u16 = 0x536c;
+
+/// A connection, as its client sees it. These fields have the same value in packets of either
+/// direction and in ICMP errors, before and after translation.
+pub(crate) const CONNECTION: &[Field] =
+    &[CT_ORIGINAL_DADDR, CT_ORIGINAL_DPORT, CT_ORIGINAL_SADDR, CT_ORIGINAL_SPORT];
+
+/// The failures that the rules report to the daemon.
+pub(crate) const REPORTS: [(Protocol, FailureCause); 5] = [
+    (Protocol::Tcp, FailureCause::Refused),
+    (Protocol::Tcp, FailureCause::Unreachable),
+    (Protocol::Tcp, FailureCause::Unanswered),
+    (Protocol::Udp, FailureCause::Unreachable),
+    (Protocol::Udp, FailureCause::Unanswered),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum FailoverSet {
+    /// The frontends that have more than one endpoint to try.
+    Frontends(FrontendKey),
+    /// Frontend and the pin of an endpoint that has failed, to the endpoint to try next.
+    Alternatives(FrontendKey, Scope),
+    /// The endpoints that get connections although they have not been seen to recover.
+    OnTrial,
+
+    // Rules fill the sets from here on.
+    /// A connection that may be repeated, to the pin of its first endpoint. The key is a hash,
+    /// because nft 1.0.6 aborts on a rule that changes a map with a key of more than 16 bytes.
+    Attempts,
+    /// A connection and the pin of each endpoint that has failed it.
+    Tried,
+    /// The connections that have met a reset or an ICMP error.
+    Refused,
+    /// Those that met their first one a moment ago. Only these are spared a second one.
+    JustRefused,
+    /// The endpoints that have just answered a client.
+    Answering,
+    /// The clients that have recently been answered, each with the address and port that it asked.
+    Served,
+    /// A connection and the pin of its endpoint, for the daemon to read.
+    Reports(Protocol, FailureCause),
+    /// The pin of an endpoint, with a limit to the reports about it.
+    ReportRates,
+    /// A counter of retried connections for each conntrack state, which stands for their cause.
+    Rescues,
+}
+
+impl FailoverSet {
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        use FailoverSet::*;
+        let by_key = FrontendKey::BOTH.into_iter().flat_map(|it| {
+            [Frontends(it), Alternatives(it, Scope::Main), Alternatives(it, Scope::Local)]
+        });
+        let single = [
+            OnTrial,
+            Attempts,
+            Tried,
+            Refused,
+            JustRefused,
+            Answering,
+            Served,
+            ReportRates,
+            Rescues,
+        ];
+        by_key.chain(single).chain(REPORTS.map(|(protocol, cause)| Reports(protocol, cause)))
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        use {FailureCause::*, FrontendKey::*, Scope::*};
+        match self {
+            Self::Frontends(Address) => "address-failover",
+            Self::Frontends(NodePort) => "nodeport-failover",
+            Self::Alternatives(Address, Main) => "address-alternatives",
+            Self::Alternatives(Address, Local) => "address-local-alternatives",
+            Self::Alternatives(NodePort, Main) => "nodeport-alternatives",
+            Self::Alternatives(NodePort, Local) => "nodeport-local-alternatives",
+            Self::OnTrial => "failover-on-trial",
+            Self::Attempts => "failover-attempts",
+            Self::Tried => "failover-tried",
+            Self::Refused => "failover-refused",
+            Self::JustRefused => "failover-just-refused",
+            Self::Answering => "failover-answering",
+            Self::Served => "failover-served",
+            Self::Reports(Protocol::Udp, Unanswered) => "reports-udp-unanswered",
+            Self::Reports(Protocol::Udp, _) => "reports-udp-unreachable",
+            Self::Reports(_, Refused) => "reports-tcp-refused",
+            Self::Reports(_, Unreachable) => "reports-tcp-unreachable",
+            Self::Reports(_, Unanswered) => "reports-tcp-unanswered",
+            Self::ReportRates => "report-rates",
+            Self::Rescues => "failover-rescues",
+        }
+    }
+
+    pub(crate) fn key(self) -> Vec<Field> {
+        match self {
+            Self::Frontends(FrontendKey::Address) => {
+                vec![CT_ORIGINAL_DADDR, CT_PROTOCOL, CT_ORIGINAL_DPORT]
+            }
+            Self::Frontends(FrontendKey::NodePort) => vec![CT_PROTOCOL, CT_ORIGINAL_DPORT],
+            Self::Alternatives(keyed_by, _) => keyed_by.fields(&[PIN]),
+            Self::OnTrial | Self::Answering => vec![CT_REPLY_SADDR, CT_PROTOCOL, CT_REPLY_SPORT],
+            Self::Attempts => vec![numgen(2)],
+            Self::Refused | Self::JustRefused => CONNECTION.into(),
+            // With the protocol as well, nft 1.0.6 would run out of registers in IPv6.
+            Self::Tried | Self::Reports(..) => [CONNECTION, &[PIN]].concat(),
+            Self::Served => CONNECTION[..3].into(),
+            Self::ReportRates => vec![PIN],
+            Self::Rescues => vec![CT_STATE],
+        }
+    }
+
+    pub(crate) fn data(self) -> Data {
+        match self {
+            Self::Alternatives(..) => Data::Fields(BACKEND),
+            Self::Attempts => Data::Fields(&[PIN]),
+            _ => Data::Nothing,
+        }
+    }
+
+    /// How long an element lasts, if rules add the elements.
+    pub(crate) fn timeout(self) -> Option<Duration> {
+        Some(match self {
+            Self::Frontends(_) | Self::Alternatives(..) | Self::OnTrial => return None,
+            // Older clients repeat a SYN after 1, 3 and 7 seconds.
+            Self::Attempts | Self::Tried | Self::Refused => Duration::from_secs(8),
+            // Long enough for the SYN that Linux repeats at once, and too short for the one after it.
+            Self::JustRefused => Duration::from_millis(500),
+            Self::Answering | Self::Reports(..) => Duration::from_secs(1),
+            Self::Served | Self::ReportRates => Duration::from_secs(5),
+            Self::Rescues => Duration::from_secs(86_400),
+        })
+    }
+}
+
+/// The variants are ordered so that a chain comes after those that it calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum FailoverChain {
+    /// Translates a repeated SYN to another endpoint. Pickers call it.
+    Retry(FrontendKey, Scope),
+    /// Keeps a reset or an ICMP error from ending the connection attempt.
+    Suppress(FailureCause),
+    TcpFailure(FailureCause),
+    /// A first SYN to an endpoint that has not just answered.
+    TcpFirstSyn,
+    /// Sorts the packets that may show a failure.
+    TcpSuspect,
+    TcpForget,
+    TcpAnswer,
+    Tcp,
+    UdpReport,
+    UdpSuspect,
+    UdpAnswer,
+    Udp,
+    Prerouting,
+    Output,
+}
+
+impl FailoverChain {
+    /// The chains that must exist before any picker does.
+    pub(crate) fn retries() -> impl Iterator<Item = Self> {
+        FrontendKey::BOTH.into_iter().flat_map(|it| Scope::BOTH.map(|scope| Self::Retry(it, scope)))
+    }
+
+    /// The others, each after those that it calls.
+    pub(crate) fn filters() -> impl Iterator<Item = Self> {
+        use FailoverChain::*;
+        let suppress = [FailureCause::Refused, FailureCause::Unreachable].map(Suppress);
+        (suppress.into_iter().chain(FailureCause::ALL.map(TcpFailure)))
+            .chain([TcpFirstSyn, TcpSuspect, TcpForget, TcpAnswer, Tcp])
+            .chain([UdpReport, UdpSuspect, UdpAnswer, Udp, Prerouting, Output])
+    }
+
+    pub(crate) fn name(self) -> String {
+        let job = match self {
+            Self::Retry(keyed_by, scope) => {
+                return format!("retry-{}", FailoverSet::Alternatives(keyed_by, scope).name());
+            }
+            Self::Suppress(FailureCause::Refused) => "suppress-reset",
+            Self::Suppress(_) => "suppress-icmp",
+            Self::TcpFailure(cause) => &format!("tcp-{}", cause.name()),
+            Self::TcpFirstSyn => "tcp-first-syn",
+            Self::TcpSuspect => "tcp-suspect",
+            Self::TcpForget => "tcp-forget",
+            Self::TcpAnswer => "tcp-answer",
+            Self::Tcp => "tcp",
+            Self::UdpReport => "udp-report",
+            Self::UdpSuspect => "udp-suspect",
+            Self::UdpAnswer => "udp-answer",
+            Self::Udp => "udp",
+            Self::Prerouting => "prerouting",
+            Self::Output => "output",
+        };
+        format!("failover-{job}")
+    }
+}

@@ -1,0 +1,284 @@
+//! The rules of failover. They retry a failed connection attempt without the daemon, and leave it
+//! the [evidence](crate::layout::evidence) on which it ejects endpoints.
+
+use std::time::Duration;
+
+use sluice_model::{FailureCause, Family, InterfaceName, Protocol};
+use sluice_netfilter::nft::{Compare, Rate, SetUpdate};
+
+use super::common::{IS_TRANSLATED, clear_pin};
+use crate::layout::chain::Chain;
+use crate::layout::failover::FailoverSet::{self, *};
+use crate::layout::failover::{FailoverChain, LOG_GROUP};
+use crate::layout::field::*;
+use crate::layout::key::{FrontendKey, Scope};
+use crate::layout::pin::PIN;
+use crate::layout::set::Set;
+use crate::layout::statement::Constant::{self, Flags, Number, Symbol};
+use crate::layout::statement::Statement::{self, Assign, Dnat, Limit, Log, MatchFlags, Meter};
+use crate::layout::statement::{self, ACCEPT, DROP, Expression, Rule, concat, hash};
+
+/// The limits keep a flood from costing the daemon much, or from hiding another endpoint's failure.
+const REPORTS_PER_ENDPOINT: Rate = Rate(100);
+const REPORTS_PER_RULE: Rate = Rate(1000);
+
+const REPLY: Constant = Symbol("reply", 1);
+const IS_NEW: Statement = MatchFlags(CT_STATE, Symbol("new", 0x8));
+const IS_RELATED: Statement = MatchFlags(CT_STATE, Symbol("related", 0x4));
+const SEEN_REPLY: Constant = Symbol("seen-reply", 0x2);
+const ASSURED: Constant = Symbol("assured", 0x4);
+const CONFIRMED: Constant = Symbol("confirmed", 0x8);
+const SYN: Constant = Symbol("syn", 0x2);
+const SYN_ACK: Constant = Flags("(syn | ack)", 0x12);
+
+/// The first rule of a picker. It recognises a SYN that is being repeated.
+pub(super) fn retry_if_repeated(keyed_by: FrontendKey, scope: Scope) -> Rule {
+    tcp([load_first_endpoint(), jump(FailoverChain::Retry(keyed_by, scope))])
+}
+
+/// Holds unless the endpoint with the packet's pin has failed this connection.
+pub(super) fn pin_is_untried() -> [Statement; 2] {
+    [is(Protocol::Tcp), lacks(Tried)]
+}
+
+pub(super) fn rules(chain: FailoverChain, family: Family) -> Vec<Rule> {
+    use FailoverChain::*;
+    match chain {
+        Retry(keyed_by, scope) => retry(keyed_by, scope),
+        Prerouting | Output => entry(),
+        Tcp => tcp_packets(),
+        TcpAnswer => vec![
+            tcp([refresh(Answering)]),
+            tcp([refresh(Served)]),
+            tcp([load_first_endpoint(), goto(TcpForget)]),
+        ],
+        // Otherwise the next connection from the same port would count as a repeat.
+        TcpForget => {
+            let delete = |set| tcp([Set::Failover(set).update(SetUpdate::Delete)]);
+            [Attempts, Tried, Refused].map(delete).into_iter().chain([vec![clear_pin()]]).collect()
+        }
+        TcpSuspect => tcp_suspect(family),
+        TcpFirstSyn => tcp_first_syn(),
+        TcpFailure(cause) => tcp_failure(cause),
+        Suppress(cause) => suppress(cause),
+        Udp => udp_packets(),
+        UdpAnswer => vec![udp([refresh(Answering)]), udp([status_lacks(ASSURED), refresh(Served)])],
+        // A client that is never answered proves nothing: a policy may deny it, or it may only send.
+        UdpSuspect => vec![
+            skip_loopback(),
+            vec![MatchFlags(CT_STATUS, SEEN_REPLY), goto(UdpReport)],
+            udp([contains(Served), goto(UdpReport)]),
+            udp([contains(OnTrial), goto(UdpReport)]),
+        ],
+        UdpReport => {
+            let unreachable =
+                |test| [test, tell(Reports(Protocol::Udp, FailureCause::Unreachable))].concat();
+            [
+                udp([load_endpoint()]),
+                report(Protocol::Udp, vec![is_datagram()], FailureCause::Unanswered),
+            ]
+            .into_iter()
+            .chain(icmp_errors(family).map(unreachable))
+            .chain([vec![clear_pin()]])
+            .collect()
+        }
+    }
+}
+
+/// Every packet passes here, so one of an established TCP connection must leave at once.
+fn entry() -> Vec<Rule> {
+    let in_handshake = CT_STATUS.masked_is(Flags("(assured | dnat)", 0x24), Symbol("dnat", 0x20));
+    vec![
+        vec![in_handshake, is(Protocol::Tcp), goto(FailoverChain::Tcp)],
+        udp([IS_TRANSLATED, goto(FailoverChain::Udp)]),
+    ]
+}
+
+fn tcp_packets() -> Vec<Rule> {
+    let is_answer = TCP_FLAGS.masked_is(SYN_ACK, Flags("syn | ack", 0x12));
+    let usual = vec![
+        vec![is_answer, CT_DIRECTION.is(REPLY), goto(FailoverChain::TcpAnswer)],
+        tcp([IS_NEW, status_lacks(CONFIRMED), contains(Answering), ACCEPT]),
+    ];
+    [usual, if_failover_applies(Protocol::Tcp, FailoverChain::TcpSuspect)].concat()
+}
+
+fn tcp_suspect(family: Family) -> Vec<Rule> {
+    let failure = |cause| goto(FailoverChain::TcpFailure(cause));
+    let is_syn = || TCP_FLAGS.masked_is(SYN_ACK, SYN);
+    // Conntrack ends an entry at a reset only if the endpoint has never answered. So a connection
+    // that the endpoint has accepted is never repeated.
+    let refused = vec![
+        MatchFlags(TCP_FLAGS, Symbol("rst", 0x4)),
+        MatchFlags(CT_STATUS, Symbol("dying", 0x200)),
+        CT_DIRECTION.is(REPLY),
+        failure(FailureCause::Refused),
+    ];
+    let unreachable = vec![status_lacks(SEEN_REPLY), failure(FailureCause::Unreachable)];
+    let repeated =
+        vec![is_syn(), IS_NEW, MatchFlags(CT_STATUS, CONFIRMED), failure(FailureCause::Unanswered)];
+    [skip_loopback(), refused, repeated, vec![is_syn(), IS_NEW, goto(FailoverChain::TcpFirstSyn)]]
+        .into_iter()
+        .chain(icmp_errors(family).map(|test| [test, unreachable.clone()].concat()))
+        .collect()
+}
+
+/// A SYN that this node drops, as at a blackhole route, leaves no conntrack entry by which to know
+/// its repeat. Recording every SYN would slow all connections down, so only those to an endpoint
+/// that has not just answered come here.
+fn tcp_first_syn() -> Vec<Rule> {
+    // A repeat that followed its client's pin has passed no picker, so it is noticed here.
+    let repeated = vec![lacks(Refused), load_first_endpoint(), add(Tried)];
+    vec![
+        report(Protocol::Tcp, repeated, FailureCause::Unanswered),
+        tcp([load_endpoint(), add(Attempts)]),
+        report(Protocol::Tcp, vec![contains(OnTrial)], FailureCause::Unanswered),
+        vec![clear_pin()],
+    ]
+}
+
+/// If a set is full, its rule ends there, and the failure reaches the client.
+fn tcp_failure(cause: FailureCause) -> Vec<Rule> {
+    let suppress = || goto(FailoverChain::Suppress(cause));
+    let first =
+        || tcp([lacks(Refused), add(Refused), add(JustRefused), refresh(Rescues), suppress()]);
+    let second = |tests: &[_]| {
+        tcp([&[contains(JustRefused), lacks(OnTrial)], tests, &[suppress()]].concat())
+    };
+    let rescue = match cause {
+        // An endpoint gets the same connection twice only if there is no other.
+        FailureCause::Refused => vec![first(), second(&[lacks(Tried)])],
+        // One attempt can cause several errors at once, as when ARP gives up.
+        FailureCause::Unreachable => vec![first(), second(&[])],
+        // The SYN goes on to the same endpoint, which may only be slow. The daemon decides when to
+        // delete the conntrack entry.
+        FailureCause::Unanswered => vec![tcp([add(Attempts), add(Tried)])],
+    };
+    let evidence = vec![tcp([load_endpoint()]), report(Protocol::Tcp, Vec::new(), cause)];
+    [evidence, rescue, vec![vec![clear_pin()]]].concat()
+}
+
+/// A client must ignore a reset that acknowledges the wrong number. Linux also takes the first such
+/// reset as a cue to repeat its SYN at once, where a dropped one would cost it a second.
+fn suppress(cause: FailureCause) -> Vec<Rule> {
+    let action = if cause == FailureCause::Refused { TCP_ACKSEQ.set_to(Number(1)) } else { DROP };
+    vec![tcp([add(Attempts), add(Tried), action]), vec![clear_pin()]]
+}
+
+/// The packet's pin is that of the endpoint which was tried first. No rule can run after a
+/// translation, so this SYN may keep the pin as its priority.
+fn retry(keyed_by: FrontendKey, scope: Scope) -> Vec<Rule> {
+    let first_slot = concat(&keyed_by.fields(&[numgen(1)])).into();
+    vec![
+        report(Protocol::Tcp, vec![lacks(Refused), refresh(Rescues)], FailureCause::Unanswered),
+        vec![Dnat(Set::Failover(Alternatives(keyed_by, scope)).look_up())],
+        vec![Dnat(Expression::Map(first_slot, Set::Backends(keyed_by, scope)))],
+    ]
+}
+
+fn udp_packets() -> Vec<Rule> {
+    let is_one_way = CT_STATUS.masked_is(Flags("(seen-reply | confirmed)", 0xa), CONFIRMED);
+    let usual = vec![
+        vec![is_datagram(), CT_DIRECTION.is(REPLY), goto(FailoverChain::UdpAnswer)],
+        udp([is_one_way, lacks(Served), ACCEPT]),
+        udp([contains(Answering), ACCEPT]),
+    ];
+    [usual, if_failover_applies(Protocol::Udp, FailoverChain::UdpSuspect)].concat()
+}
+
+/// Other programs translate connections too, and a ClusterIP's port may have a NodePort's number.
+fn if_failover_applies(protocol: Protocol, next: FailoverChain) -> Vec<Rule> {
+    let no_cluster_ip =
+        Statement::MatchSet(CT_ORIGINAL_DADDR.into(), Compare::IsNot, Set::ClusterIps);
+    vec![
+        vec![is(protocol), contains(Frontends(FrontendKey::Address)), goto(next)],
+        vec![is(protocol), contains(Frontends(FrontendKey::NodePort)), no_cluster_ip, goto(next)],
+    ]
+}
+
+/// The tests for the errors that end a connection attempt: destination unreachable, and time
+/// exceeded, which a routing loop causes. "Fragmentation needed" is no failure.
+fn icmp_errors(family: Family) -> impl Iterator<Item = Rule> {
+    let (unreachable, exceeded) = if family == Family::V4 { (3, 11) } else { (1, 3) };
+    let of_type =
+        |name, number| vec![IS_RELATED, CT_DIRECTION.is(REPLY), ICMP_TYPE.is(Symbol(name, number))];
+    let mut unreachable = of_type("destination-unreachable", unreachable);
+    unreachable.extend((family == Family::V4).then(|| ICMP_CODE.is_not(Symbol("frag-needed", 4))));
+    [unreachable, of_type("time-exceeded", exceeded)].into_iter()
+}
+
+/// If `tests` hold, reports that the endpoint with the packet's pin has failed.
+fn report(protocol: Protocol, tests: Rule, cause: FailureCause) -> Rule {
+    [vec![is(protocol)], tests, tell(Reports(protocol, cause))].concat()
+}
+
+/// The log only wakes the daemon, since many kernels cannot attach a conntrack entry to it.
+fn tell(reports: FailoverSet) -> Rule {
+    let update = SetUpdate::Refresh(timeout(ReportRates));
+    let limit = Meter { update, set: Set::Failover(ReportRates), rate: REPORTS_PER_ENDPOINT };
+    vec![lacks(reports), limit, Limit(REPORTS_PER_RULE), add(reports), Log(LOG_GROUP)]
+}
+
+/// The node's packets to itself have been seen in the output hook.
+fn skip_loopback() -> Rule {
+    vec![IIFNAME.is(Constant::Interface(InterfaceName::new("lo").expect("a valid name"))), ACCEPT]
+}
+
+fn load_endpoint() -> Statement {
+    Assign(PIN, hash(&[CT_REPLY_SADDR, CT_REPLY_SPORT]))
+}
+
+/// Ends the rule unless the connection has been recorded.
+fn load_first_endpoint() -> Statement {
+    Assign(PIN, Set::Failover(Attempts).look_up())
+}
+
+/// `nft` knows the type of a conntrack port only after such a test in the same rule.
+fn is(protocol: Protocol) -> Statement {
+    CT_PROTOCOL.is(Constant::Protocol(protocol))
+}
+
+fn tcp(statements: impl IntoIterator<Item = Statement>) -> Rule {
+    [is(Protocol::Tcp)].into_iter().chain(statements).collect()
+}
+
+fn udp(statements: impl IntoIterator<Item = Statement>) -> Rule {
+    [is(Protocol::Udp)].into_iter().chain(statements).collect()
+}
+
+/// As opposed to an ICMP error about one.
+fn is_datagram() -> Statement {
+    META_L4PROTO.is(Constant::Protocol(Protocol::Udp))
+}
+
+fn status_lacks(flag: Constant) -> Statement {
+    CT_STATUS.masked_is(flag, Number(0))
+}
+
+fn contains(set: FailoverSet) -> Statement {
+    Set::Failover(set).contains()
+}
+
+fn lacks(set: FailoverSet) -> Statement {
+    Set::Failover(set).lacks()
+}
+
+fn add(set: FailoverSet) -> Statement {
+    Set::Failover(set).update(SetUpdate::Add(timeout(set)))
+}
+
+fn refresh(set: FailoverSet) -> Statement {
+    Set::Failover(set).update(SetUpdate::Refresh(timeout(set)))
+}
+
+fn timeout(set: FailoverSet) -> Duration {
+    set.timeout().expect("rules add only to sets with a timeout")
+}
+
+fn jump(chain: FailoverChain) -> Statement {
+    statement::jump(Chain::Failover(chain))
+}
+
+fn goto(chain: FailoverChain) -> Statement {
+    statement::goto(Chain::Failover(chain))
+}

@@ -1,0 +1,154 @@
+//! Reads what the rules of failover have recorded in the kernel.
+
+use std::collections::{BTreeSet, HashMap};
+use std::iter::once;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use sluice_failover::{Attempt, Failure, Observations, PortId};
+use sluice_model::{Backend, Destination, FailureCause, Family, Name, Plan, Protocol};
+use sluice_netfilter::{Error, conntrack, nft};
+use sluice_rules::{Record, Report, Reports, Rescues};
+use tokio::sync::watch;
+use tracing::debug;
+
+use super::Parts;
+use crate::state::committed::CommittedReader;
+use crate::telemetry::metrics::Metrics;
+
+/// Each reading lists all the reports of the last second, so the pause after it grows with them.
+const PAUSE: Duration = Duration::from_millis(2);
+const PAUSE_PER_REPORT: Duration = Duration::from_micros(300);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// An element that is this much younger than at the last reading has expired and been added again.
+const NEW_REPORT: Duration = Duration::from_millis(500);
+
+pub(super) struct Evidence {
+    families: Vec<Family>,
+    committed: CommittedReader,
+    addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    metrics: Arc<Metrics>,
+    nftables: nft::Connection,
+    conntrack: conntrack::Connection,
+    /// The reports of the last reading, with their times.
+    known: HashMap<Report, Instant>,
+    /// The kernel's counters at the last reading. They outlive an instance.
+    rescues: HashMap<(Family, FailureCause), u64>,
+}
+
+impl Evidence {
+    pub(super) fn open(parts: &Parts) -> Result<Self, Error> {
+        let mut evidence = Self {
+            families: parts.families.clone(),
+            committed: parts.committed.clone(),
+            addresses: parts.addresses.clone(),
+            metrics: parts.metrics.clone(),
+            nftables: nft::Connection::open()?,
+            conntrack: conntrack::Connection::open()?,
+            known: HashMap::new(),
+            rescues: HashMap::new(),
+        };
+        evidence.rescues = evidence.read_rescues()?;
+        Ok(evidence)
+    }
+
+    /// The failures that are new since the last call, and how long to wait before the next.
+    pub(super) fn read_failures(&mut self) -> Result<(Vec<Failure>, Duration), Error> {
+        let mut reports = HashMap::new();
+        for set in self.families.iter().copied().flat_map(Reports::of) {
+            let now = Instant::now();
+            let add = |element| {
+                reports.extend(
+                    set.read(&element).and_then(|(it, age)| Some((it, now.checked_sub(age)?))),
+                )
+            };
+            list(&mut self.nftables, set.set(), add)?;
+        }
+        let (committed, own) = (self.committed.borrow(), self.addresses.borrow());
+        let is_new = |(report, at): &(&Report, &Instant)| {
+            self.known.get(report).is_none_or(|&it| **at > it + NEW_REPORT)
+        };
+        let resolve = |(&Report { cause, client, destination, pin }, &at)| {
+            let (service, key) =
+                committed.frontends.find(destination, committed.host.as_ref()?, &own)?.clone();
+            Some(Failure { port: PortId { service, key }, cause, client, destination, pin, at })
+        };
+        let mut failures = Vec::from_iter(reports.iter().filter(is_new).filter_map(resolve));
+        failures.sort_by_key(|it| it.at);
+        let pause = LONGEST_PAUSE.min(PAUSE + PAUSE_PER_REPORT * reports.len() as u32);
+        self.known = reports;
+        Ok((failures, pause))
+    }
+
+    /// Deletes the attempt's conntrack entry, unless it has been answered or has moved on.
+    pub(super) fn reassign(&mut self, Attempt { client, destination, backend }: Attempt) {
+        let to = (destination.address, destination.port).into();
+        let result = self.conntrack.find(Protocol::Tcp.number(), client, to).and_then(|flow| {
+            let flow = flow.filter(|it| {
+                !it.answered && it.reply_source == (backend.address, backend.port).into()
+            });
+            flow.map_or(Ok(false), |flow| self.conntrack.delete(&flow))
+        });
+        debug!(%client, %to, %backend, ?result, "tried to take a connection attempt from its endpoint");
+    }
+
+    /// Brings the metric up to date with the kernel's counters.
+    pub(super) fn count_rescues(&mut self) {
+        let Ok(counts) = self.read_rescues() else { return };
+        for (key @ (_, cause), count) in counts {
+            // A counter that has fallen was made anew.
+            let before = self.rescues.insert(key, count).filter(|&it| it <= count).unwrap_or(0);
+            self.metrics.rescues.with_label_values(&[cause.name()]).inc_by(count - before);
+        }
+    }
+
+    fn read_rescues(&mut self) -> Result<HashMap<(Family, FailureCause), u64>, Error> {
+        let mut counts = HashMap::new();
+        for &family in &self.families {
+            let add = |element| {
+                counts
+                    .extend(Rescues(family).read(&element).map(|(cause, it)| ((family, cause), it)))
+            };
+            list(&mut self.nftables, Rescues(family).set(), add)?;
+        }
+        Ok(counts)
+    }
+
+    /// An error counts as no record, which can delay an ejection but cannot cause one: no sibling
+    /// would be seen to answer either.
+    fn age(&mut self, record: &Record) -> Option<Duration> {
+        let (mut age, key) = (None, once(vec![record.key.clone()]));
+        self.nftables
+            .look_up_elements(record.table, record.set(), key, |it| age = record.age(&it))
+            .ok()?;
+        age
+    }
+}
+
+impl Observations for Evidence {
+    fn plan(&mut self, service: &Name) -> Option<Arc<Plan>> {
+        self.committed.borrow().plans.get(service).cloned()
+    }
+
+    fn last_answer(&mut self, protocol: Protocol, backend: Backend) -> Option<Duration> {
+        self.age(&Record::answer(protocol, backend))
+    }
+
+    fn has_served(&mut self, client: IpAddr, to: Destination) -> bool {
+        self.age(&Record::served(client, to)).is_some()
+    }
+}
+
+/// A set is missing before the first sync, and until a repair.
+fn list(
+    connection: &mut nft::Connection,
+    (table, set): (nft::Table, &str),
+    each: impl FnMut(nft::Element),
+) -> Result<(), Error> {
+    match connection.read_elements(table, set, each) {
+        Err(error) if error.errno() == Some(Errno::ENOENT) => Ok(()),
+        result => result,
+    }
+}

@@ -1,0 +1,48 @@
+//! Failover: retrying failed connection attempts, and ejecting the endpoints that fail them.
+
+mod rescue;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use sluice_lab::{Host, POD_PORT, Probe, Protocol, Samples};
+
+use crate::metrics::{Scrape, wait_for_value};
+
+/// A client that gives up after 5 s.
+fn tcp(to: SocketAddr) -> Probe {
+    Probe::new(Protocol::Tcp, to).timeout(Duration::from_secs(5))
+}
+
+/// Makes the server on `pod` fail as `statement` says, such as `drop` or `reject`, until [`mend`].
+fn fail(pod: &Host, statement: &str) {
+    pod.nft(&format!(
+        "table inet fault {{ chain in {{ type filter hook input priority 0; th dport {POD_PORT} {statement}; }}; }}"
+    ));
+}
+
+fn mend(pod: &Host) {
+    pod.nft("delete table inet fault");
+}
+
+/// The value of `sluice_failover_NAME` for one cause.
+fn metric(node: &Host, name: &str, cause: &str) -> f64 {
+    Scrape::of(node)
+        .value(&format!(r#"sluice_failover_{name}{{cause="{cause}"}}"#))
+        .expect("a metric")
+}
+
+#[track_caller]
+fn wait_for_ejected(node: &Host, cause: &str, count: u32) {
+    wait_for_value(
+        node,
+        &format!(r#"sluice_failover_ejected_endpoints{{cause="{cause}"}}"#),
+        count,
+    );
+}
+
+#[track_caller]
+fn assert_none_failed(samples: &Samples) {
+    let failed = Vec::from_iter(samples.0.iter().filter(|it| it.outcome.pod().is_none()));
+    assert!(failed.is_empty(), "{} of {} failed: {failed:?}", failed.len(), samples.0.len());
+}
