@@ -68,6 +68,12 @@ impl Tables {
         Self::parse(&host.nft("list ruleset"), |name, elements| match name {
             _ if name.starts_with("map clients/") => Vec::new(),
             _ if name.ends_with("-arrivals") || name.ends_with("-senders") => Vec::new(),
+            _ if name.ends_with(" failover-on-trial") => elements,
+            _ if name.contains(" failover-") || name.contains(" report") => Vec::new(),
+            _ if name.starts_with("map ") && name.ends_with("-alternatives") => {
+                let frontend = |it| split_slot(it)[1].split(" : ").next().unwrap().to_owned();
+                elements.iter().map(frontend).collect()
+            }
             _ if name.ends_with("-connections") || name.ends_with("-rejections") => {
                 elements.iter().map(uncounted).collect()
             }

@@ -1,11 +1,13 @@
 //! A kernel that is as strict as the real one about references, and that can be compared.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 
 use sluice_model::Family;
 use sluice_netfilter::nft::{self, Bytes, Element, Expression, Operation, Value, Verdict};
 
-use crate::layout::key::{FrontendKey, Scope};
+use crate::layout::key::{FrontendKey, Packer, Scope, Unpacker};
+use crate::layout::pin::pin;
 use crate::layout::set::Set;
 use crate::layout::table::table;
 use crate::reconcile::kernel_table::KernelTable;
@@ -39,9 +41,31 @@ impl Fake {
         found
     }
 
-    /// The same table with each frontend's endpoints in order. Their slots depend on history.
+    /// The same table with each frontend's endpoints in order. Their slots depend on history, and so
+    /// does the alternative to the endpoint in slot 0, which is checked here and then left out.
     pub(super) fn canonical(&self) -> Self {
         let mut canonical = self.clone();
+        for ((family, name), elements) in &mut canonical.sets {
+            let Some(prefix) = name.strip_suffix("alternatives") else { continue };
+            let slots = &self.sets[&(*family, format!("{prefix}backends"))];
+            let family =
+                if *family == sluice_netfilter::Family::Ip { Family::V4 } else { Family::V6 };
+            for element in mem::take(elements).into_values() {
+                let key =
+                    |number| Packer(frontend(&element.key).try_into().unwrap()).number(number).0;
+                let slot = |number| slots.get(&(key(number), Bytes::new())).map(|it| &it.value);
+                let Some(Value::Bytes(first)) = slot(0) else { panic!("{element:?} has no slots") };
+                assert_eq!(
+                    element.key,
+                    key(pin(Unpacker { family, rest: first }.backend().unwrap()))
+                );
+                assert!(
+                    slot(1).is_none_or(|second| *second == element.value)
+                        && slot(0) != Some(&element.value)
+                );
+                elements.insert((key(0), Bytes::new()), Element::default());
+            }
+        }
         for (_, elements) in canonical.sets.iter_mut().filter(|(id, _)| id.1.ends_with("backends"))
         {
             let mut values: Vec<_> = (elements.values())

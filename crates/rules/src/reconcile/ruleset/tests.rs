@@ -150,7 +150,9 @@ fn one_endpoint_of_thousands_costs_a_few_elements_and_no_verdict() {
         count / Family::BOTH.len()
     };
     operations(&all);
-    assert_eq!(operations(&all[1..]), 2, "the last slot fills the hole");
+    assert_eq!(operations(&[&all[..7], &all[8..]].concat()), 2, "the last slot fills the hole");
+    assert_eq!(operations(&all), 1);
+    assert_eq!(operations(&all[1..]), 4, "the alternative to slot 0 changes too");
     assert_eq!(operations(&all), 1);
     assert_eq!(operations(&Vec::from_iter(all.iter().rev().copied())), 0);
 }
