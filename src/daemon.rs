@@ -166,6 +166,8 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         sockets: sockets.clone(),
         progress: progress.clone(),
         waker: store.waker(),
+        committed: publisher.reader(),
+        health: store.health_writer(),
         leaving: shutdown.begun.clone(),
     };
     let handover = tokio::spawn(handover.run());

@@ -72,12 +72,13 @@ impl Driver {
                 () = lease.until_writer(false) => Ok(()),
                 result = self.detect(&mut backoff) => result,
             };
-            for PortId { service, key } in self.published.drain() {
-                self.parts.health.set(service, key, Arc::default());
-            }
-            let Err(error) = result else { continue };
+            let Err(error) = result else {
+                self.withdraw();
+                continue;
+            };
             let pause = backoff.fail();
             if pause >= WARN_AFTER {
+                self.withdraw();
                 self.set_problem(Some(format!(
                     "failover ejects no endpoint, and retries only refused connections: {error:#}; \
                      if another program listens to NFLOG group {LOG_GROUP}, give it another group"
@@ -87,11 +88,31 @@ impl Driver {
         }
     }
 
+    /// Ends every ejection, since nothing would end it later.
+    fn withdraw(&mut self) {
+        for PortId { service, key } in self.published.drain() {
+            self.parts.health.set(service, key, Arc::default());
+        }
+    }
+
+    /// A detector that goes on with the ejections in the plans, which a hand-over has brought.
+    async fn detector(&mut self) -> anyhow::Result<Detector> {
+        let mut detector = Detector::new(sluice_rules::pin);
+        for (service, plan) in &self.parts.committed.wait_for(|it| it.is_written).await?.plans {
+            for (key, health) in plan.health() {
+                let port = PortId { service: service.clone(), key };
+                detector.adopt(&port, plan.clone(), health.clone(), Instant::now());
+                self.published.insert(port);
+            }
+        }
+        Ok(detector)
+    }
+
     /// Returns only an error.
     async fn detect(&mut self, backoff: &mut Backoff) -> anyhow::Result<()> {
+        let (mut detector, mut probes) = (self.detector().await?, JoinSet::new());
         let log = Log::listen()?;
         let mut evidence = Evidence::open(&self.parts)?;
-        let (mut detector, mut probes) = (Detector::new(sluice_rules::pin), JoinSet::new());
         let mut read_at = Instant::now();
         loop {
             self.set_problem(detector.is_full().then(|| {

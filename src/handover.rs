@@ -4,6 +4,7 @@
 //! and the ports.
 
 mod claim;
+mod ejections;
 mod election;
 mod link;
 pub(crate) mod registry;
@@ -29,9 +30,10 @@ use self::election::{Action, Election, Input, RETRY, SyncStatus, Task};
 use self::link::{Link, Message, PROTOCOL, Rank};
 use self::registry::{Group, Id, SocketKind};
 use crate::http::Sockets;
+use crate::state::committed::CommittedReader;
 use crate::state::lease::{Role, WriteLease};
 use crate::state::progress::Progress;
-use crate::state::store::SyncWaker;
+use crate::state::store::{HealthWriter, SyncWaker};
 
 const BACKLOG: i32 = 128;
 /// The pause after a failed `accept`.
@@ -77,6 +79,8 @@ pub(crate) struct Handover {
     pub(crate) sockets: Arc<Sockets>,
     pub(crate) progress: Progress,
     pub(crate) waker: SyncWaker,
+    pub(crate) committed: CommittedReader,
+    pub(crate) health: HealthWriter,
     /// Cancelled when a shutdown begins.
     pub(crate) leaving: CancellationToken,
 }
@@ -160,11 +164,12 @@ impl Handover {
 
     async fn claim(&self, rank: Rank) -> Input<Arc<Link>> {
         match claim(rank, &self.progress).await {
-            Ok(Outcome::Won { links, sockets }) => {
+            Ok(Outcome::Won { links, sockets, ejections }) => {
                 if !links.is_empty() || self.lease.role() == Role::Follower {
                     info!(others = links.len(), sockets = sockets.len(), "taking over");
                 }
                 self.sockets.inherit(sockets);
+                ejections::import(ejections, &self.health);
                 Input::ClaimWon(links.into_iter().map(Arc::new).collect())
             }
             Ok(Outcome::Lost(rank, link)) => {
@@ -193,9 +198,14 @@ impl Handover {
                 }
                 let (listeners, versions) =
                     (self.sockets.export_listeners(), self.progress.versions());
+                let ejections = if was_writer {
+                    ejections::export(&self.committed.borrow())
+                } else {
+                    Vec::new()
+                };
                 follow(rank, inputs.clone(), async move {
                     link.send_sockets(listeners?).await?;
-                    link.send(&Message::Granted { versions }).await?;
+                    link.send(&Message::Granted { versions, ejections }).await?;
                     Ok(link)
                 });
             }

@@ -166,6 +166,9 @@ impl Reconciler {
         problems.into_iter().for_each(|problem| self.events.problem(problem));
 
         self.backlog.add(revisions);
+        // The first sync after a hand-over must not undo the ejections that came with it.
+        let observed = self.take_health();
+        self.backlog.add(observed);
         if permit.is_none_or(Permit::is_first) {
             // What another instance has written is no damage to repair, and must be read back.
             self.kernel.forget();

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 use tracing::warn;
 
+use super::ejections::Ejected;
 use super::link::{Link, Message, PROTOCOL, Rank};
 use super::registry::{self, Group, Id};
 use crate::state::progress::{Progress, Versions};
@@ -18,7 +19,7 @@ const SLOW_ANSWER: Duration = Duration::from_secs(5);
 
 pub(super) enum Outcome {
     /// Nobody else writes, and our view is no older than any that was written.
-    Won { links: Vec<Link>, sockets: Vec<OwnedFd> },
+    Won { links: Vec<Link>, sockets: Vec<OwnedFd>, ejections: Vec<Ejected> },
     /// The instance with this rank has denied the claim.
     Lost(Rank, Link),
 }
@@ -34,20 +35,23 @@ pub(super) async fn claim(rank: Rank, progress: &Progress) -> io::Result<Outcome
         }
         links.push((peer, link));
     }
-    let (mut granted, mut sockets) = (Vec::new(), Vec::new());
+    let (mut granted, mut sockets, mut ejections) = (Vec::new(), Vec::new(), Vec::new());
     for (peer, link) in links {
         link.send(&Message::Claim { protocol: PROTOCOL, rank }).await?;
         loop {
             match answer(peer, &link).await? {
                 (Message::Sockets, more) => sockets.extend(more),
-                (Message::Granted { versions }, _) => break catch_up(progress, &versions).await?,
+                (Message::Granted { versions, ejections: more }, _) => {
+                    ejections.extend(more);
+                    break catch_up(progress, &versions).await?;
+                }
                 (Message::Denied { rank }, _) => return Ok(Outcome::Lost(rank, link)),
                 (other, _) => return Err(unexpected(&other)),
             }
         }
         granted.push(link);
     }
-    Ok(Outcome::Won { links: granted, sockets })
+    Ok(Outcome::Won { links: granted, sockets, ejections })
 }
 
 pub(super) fn others(own: Id) -> io::Result<Vec<Id>> {

@@ -10,6 +10,7 @@ use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 
+use super::ejections::Ejected;
 use super::registry::{self, Group, Id, Registration, SocketKind};
 use crate::state::progress::Versions;
 
@@ -46,7 +47,11 @@ pub(super) enum Message {
     /// To the caller, with listening sockets attached.
     Sockets,
     /// To the caller: we have stopped, and have written nothing later than `versions`.
-    Granted { versions: Versions },
+    Granted {
+        versions: Versions,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        ejections: Vec<Ejected>,
+    },
     /// From the instance that won: the rules are in force, and the ports are served.
     Serving,
     #[serde(other)]
@@ -174,7 +179,7 @@ mod tests {
             ),
             (Message::Sockets, r#"{"type":"sockets"}"#),
             (
-                Message::Granted { versions: versions() },
+                Message::Granted { versions: versions(), ejections: Vec::new() },
                 r#"{"type":"granted","versions":{"services":7}}"#,
             ),
             (Message::Serving, r#"{"type":"serving"}"#),

@@ -11,11 +11,16 @@ use tracing::{debug, error};
 use super::Reconciler;
 
 impl Reconciler {
+    /// Adds the latest observations to the plans.
+    pub(super) fn take_health(&mut self) -> Vec<Revision> {
+        let changes = self.store.take_health().into_iter();
+        changes
+            .filter_map(|((name, port), health)| self.planner.set_health(&name, port, health))
+            .collect()
+    }
+
     pub(super) fn apply_health(&mut self) {
-        let mut revisions = Vec::new();
-        for ((name, port), health) in self.store.take_health() {
-            revisions.extend(self.planner.set_health(&name, port, health));
-        }
+        let revisions = self.take_health();
         // The revisions of one Service follow each other, and the last has them all.
         for revision in revisions.chunk_by(|a, b| a.name == b.name).filter_map(<[_]>::last) {
             if self.store.reader().read(|cluster| cluster.has_changed(&revision.name)) {

@@ -1,5 +1,6 @@
 //! Failover: retrying failed connection attempts, and ejecting the endpoints that fail them.
 
+mod handover;
 mod rescue;
 
 use std::net::SocketAddr;

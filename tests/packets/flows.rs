@@ -147,7 +147,7 @@ fn the_chains_that_reset_come_and_go_with_the_flag() {
         let proxy = site.start(&[&format!("--reset-dead-flows={is_on}")]);
         let written = proxy.wait_for_log("the rules are in force");
         assert_eq!(written.contains("operations=0 "), is_as_before, "{written}");
-        assert_eq!(site.node().nft("list ruleset").contains("type filter"), is_on);
+        assert_eq!(site.node().nft("list ruleset").contains("chain reset-"), is_on);
         proxy.kill();
         proxy.wait();
     }

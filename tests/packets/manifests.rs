@@ -8,7 +8,7 @@ use sluice_lab::{
     write_atomically,
 };
 
-use crate::support::{Expect::Masqueraded, assert_routes};
+use crate::support::{Expect::Masqueraded, Tables, assert_routes};
 
 /// JSON is YAML, so this is a stream of YAML documents.
 fn documents(objects: &[Value]) -> String {
@@ -110,14 +110,14 @@ fn a_broken_file_keeps_the_last_good_rules() {
     let file = dir.path().join("web.yaml");
     fs::write(&file, documents(&web.objects(&[old.ready()]))).unwrap();
     let proxy = start(node, &[&file]);
-    let rules = node.nft("list ruleset");
+    let rules = Tables::without_history(node);
 
     // The good documents before the fault must not take effect either.
     let good = documents(&web.objects(&[new.ready()]));
     write_atomically(&file, &format!("{good}---\nkind: Service: oops\n"));
     let report = proxy.wait_for_log(&format!("web.yaml:{}", good.lines().count() + 2));
     assert_routes(node, &web, &[(node, &[Frontend::ClusterIp], Masqueraded(&[&old]))]);
-    assert_eq!(node.nft("list ruleset"), rules, "after {report}");
+    assert_eq!(Tables::without_history(node), rules, "after {report}");
     assert_eq!(proxy.get("/healthz").unwrap().status, 200);
 
     write_atomically(&file, &good);

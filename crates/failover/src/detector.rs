@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sluice_model::{Backend, FailureCause};
+use sluice_model::{Backend, FailureCause, Plan, PortHealth};
 
 use crate::ejection::TCP_WAIT;
-use crate::port::{Context, Port, Record, State};
+use crate::port::{Context, Episode, Port, Record, State};
 use crate::stalled::StalledAttempts;
 use crate::{Action, Attempt, Failure, Observations, PortId, Probe, ProbeOutcome};
 
@@ -45,6 +45,20 @@ impl Detector {
     /// Whether reports about further endpoints are being ignored.
     pub fn is_full(&self) -> bool {
         self.records >= MAX_ENDPOINTS
+    }
+
+    /// Goes on with the ejections in `health`, which another detector has published.
+    pub fn adopt(&mut self, id: &PortId, plan: Arc<Plan>, health: Arc<PortHealth>, now: Instant) {
+        let mut port = Port::new(id.clone(), plan, self.pin);
+        for member in port.members.clone() {
+            let observed = health.0.get(&member.backend).filter(|(pod, _)| *pod == member.pod);
+            let Some(ejection) = observed.and_then(|(_, it)| it.ejection()) else { continue };
+            let episode = Episode { ejection, trusts_probes: false, answers: 0, failed_trials: 0 };
+            port.put(Record { state: State::Ejected(episode), ..Record::new(member, now) });
+        }
+        (port.published, port.wake_at) = (health, Some(now));
+        self.records += port.records.len();
+        self.ports.insert(id.clone(), port);
     }
 
     /// Takes in a report from the rules.

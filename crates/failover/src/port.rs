@@ -151,18 +151,9 @@ impl Port {
     /// Takes the record of `backend` out, or makes one if there is room. [`Self::put`] it back.
     pub(crate) fn take(&mut self, backend: Backend, context: &mut Context<'_>) -> Option<Record> {
         self.records.remove(&backend).or_else(|| {
-            let (member, now) = (find(&self.members, backend)?, context.now);
+            let member = find(&self.members, backend)?;
             context.room = context.room.checked_sub(1)?;
-            let (state, last_answer, returned_at) = (State::Healthy, None, None);
-            Some(Record {
-                member,
-                state,
-                wake_at: now,
-                next_probe: now,
-                last_answer,
-                returned_at,
-                flaps: 0,
-            })
+            Some(Record::new(member, context.now))
         })
     }
 
@@ -231,6 +222,11 @@ impl Port {
 }
 
 impl Record {
+    pub(crate) fn new(member: Member, now: Instant) -> Self {
+        let (state, last_answer, returned_at) = (State::Healthy, None, None);
+        Self { member, state, wake_at: now, next_probe: now, last_answer, returned_at, flaps: 0 }
+    }
+
     /// It is no longer in doubt, and will be forgotten.
     pub(crate) fn set_healthy(&mut self, now: Instant) {
         let flap_ends = self.returned_at.map(|it| it + FLAP_WINDOW);

@@ -3,11 +3,12 @@
 //! They are validated and canonical, so two that compare equal give the same rules, and an edit to
 //! a field that is not here causes no sync.
 
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::Hasher;
 use std::net::IpAddr;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::sync::Arc;
 
+use fnv::FnvHasher;
 use ipnet::IpNet;
 use jiff::Timestamp;
 
@@ -136,14 +137,15 @@ pub struct Endpoint {
     pub zone_hint: Option<u8>,
 }
 
-/// A hash of an endpoint's `targetRef`. The default stands for an endpoint without one.
+/// A hash of an endpoint's `targetRef`. The default stands for an endpoint without one. It is the
+/// same in every release, since a hand-over carries it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PodId(u32);
+pub struct PodId(pub u32);
 
 impl PodId {
     /// The hash of a reference with these fields.
     pub fn new<'a>(fields: impl IntoIterator<Item = &'a str>) -> Self {
-        let mut hasher = DefaultHasher::new();
+        let mut hasher = FnvHasher::default();
         fields.into_iter().for_each(|field| hasher.write(field.as_bytes()));
         Self(hasher.finish() as u32)
     }

@@ -180,6 +180,11 @@ impl Plan {
         self.host.failover && !self.service.declines_failover
     }
 
+    /// What this node has observed of the endpoints of each port.
+    pub fn health(&self) -> impl Iterator<Item = (PortKey, &Arc<PortHealth>)> {
+        self.observed.iter().flat_map(|it| &it.health).map(|(key, health)| (*key, health))
+    }
+
     /// Whether this node has observed anything of its endpoints. Far cheaper than selecting them.
     pub fn has_observations(&self) -> bool {
         self.observed.as_ref().is_some_and(|it| !it.health.is_empty())
