@@ -246,7 +246,7 @@ impl Reconciler {
     fn report_repair(&mut self, drift: &Drift, written: Written, changed_services: usize) {
         self.repairs.repaired(Instant::now());
         let (operations, wait) = (written.operations, self.repairs.wait());
-        // Without a notice, only writes that no change of ours explains are evidence.
+        // Without a notification, only writes that no change of ours explains are evidence.
         if operations == 0 || (*drift == Drift::Unheard && changed_services > 0) {
             return debug!("read the tables back after a commit by {drift}");
         }

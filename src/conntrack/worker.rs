@@ -49,6 +49,8 @@ struct Inputs {
     awaited_udp: u64,
     /// An endpoint may have been ejected, so clients wait for the next cleanup.
     has_ejection: bool,
+    /// Pending cleanups were left to another instance, and no commit has checked every flow since.
+    has_dropped_work: bool,
     counts: Vec<CountRequest>,
 }
 
@@ -66,6 +68,7 @@ impl Inputs {
                 criteria.removed.revise(&commit.host, &commit.changes, Instant::now());
             }
             if let Some(plans) = &commit.all_plans {
+                self.has_dropped_work = false;
                 criteria.stale.take_over(&commit.host, plans);
             }
         }
@@ -91,7 +94,7 @@ impl Worker {
             self.inputs.read(&mut self.criteria);
             let Criteria { stale, removed } = &self.criteria;
             self.inputs.has_ejection &= stale.due().next().is_some();
-            if !stale.due().any(is_udp) {
+            if !self.inputs.has_dropped_work && !stale.due().any(is_udp) {
                 self.report_udp_cleaned(self.inputs.sequence);
             }
             let delete_at = stale.due().map(|sweep| self.ready_at(sweep)).min();
@@ -125,7 +128,7 @@ impl Worker {
     fn delete_stale(&mut self) {
         let Some(_permit) = self.lease.permit() else {
             // Whoever becomes the writer checks every flow.
-            self.criteria.stale = StaleFlows::default();
+            (self.criteria.stale, self.inputs.has_dropped_work) = (StaleFlows::default(), true);
             return;
         };
         let (stale, now) = (&self.criteria.stale, Instant::now());

@@ -84,7 +84,7 @@ fn every_kind_of_damage_is_repaired_counted_and_put_down_to_its_author() {
         ),
         format!("add element ip sluice addresses {{ {ip} . tcp . 81 : drop }}"),
     ];
-    // More for one process would be a fight.
+    // More for one process would be slowed down.
     for damages in damages.chunks(5) {
         let proxy = sluice().start();
         for (count, damage) in (1..).zip(damages) {
@@ -147,7 +147,7 @@ fn other_tables_stay_and_neither_their_commits_nor_ours_cause_a_reading() {
 }
 
 #[test]
-fn a_fight_slows_repairs_down_but_does_not_end_them() {
+fn repeated_damage_slows_repairs_down_but_does_not_end_them() {
     let site = Site::new();
     let (node, web) = (site.node(), Service::new("web", 1));
     site.manifests.apply_service(&web, &[site.pods[0].ready()]);

@@ -1,6 +1,6 @@
 //! Notices when someone else changes our tables.
 //!
-//! The kernel's notices tell of it at once. The kernel also numbers all commits, so counting those
+//! The kernel's notifications tell of it at once. The kernel also numbers all commits, so counting those
 //! that we made or heard of shows whether any went unheard, without reading a table.
 
 use std::os::fd::AsFd;
@@ -20,7 +20,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Drift {
     ForeignWriter(Program),
-    /// There were commits, to whatever table, of which no notice came.
+    /// There were commits, to whatever table, of which no notification came.
     Unheard,
 }
 
@@ -40,7 +40,7 @@ struct Ledger {
     monitor: Monitor,
     /// The kernel's generation, if we know of every commit.
     expected: u32,
-    /// The last that a notice has named since the last audit.
+    /// The last that a notification has named since the last audit.
     heard: Option<u32>,
     drift: Option<Drift>,
 }
@@ -53,7 +53,7 @@ impl DriftMonitor {
         Ok(Self(Arc::new(Mutex::new(ledger))))
     }
 
-    /// Starts a thread that reads the notices, and calls `alarm` when a suspicion arises.
+    /// Starts a thread that reads the notifications, and calls `alarm` when it finds drift.
     pub(super) fn spawn(&self, alarm: impl Fn() + Send + 'static) -> io::Result<()> {
         let (ledger, socket) =
             (self.0.clone(), self.0.lock().monitor.as_fd().try_clone_to_owned()?);
@@ -68,7 +68,7 @@ impl DriftMonitor {
                 thread::sleep(PAUSE);
             }
         };
-        thread::Builder::new().name("nft-notices".into()).spawn(follow).map(drop)
+        thread::Builder::new().name("nft-monitor".into()).spawn(follow).map(drop)
     }
 
     /// Listens, and becomes suspicious unless every commit since the last audit is accounted for.
@@ -109,11 +109,11 @@ impl DriftMonitor {
 }
 
 impl Ledger {
-    /// Returns whether this has raised a suspicion where there was none.
+    /// Returns whether this has found drift where there was none.
     fn catch_up(&mut self) -> bool {
         let Self { monitor, expected, heard, drift } = self;
         let was_calm = drift.is_none();
-        monitor.drain(|notice| match notice {
+        monitor.drain(|notification| match notification {
             Notification::Commit { generation, foreign_writer } => {
                 (*expected, *heard) = (expected.wrapping_add(1), Some(generation));
                 *drift = foreign_writer.map(Drift::ForeignWriter).or(drift.take());
@@ -147,10 +147,10 @@ mod tests {
     }
 
     #[test]
-    fn other_tables_raise_no_suspicion_however_much_they_change() {
+    fn other_tables_are_no_drift_however_much_they_change() {
         let lab = Lab::new();
         let (watch, mut connection) = start(&lab.client);
-        // Unfiltered, the notices of these would not fit the socket.
+        // Unfiltered, the notifications of these would not fit the socket.
         let many = elements(80_000);
         lab.client
             .nft(&format!("table ip cni {{ set s {{ type mark; elements = {{ {many} }} }}; }}"));
@@ -176,7 +176,7 @@ mod tests {
     }
 
     #[test]
-    fn a_commit_without_a_notice_is_found_by_the_audit() {
+    fn a_commit_without_a_notification_is_found_by_the_audit() {
         let lab = Lab::new();
         let (watch, mut connection) = start(&lab.client);
         watch.pause_monitor();

@@ -10,7 +10,8 @@ use sluice_rules::Step;
 
 use super::drift::DriftMonitor;
 
-/// For a batch of this many bytes, about 2,000 elements, the kernel is spared the notices.
+/// For a batch of this many bytes, about 2,000 elements, the monitor pauses, so that the kernel
+/// builds no notifications.
 const LARGE_BATCH: usize = 128 * 1024;
 
 /// What a sync has cost.

@@ -135,8 +135,8 @@ fn an_endpoint_that_stops_serving_loses_all_but_answered_tcp() {
         let to = |backend| flow(protocol, cluster_ip(1), PORT, backend);
         assert!(world.is_stale(to(pod(1))));
         assert_eq!(world.is_stale(Flow { answered: true, ..to(pod(1)) }), answered_too);
-        for spared in [pod(2), pod(3), pod(9), Backend { port: 54, ..pod(1) }] {
-            assert!(!world.is_stale(to(spared)), "{spared}");
+        for kept in [pod(2), pod(3), pod(9), Backend { port: 54, ..pod(1) }] {
+            assert!(!world.is_stale(to(kept)), "{kept}");
         }
     }
 }
@@ -212,7 +212,7 @@ fn a_frontend_that_opens_claims_only_flows_that_nobody_translates_or_answers() {
 }
 
 #[test]
-fn a_take_over_suspects_the_unknown_but_not_what_is_another_proxys() {
+fn a_take_over_deletes_unknown_flows_but_not_those_of_another_proxy() {
     let mut world = World::swept_with(&[(1, READY)]);
     world.set(2, Some(Service { delegated: true, ..service(2) }), &[]);
     world.restart();
@@ -248,7 +248,7 @@ fn source_ranges_end_the_unanswered_flows_of_those_they_shut_out() {
 }
 
 #[test]
-fn what_is_committed_during_a_sweep_stays_owed() {
+fn what_is_committed_during_a_sweep_stays_pending() {
     let mut world = World::swept_with(&[(1, READY), (2, READY)]);
     world.set(1, Some(service(1)), &[(2, READY)]);
     let begun = world.stale_flows.epoch();
@@ -306,7 +306,7 @@ proptest! {
 }
 
 #[test]
-fn an_endpoint_that_is_back_in_the_slices_is_spared_before_that_is_committed() {
+fn an_endpoint_that_is_back_in_the_slices_is_not_reset_before_that_is_committed() {
     let mut world = World::new();
     world.routing.reset_dead_flows = true;
     world.set(1, Some(service(1)), &[(1, READY)]);
