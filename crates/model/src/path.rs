@@ -102,7 +102,7 @@ impl TrafficPath {
     }
 
     /// The policies of all its clients.
-    fn policies(self) -> impl Iterator<Item = Policy> {
+    pub fn policies(self) -> impl Iterator<Item = Policy> {
         [self.main_policy()].into_iter().chain(self.outside_policy())
     }
 
