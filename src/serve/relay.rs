@@ -3,6 +3,7 @@
 //! The kernel translates loopback addresses only under `route_localnet`, which also lets neighbours
 //! reach whatever listens on them (CVE-2020-8558), and in IPv6 not at all. So these are relayed.
 
+mod connect;
 mod pipe;
 mod target;
 
@@ -18,6 +19,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{Notify, Semaphore};
 use tracing::{info, warn};
 
+use self::connect::connect;
 use self::target::Target;
 use crate::http::{ConnectInfo, ListenerEvent, ListenerSet, Server, Sockets, Throttle};
 use crate::state::committed::Subscriber;
@@ -84,7 +86,7 @@ impl Relay {
         }
     }
 
-    fn admit(&self, client: TcpStream, info: ConnectInfo, sockets: &Sockets) {
+    fn admit(self: &Arc<Self>, client: TcpStream, info: ConnectInfo, sockets: &Sockets) {
         let (mut state, now) = (self.state.lock(), Instant::now());
         let Ok(permit) = self.permits.clone().try_acquire_owned() else {
             if self.warnings.admits() {
@@ -96,9 +98,19 @@ impl Relay {
             return pipe::reset(&client);
         };
         let Some(target) = state.targets.get_mut(&info.local) else { return pipe::reset(&client) };
-        let (service, backend) = (target.service.clone(), target.choose(now));
+        let (service, first) = (target.service.clone(), target.choose(now));
+        let (relay, backends) = (self.clone(), target.backends.clone());
+        let connecting = async move {
+            let (accepted, server) = connect(first, &backends).await?;
+            if accepted != first
+                && let Some(target) = relay.state.lock().targets.get_mut(&info.local)
+            {
+                target.move_pin(first, accepted);
+            }
+            Ok((accepted, server))
+        };
         sockets.spawn(async move {
-            pipe::relay(client, info, &service, backend).await;
+            pipe::relay(client, info, &service, connecting).await;
             drop(permit);
         });
     }

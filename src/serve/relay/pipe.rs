@@ -9,21 +9,35 @@ use sluice_model::{Backend, Name};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
-use tokio::time::timeout;
 use tracing::debug;
 
 use crate::http::ConnectInfo;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A close looks like a half-close until something is sent. If the other end then stays silent,
 /// these probes find out.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 const BUFFER: usize = 16 * 1024;
 
-pub(super) async fn relay(client: TcpStream, info: ConnectInfo, service: &Name, backend: Backend) {
+pub(super) async fn relay(
+    client: TcpStream,
+    info: ConnectInfo,
+    service: &Name,
+    connecting: impl Future<Output = io::Result<(Backend, TcpStream)>>,
+) {
     let ConnectInfo { peer: from, local: to, .. } = info;
-    debug!(%service, %from, %to, %backend, "relay opened");
-    match connect_and_copy(&client, backend).await {
+    debug!(%service, %from, %to, "relay opened");
+    let connected = tokio::select! {
+        connected = connecting => connected,
+        error = failure(&client) => Err(error),
+    };
+    let (backend, server) = match connected {
+        Ok(connected) => connected,
+        Err(error) => {
+            reset(&client);
+            return debug!(%service, %from, %to, %error, "relay closed");
+        }
+    };
+    match copy_both_ways(&client, server).await {
         Ok((sent, received)) => {
             debug!(%service, %from, %to, %backend, sent, received, "relay closed")
         }
@@ -39,12 +53,7 @@ pub(super) fn reset(stream: &TcpStream) {
     _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }
 
-async fn connect_and_copy(client: &TcpStream, backend: Backend) -> io::Result<(u64, u64)> {
-    let connecting = timeout(CONNECT_TIMEOUT, TcpStream::connect((backend.address, backend.port)));
-    let server = tokio::select! {
-        server = connecting => server??,
-        error = failure(client) => return Err(error),
-    };
+async fn copy_both_ways(client: &TcpStream, server: TcpStream) -> io::Result<(u64, u64)> {
     server.set_nodelay(true)?;
     let keepalive = TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
     for stream in [client, &server] {

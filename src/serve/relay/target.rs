@@ -9,7 +9,7 @@ use sluice_model::{Backend, Distribution, Family, Name, Policy, SelectedPlan};
 pub(super) struct Target {
     pub(super) service: Name,
     /// That of the Cluster policy, as for all traffic from the node.
-    backends: Arc<Distribution>,
+    pub(super) backends: Arc<Distribution>,
     affinity: Option<Duration>,
     /// The last choice and its time. For affinity, all of loopback is one client.
     last: Option<(Backend, Instant)>,
@@ -43,6 +43,13 @@ impl Target {
 
     pub(super) fn inherit(&mut self, earlier: Self) {
         self.last = earlier.last;
+    }
+
+    /// Moves the pin to the endpoint that has accepted a connection, unless it has moved already.
+    pub(super) fn move_pin(&mut self, failed: Backend, accepted: Backend) {
+        if let Some((pinned, _)) = self.last.as_mut().filter(|(it, _)| *it == failed) {
+            *pinned = accepted;
+        }
     }
 
     pub(super) fn choose(&mut self, now: Instant) -> Backend {
