@@ -35,3 +35,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "sluice cannot apply all or part of an object. See the {{ $labels.reason }} Event."
+      - alert: SluiceEndpointsEjected
+        expr: max by (cause) (max_over_time(sluice_failover_ejected_endpoints{job="sluice"}[2m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Endpoints that Kubernetes lists as serving keep failing ({{ $labels.cause }}). See the EndpointEjected Events, or run `sluice status`."
