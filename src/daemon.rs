@@ -152,6 +152,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         lease: lease.clone(),
         addresses,
         pending_drains: drain.as_ref().map(Drain::pending),
+        failover: failover.clone(),
         busy: Arc::default(),
     };
     own_ports.spawn(control::serve(control_socket, server, inspector));

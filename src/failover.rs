@@ -17,6 +17,7 @@ use futures_util::future::OptionFuture;
 use sluice_failover::{Action, Detector, MAX_ENDPOINTS, PortId, Probe, ProbeOutcome};
 use sluice_model::{Backoff, Family};
 use sluice_rules::LOG_GROUP;
+use sluice_status::Diagnosis;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, sleep_until};
@@ -47,7 +48,7 @@ pub(crate) struct Parts {
 
 /// Starts the thread. The receiver holds what keeps it from ejecting endpoints, if anything does,
 /// and is closed if the thread crashes.
-pub(crate) fn start(parts: Parts) -> anyhow::Result<watch::Receiver<Option<String>>> {
+pub(crate) fn start(parts: Parts) -> anyhow::Result<watch::Receiver<Option<Diagnosis>>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (problem, problems) = watch::channel(None);
     let driver = Driver { parts, problem, published: HashSet::new() };
@@ -58,7 +59,7 @@ pub(crate) fn start(parts: Parts) -> anyhow::Result<watch::Receiver<Option<Strin
 
 struct Driver {
     parts: Parts,
-    problem: watch::Sender<Option<String>>,
+    problem: watch::Sender<Option<Diagnosis>>,
     /// The ports whose plans hold observations.
     published: HashSet<PortId>,
 }
@@ -79,9 +80,9 @@ impl Driver {
             let pause = backoff.fail();
             if pause >= WARN_AFTER {
                 self.withdraw();
-                self.set_problem(Some(format!(
-                    "failover ejects no endpoint, and retries only refused connections: {error:#}; \
-                     if another program listens to NFLOG group {LOG_GROUP}, give it another group"
+                self.set_problem(Some(Diagnosis::new(
+                    format!("failover ejects no endpoint, and retries no unanswered connection: {error:#}"),
+                    format!("if another program listens to NFLOG group {LOG_GROUP}, give it another group"),
                 )));
             }
             sleep(pause).await;
@@ -116,7 +117,10 @@ impl Driver {
         let mut read_at = Instant::now();
         loop {
             self.set_problem(detector.is_full().then(|| {
-                format!("failover ejects no further endpoint, because {MAX_ENDPOINTS} are failing already")
+                Diagnosis::new(
+                    format!("failover ejects no further endpoint, because {MAX_ENDPOINTS} are failing already"),
+                    "check this node's network; `sluice status` lists the ejected endpoints",
+                )
             }));
             let reported = async {
                 if read_at > Instant::now() {
@@ -190,7 +194,7 @@ impl Driver {
         }
     }
 
-    fn set_problem(&self, problem: Option<String>) {
+    fn set_problem(&self, problem: Option<Diagnosis>) {
         if *self.problem.borrow() != problem {
             problem.iter().for_each(|problem| warn!("{problem}"));
             self.problem.send_replace(problem);

@@ -1,6 +1,7 @@
 //! `sluice doctor`: what on this node would keep Service traffic from flowing. It changes nothing.
 
 mod cluster;
+mod failover;
 mod leftovers;
 mod network;
 
@@ -26,6 +27,7 @@ async fn run_checks(settings: &Settings) -> Vec<Finding> {
         Ok(mut kernel) => {
             findings.push(Check::Privileges.ok("nftables can be read and written"));
             findings.extend(features(&mut kernel, settings));
+            findings.extend(failover::check(&kernel, settings).await);
             findings.push(host_firewall());
             findings.extend(leftovers::check(kernel.families(), settings).await);
         }

@@ -46,7 +46,7 @@ pub(crate) async fn run(settings: &Settings, inspection: Inspection) -> anyhow::
     Ok(())
 }
 
-async fn ask<T: DeserializeOwned>(pid: Option<i32>, path: &str) -> anyhow::Result<T> {
+pub(super) async fn ask<T: DeserializeOwned>(pid: Option<i32>, path: &str) -> anyhow::Result<T> {
     let (code, body) = client::get(pid, path).await?;
     // A 404 carries the explanation of an address that matches no frontend.
     ensure!(matches!(code, StatusCode::OK | StatusCode::NOT_FOUND), "{}", body.trim_end());

@@ -11,6 +11,8 @@ use ::http::{StatusCode, Uri};
 use anyhow::{Context, Error};
 use jiff::Timestamp;
 use sluice_config::Query;
+use sluice_status::Diagnosis;
+use sluice_status::failover::Failover;
 use sluice_status::status::{Daemon, PendingDrain};
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
@@ -35,6 +37,8 @@ pub(crate) struct Inspector {
     pub(crate) addresses: watch::Receiver<BTreeSet<IpAddr>>,
     /// `None` if the drain gate is off.
     pub(crate) pending_drains: Option<watch::Receiver<Vec<PendingDrain>>>,
+    /// What keeps failover from ejecting endpoints. `None` if failover is off.
+    pub(crate) failover: Option<watch::Receiver<Option<Diagnosis>>>,
     /// An answer may read every plan, so only one is worked out at a time.
     pub(crate) busy: Arc<Mutex<()>>,
 }
@@ -99,6 +103,8 @@ impl Inspector {
             refused: view.refused.keys().map(|name| name.as_str().into()).collect(),
             held_gates: gates.len(),
             gates,
+            failover: Some(self.failover.as_ref().map_or(Failover::OffForNode, |_| Failover::On)),
+            failover_problem: self.failover.as_ref().and_then(|it| it.borrow().clone()),
         }
     }
 }

@@ -9,13 +9,18 @@ use crate::{metrics::Scrape, support::Cluster};
 
 /// Waits for `count` Events of a reason, which it finds as `kubectl describe` does.
 #[track_caller]
-fn wait_for_events(cluster: &ControlPlane, uid: &str, reason: &str, count: usize) -> Vec<Value> {
+pub(crate) fn wait_for_events(
+    cluster: &ControlPlane,
+    uid: &str,
+    reason: &str,
+    count: usize,
+) -> Vec<Value> {
     let path = format!("/api/v1/events?fieldSelector=involvedObject.uid={uid},reason={reason}");
     let list = || cluster.api.get(&path)["items"].as_array().unwrap().clone();
     wait_for(reason, list, |events| events.len() == count)
 }
 
-fn uid(cluster: &ControlPlane, service: &Service) -> String {
+pub(crate) fn uid(cluster: &ControlPlane, service: &Service) -> String {
     let stored =
         cluster.api.get(&format!("/api/v1/namespaces/default/services/{}", service.name()));
     stored["metadata"]["uid"].as_str().unwrap().into()

@@ -1,6 +1,7 @@
 //! Failover: retrying failed connection attempts, and ejecting the endpoints that fail them.
 
 mod handover;
+mod operators;
 mod rescue;
 
 use std::net::SocketAddr;

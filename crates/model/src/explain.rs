@@ -1,6 +1,7 @@
 //! Works out where a new connection would go, and why. The answers are the types of `sluice_status`.
 
 mod conflict;
+mod failover;
 mod route;
 mod unmatched;
 
@@ -11,6 +12,7 @@ use std::net::{IpAddr, SocketAddr};
 use sluice_status::explain::{FrontendRoutes, HealthAnswer};
 
 pub use self::conflict::conflicts;
+pub use self::failover::{Now, ejection};
 use self::route::route;
 pub use self::unmatched::unmatched;
 use crate::path::Client;
@@ -26,6 +28,8 @@ pub struct Context<'a> {
     pub node_addresses: &'a BTreeSet<IpAddr>,
     /// Whether the proxy is healthy. If it is not, every health check port answers 503.
     pub proxy_healthy: bool,
+    /// The time of the question.
+    pub now: Now,
 }
 
 impl Plan {
@@ -65,7 +69,7 @@ impl Plan {
                         true => continue,
                         false => clients,
                     };
-                    let route = |&client| route(self, port, frontend, client, context.source);
+                    let route = |&client| route(self, port, frontend, client, context);
                     explanations.push(FrontendRoutes {
                         service: name.as_str().into(),
                         port_name: port.port.name.to_string(),
@@ -76,6 +80,7 @@ impl Plan {
                         source_ranges: self.allowed_sources(frontend),
                         affinity_seconds: self.service.affinity.map(Into::into),
                         health_check: self.health_answer(&ports, context.proxy_healthy),
+                        failover: Some(failover::state(self, port)),
                         routes: clients.iter().map(route).collect(),
                     });
                 }

@@ -17,7 +17,7 @@ mod reconcile;
 
 pub use layout::arrivals::{Arrival, RecentConnections};
 pub use layout::counters::Counters;
-pub use layout::evidence::{Record, Report, Reports, Rescues};
+pub use layout::evidence::{RECORDS_PER_SET, Record, Report, Reports, Rescues, record_sets};
 pub use layout::failover::LOG_GROUP;
 pub use layout::pin::pin;
 pub use layout::rules::DEAD_FLOW_MARK;

@@ -6,7 +6,7 @@ use crate::open_enum::open_enum;
 use crate::text::{Style, ToText, printable};
 
 /// An error that keeps its problem and its remedy apart, so that a [`Finding`] can show each.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{problem}; {remedy}")]
 pub struct Diagnosis {
     /// What is wrong.
@@ -64,6 +64,8 @@ open_enum! {
         Privileges = "privileges",
         /// The kernel features that the rules need.
         Kernel = "kernel",
+        /// Whether failover can retry connections and eject endpoints.
+        Failover = "failover",
         /// Chains of other programs that drop by default.
         Firewall = "firewall",
         /// What kube-proxy has left on the node.

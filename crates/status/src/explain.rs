@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::failover::{Ejection, Failover};
 use crate::open_enum::open_enum;
 
 /// The answer for one address, or for one Service.
@@ -46,6 +47,8 @@ pub struct FrontendRoutes {
     pub affinity_seconds: Option<u32>,
     /// The answer of the Service's `healthCheckNodePort`.
     pub health_check: Option<HealthAnswer>,
+    /// Whether failover applies; `None` from a node whose version has no failover.
+    pub failover: Option<Failover>,
     /// One route for each kind of client that the source may be.
     pub routes: Vec<Route>,
 }
@@ -90,6 +93,8 @@ pub struct EndpointUse {
     pub used: bool,
     /// Why it is or is not, in words.
     pub reason: String,
+    /// Its ejection by this node. An ejected endpoint is in use only if all the others are ejected.
+    pub ejection: Option<Ejection>,
 }
 
 /// A frontend that two Services claim.

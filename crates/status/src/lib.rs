@@ -8,6 +8,7 @@
 
 pub mod doctor;
 pub mod explain;
+pub mod failover;
 mod open_enum;
 pub mod status;
 mod text;

@@ -1,11 +1,13 @@
 //! The answer of `sluice status`: whether a node is in sync, and what needs attention.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::Diagnosis;
 use crate::explain::Policy;
+use crate::failover::{Ejection, Failover};
 use crate::text::{Style, Table, ToText};
 
 /// A summary of one node.
@@ -24,6 +26,9 @@ pub struct Status {
     pub on_fallback: Vec<Port>,
     /// The ports that have no serving endpoint.
     pub without_endpoints: Vec<Port>,
+    /// The endpoints that this node has ejected. An endpoint is listed once for each port.
+    #[serde(default)]
+    pub ejected: Vec<EjectedEndpoint>,
     /// The objects that are ignored in whole or in part.
     pub problems: Vec<ObjectProblem>,
 }
@@ -51,6 +56,26 @@ pub struct Daemon {
     /// Those hooks, the oldest first.
     #[serde(default)]
     pub gates: Vec<PendingDrain>,
+    /// Whether failover is on for the node; `None` from a node whose version has no failover.
+    pub failover: Option<Failover>,
+    /// What keeps failover from ejecting endpoints, if anything does.
+    pub failover_problem: Option<Diagnosis>,
+}
+
+/// An endpoint of one Service port that gets no new connections from this node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EjectedEndpoint {
+    /// The Service's `namespace/name`.
+    pub service: String,
+    /// The number of the Service's port.
+    pub port: u16,
+    /// `tcp` or `udp`.
+    pub protocol: String,
+    /// The endpoint's address and port.
+    pub address: SocketAddr,
+    /// Why, and until when.
+    pub ejection: Ejection,
 }
 
 /// A preStop hook that the drain gate holds.
@@ -115,6 +140,14 @@ impl ToText for Status {
                 table.row("", Style::Warning, format!("{:width$}  {port}{scope}", it.service));
             }
         }
+        // Only a daemon observes endpoints.
+        if self.daemon.is_some() {
+            table.row("Ejected", Style::Plain, self.ejected.len());
+        }
+        for EjectedEndpoint { service, port, protocol, address, ejection } in &self.ejected {
+            let endpoint = format!("{service}  {port}/{protocol}  {address}");
+            table.row("", Style::Warning, format!("{endpoint}  {ejection}"));
+        }
         table.row("Problems", Style::Plain, self.problems.len());
         for it in &self.problems {
             table.row("", Style::Bad, format!("{}: {}", it.object, it.message));
@@ -144,6 +177,11 @@ impl Daemon {
             table.row("Refused", Style::Bad, format!("{} ({meaning})", self.refused_services));
         }
         self.refused.iter().for_each(|service| table.row("", Style::Bad, service));
+        if let Some(problem) = &self.failover_problem {
+            table.row("Failover", Style::Bad, problem);
+        } else if let Some(failover) = &self.failover {
+            table.row("Failover", Style::Plain, failover.why_off().unwrap_or("on"));
+        }
         table.row("Draining pods", Style::Plain, self.held_gates);
         for PendingDrain { pod, address, since, held_by } in &self.gates {
             let pod = pod.as_deref().unwrap_or("the pod");

@@ -3,6 +3,7 @@ use serde_json::{from_value, json, to_value};
 use crate::ToText;
 use crate::doctor::{Check, Report};
 use crate::explain::{Explanation, Verdict};
+use crate::failover::Ejection;
 
 #[test]
 fn an_explanation_from_a_newer_node_is_read_and_printed() {
@@ -36,7 +37,7 @@ fn an_explanation_from_a_newer_node_is_read_and_printed() {
 #[test]
 fn a_report_from_a_newer_node_is_read_and_printed() {
     let sent = json!({"findings": [
-        {"check": "failover", "status": "notice", "message": "off"},
+        {"check": "gateways", "status": "notice", "message": "off"},
         {"check": "kernel", "status": "failure", "message": "too old", "remedy": "upgrade it"},
     ]});
     let read: Report = from_value(sent.clone()).unwrap();
@@ -44,7 +45,7 @@ fn a_report_from_a_newer_node_is_read_and_printed() {
     assert_eq!(
         Vec::from_iter(read.to_text(false).lines()),
         [
-            "notice   failover    off",
+            "notice   gateways    off",
             "failure  kernel      too old",
             "                     remedy: upgrade it",
         ]
@@ -64,4 +65,23 @@ fn text_from_outside_cannot_control_the_terminal() {
     for text in [report.to_text(false), explanation.to_text(false)] {
         assert_eq!(String::from_iter(text.matches(char::is_control)), "\n\n");
     }
+}
+
+#[test]
+fn an_ejection_says_why_and_until_when() {
+    let text = |not_before, until| {
+        let since = "2026-01-01T10:00:00.25Z";
+        let sent =
+            json!({"cause": "refused", "since": since, "notBefore": not_before, "until": until});
+        from_value::<Ejection>(sent).unwrap().to_string()
+    };
+    assert_eq!(
+        text(None, None),
+        "refused since 2026-01-01T10:00:00Z; a trial connection is under way"
+    );
+    assert_eq!(
+        text(Some("2026-01-01T10:00:10Z"), Some("2026-01-01T10:01:00Z")),
+        "refused since 2026-01-01T10:00:00Z; has failed repeatedly, so stays out until \
+         2026-01-01T10:00:10Z at least; next trial at 2026-01-01T10:01:00Z"
+    );
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sluice_model::{Basis, Family, Policy, Reason, explain};
 use sluice_status::explain::Conflict;
-use sluice_status::status::{Daemon, ObjectProblem, Port, Status};
+use sluice_status::status::{Daemon, EjectedEndpoint, ObjectProblem, Port, Status};
 
-use super::view::View;
+use super::view::{View, now};
 
 impl View {
     pub(crate) fn status(&self, daemon: Option<Daemon>) -> Status {
@@ -16,6 +16,7 @@ impl View {
             reason: it.reason.to_string(),
             message: it.message.clone(),
         }));
+        let now = now();
         let mut winners = BTreeMap::<_, BTreeSet<_>>::new();
         for Conflict { loser, winner, .. } in explain::conflicts(&self.plans) {
             winners.entry(loser).or_default().insert(format!("Service {}", winner.escape_debug()));
@@ -37,6 +38,15 @@ impl View {
                 for port in plan.select(family) {
                     status.ports += 1;
                     status.endpoints += port.candidates.len();
+                    status.ejected.extend(port.observed().filter_map(|(it, health)| {
+                        Some(EjectedEndpoint {
+                            ejection: explain::ejection(health, now)?,
+                            service: name.as_str().into(),
+                            port: port.port.port.get(),
+                            protocol: port.port.protocol.to_string(),
+                            address: (it.backend.address, it.backend.port).into(),
+                        })
+                    }));
                     let is_local =
                         port.frontends.iter().any(|it| plan.policy(it.kind) == Policy::Local);
                     let (list, policy) = match (port.cluster.basis, port.local.basis) {

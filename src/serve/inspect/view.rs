@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context as _, bail, ensure};
+use jiff::Timestamp;
 use sluice_config::{Query, Target};
-use sluice_model::explain::{self, Context};
+use sluice_model::explain::{self, Context, Now};
 use sluice_model::{Destination, Family, Host, Name, Plan, Problem, Protocol};
 use sluice_status::explain::Explanation;
 
@@ -27,7 +29,7 @@ impl View {
         let (node_addresses, proxy_healthy) = (&self.node_addresses, self.proxy_healthy);
         // A socket sends to an IPv4-mapped address as IPv4.
         let source = query.from.map(|it| it.to_canonical());
-        let context = Context { source, node_addresses, proxy_healthy };
+        let context = Context { source, node_addresses, proxy_healthy, now: now() };
         match &query.target {
             Target::Address(to) => {
                 let protocol = query.protocol.unwrap_or(Protocol::Tcp);
@@ -116,6 +118,10 @@ impl View {
         let no_frontend = Some(explain::unmatched(host, &self.plans, to, context));
         Ok(Explanation { no_frontend, outdated: refused.is_some(), ..Explanation::default() })
     }
+}
+
+pub(super) fn now() -> Now {
+    Now { instant: Instant::now(), timestamp: Timestamp::now() }
 }
 
 fn unknown_rules(name: &Name) -> String {

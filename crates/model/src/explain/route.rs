@@ -1,14 +1,14 @@
 //! Follows one kind of client through one frontend.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use sluice_status::explain::{self as answer, EndpointUse, Route};
 
-use super::Context;
+use super::{Context, ejection};
 use crate::path::Client;
 use crate::{
-    Basis, Candidate, Family, Frontend, Place, Plan, PodMatch, Policy, PortPlan, Selection, Stack,
-    Verdict,
+    Basis, Candidate, Family, Frontend, Health, Place, Plan, PodMatch, Policy, PortPlan, Selection,
+    Stack, Verdict,
 };
 
 impl Client {
@@ -34,7 +34,7 @@ pub(super) fn route(
     port: &PortPlan,
     frontend: Frontend,
     client: Client,
-    source: Option<IpAddr>,
+    Context { source, now, .. }: Context<'_>,
 ) -> Route {
     let family = Family::of(frontend.destination.address);
     let (policy, masquerade) = plan.path(frontend.kind).follow(client, plan.host(), family);
@@ -45,27 +45,43 @@ pub(super) fn route(
     let (verdict, reason) = match port.verdict(policy) {
         _ if is_denied => (Verdict::Drop, "the source is not in loadBalancerSourceRanges".into()),
         Verdict::Reject => (Verdict::Reject, "no node has a serving endpoint".into()),
-        verdict => (verdict, describe_selection(selection, policy)),
+        verdict => {
+            (verdict, describe_selection(selection, policy) + &describe_ejections(port, policy))
+        }
     };
     let endpoint_use = |candidate: &Candidate| {
         let backend = candidate.backend;
         let chosen = distribution.as_ref().is_some_and(|it| it.contains(backend));
-        let reason = match chosen {
-            false => why_unused(candidate, selection.basis, policy),
-            true if is_denied => "not reachable from this source",
-            true if source == Some(backend.address) => {
-                "the client itself, so the connection is masqueraded"
+        let (health, is_selected) = (port.health_of(candidate), selection.contains(backend));
+        let reason = match (chosen, health.and_then(Health::ejection)) {
+            (false, Some(it)) if is_selected => format!("ejected, because it {}", it.cause),
+            (false, _) => why_unused(candidate, selection.basis, policy).into(),
+            _ if is_denied => "not reachable from this source".into(),
+            _ if source == Some(backend.address) => {
+                "the client itself, so the connection is masqueraded".into()
             }
-            true if candidate.conditions.ready => "ready",
-            true => "terminating, but still serving",
+            _ => why_used(candidate, health, is_selected),
         };
         let address = SocketAddr::new(backend.address, backend.port);
-        EndpointUse { address, used: chosen && !is_denied, reason: reason.into() }
+        let ejection = health.and_then(|it| ejection(it, now));
+        EndpointUse { address, used: chosen && !is_denied, reason, ejection }
     };
     let endpoints = port.candidates.iter().map(endpoint_use).collect();
     let masquerade = masquerade && verdict == Verdict::Forward;
     let (client, policy, verdict) = (client.into(), policy.into(), verdict.into());
     Route { client, policy, verdict, reason, masquerade, endpoints }
+}
+
+/// Continues the description of the selection.
+fn describe_ejections(port: &PortPlan, policy: Policy) -> String {
+    let selection = port.selection(policy);
+    let ejected = port
+        .observed()
+        .filter(|(it, health)| health.ejection().is_some() && selection.contains(it.backend));
+    match ejected.count() {
+        0 => String::new(),
+        count => format!("; {count} of them ejected"),
+    }
 }
 
 fn describe_selection(selection: &Selection, policy: Policy) -> String {
@@ -80,6 +96,21 @@ fn describe_selection(selection: &Selection, policy: Policy) -> String {
         }
         Basis::Nothing => format!("there is no serving endpoint{scope}"),
     }
+}
+
+/// Why `candidate` has a share of the connections.
+fn why_used(candidate: &Candidate, health: Option<Health>, is_selected: bool) -> String {
+    let state = if candidate.conditions.ready { "ready" } else { "terminating, but still serving" };
+    let addition = match health {
+        Some(Health::Ejected(_) | Health::AwaitingTrial(_)) => {
+            "; used although it is ejected, because all the others are too"
+        }
+        _ if !is_selected => "; used because the preferred endpoints are ejected",
+        Some(Health::OnTrial) => "; on trial after an ejection",
+        Some(Health::Suspect) => "; under suspicion, so retries avoid it",
+        Some(Health::Answering) | None => "",
+    };
+    format!("{state}{addition}")
 }
 
 /// Why a selection lacks `candidate`.

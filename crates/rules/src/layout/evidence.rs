@@ -10,6 +10,14 @@ use super::failover::{FailoverSet, REPORTS};
 use super::key::{Packer, Unpacker};
 use super::table::table;
 
+/// The kernel's limit to the elements of a set that rules fill.
+pub const RECORDS_PER_SET: usize = 65_535;
+
+/// The names of the sets that the rules of failover fill.
+pub fn record_sets() -> impl Iterator<Item = &'static str> {
+    FailoverSet::all().filter(|it| it.timeout().is_some()).map(FailoverSet::name)
+}
+
 /// A set of reports about one kind of failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reports {

@@ -1,6 +1,7 @@
 //! An explanation as text.
 
 use super::{Client, Conflict, Explanation, FrontendRoutes, Route, Unmatched, Verdict};
+use crate::failover::Failover;
 use crate::text::{Style, Table, ToText};
 
 impl ToText for Explanation {
@@ -55,6 +56,9 @@ impl FrontendRoutes {
                 format!("{port} says {code}: {ready} ready on this node"),
             );
         }
+        if let Some(reason) = self.failover.as_ref().and_then(Failover::why_off) {
+            table.row("Failover", Style::Plain, reason);
+        }
         self.routes.iter().for_each(|route| route.write(table));
     }
 }
@@ -74,6 +78,9 @@ impl Route {
             let (label, style) =
                 if it.used { ("  in use", Style::Plain) } else { ("  left out", Style::Faint) };
             table.row(label, style, format!("{:width$}  {}", it.address, it.reason));
+            if let Some(ejection) = &it.ejection {
+                table.row("", Style::Warning, format!("{:width$}  {ejection}", ""));
+            }
         }
     }
 }
