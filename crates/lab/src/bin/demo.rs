@@ -1,18 +1,20 @@
-//! `cargo demo`: a rollout under live traffic, through the real daemon, in private namespaces.
+//! `cargo demo`: a crash and a rollout under live traffic, through the real daemon, in private namespaces.
 
 use std::{
     env,
     process::{Command, ExitCode},
     sync::Arc,
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use sluice_lab::{
-    Endpoint, Family::V4, Lab, Manifests, Pod, Probe, Protocol::Tcp, Response, Service, Source,
-    Tally, check_privilege, wait_for,
+    Endpoint, Family::V4, Lab, Manifests, POD_PORT, Pod, Probe, Protocol::Tcp, Response, Service,
+    Source, Tally, check_privilege, wait_for,
 };
 
 const CONNECTIONS_PER_STEP: usize = 1000;
+const CONNECTIONS_PER_CRASH_STEP: usize = 100;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -52,7 +54,7 @@ impl State {
 }
 
 fn main() -> ExitCode {
-    match check_privilege().and_then(|()| build_sluice()).map(|()| roll_out()) {
+    match check_privilege().and_then(|()| build_sluice()).map(|()| crash() + roll_out()) {
         Ok(0) => ExitCode::SUCCESS,
         Ok(_) => ExitCode::FAILURE,
         Err(message) => {
@@ -80,6 +82,65 @@ fn build_sluice() -> Result<(), String> {
         Ok(status) => Err(format!("building sluice ended with {status}")),
         Err(error) => Err(format!("cannot run cargo to build sluice: {error}")),
     }
+}
+
+/// Returns the number of connections that failed with failover on.
+fn crash() -> usize {
+    println!(
+        "A client makes 100 connections a second to a Service with two pods, and one crashes."
+    );
+    println!(
+        "Its EndpointSlice still lists both as ready, as it does until the kubelet notices.\n"
+    );
+    print_crash_row(["failover", "web-1", "by web-1", "by web-2", "failed", "slowest"]);
+    crash_with(false);
+    let failed = crash_with(true);
+    println!();
+    failed
+}
+
+fn crash_with(has_failover: bool) -> usize {
+    let (lab, manifests) = (Lab::new(), Manifests::new());
+    let node = &lab.nodes[0];
+    let pods = ["web-1", "web-2"].map(|name| node.pod(name));
+    let web = Service::new("web", 1).protocols(&[Tcp]).only(V4);
+    manifests.apply_service(&web, &pods.each_ref().map(Pod::ready));
+    let _sluice = node.sluice(&manifests).arg(format!("--failover={has_failover}")).start();
+    let probe = Probe::new(Tcp, web.cluster_ip(V4)).timeout(Duration::from_secs(5));
+    let client = node.pod("client");
+
+    let step = |state, is_up: bool| {
+        let load = client.load(probe, 100);
+        if is_up {
+            wait_for(
+                "web-1 to answer",
+                || load.samples().tally(),
+                |it| it.pods().contains(&"web-1"),
+            );
+        }
+        load.wait_for_more(CONNECTIONS_PER_CRASH_STEP);
+        let samples = load.stop();
+        let (tally, slowest) = (samples.tally(), samples.0.iter().map(|it| it.took).max());
+        let answers = |pod| tally.by_pod().get(pod).copied().unwrap_or(0).to_string();
+        print_crash_row([
+            if has_failover { "on" } else { "off" },
+            state,
+            &answers("web-1"),
+            &answers("web-2"),
+            &tally.failures().to_string(),
+            &format!("{} ms", slowest.unwrap_or_default().as_millis()),
+        ]);
+        tally.failures()
+    };
+    let mut failed = step("running", true);
+    pods[0].stop();
+    failed += step("crashed", false);
+    let _server = pods[0].serve(POD_PORT);
+    failed + step("restarted", true)
+}
+
+fn print_crash_row([failover, state, first, second, failed, slowest]: [&str; 6]) {
+    println!("{failover:<8} | {state:<9} | {first:>8} | {second:>8} | {failed:>6} | {slowest:>7}");
 }
 
 /// Returns the number of connections that failed.
