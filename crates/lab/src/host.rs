@@ -155,6 +155,14 @@ impl Host {
         self.run(nft, script).success()
     }
 
+    /// Runs commands of `ip`, one on each line, such as `link set eth0 down`. They must succeed.
+    #[track_caller]
+    pub fn iproute(&self, script: &str) {
+        let mut ip = tool("ip");
+        ip.args(["-batch", "-"]);
+        self.run(ip, &format!("{script}\n")).success();
+    }
+
     /// A new link drops packets until the kernel's deferred work has brought it up.
     pub(crate) fn wait_until_reaches(&self, peers: [IpAddr; 2]) {
         const CLOSED_PORT: u16 = 9;

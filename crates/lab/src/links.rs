@@ -63,7 +63,7 @@ impl Links {
     pub(crate) fn add_address(&self, link: &str, address: IpNet) {
         let mut add = self.0.address().add(self.index(link), address.addr(), address.prefix_len());
         add.message_mut().header.flags |= AddressHeaderFlags::Nodad;
-        finish("add an address", add.execute());
+        finish("add an address", add.replace().execute());
     }
 
     pub(crate) fn remove_address(&self, link: &str, address: IpNet) {

@@ -143,10 +143,12 @@ impl Probe {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
             _ => {}
         }
-        let deadline = Instant::now() + self.timeout;
+        let started = Instant::now();
         loop {
-            let late = Instant::now() >= deadline;
-            let done = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], 2_u8)? > 0;
+            let late = started.elapsed() >= self.timeout;
+            // The pause grows, so that hundreds of waiting clients do not load the machine.
+            let pause = (started.elapsed().as_millis() / 10).clamp(2, 100) as u8;
+            let done = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], pause)? > 0;
             // Over veth an ICMP error arrives while connect() still holds the socket. The kernel
             // then keeps it as a soft error, which wakes nobody but can be asked for.
             match socket.take_error()? {

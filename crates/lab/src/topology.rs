@@ -4,7 +4,10 @@ use std::{
     io,
     net::IpAddr,
     ops::Deref,
-    sync::atomic::{AtomicU32, Ordering},
+    sync::{
+        Once,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use ipnet::IpNet;
@@ -163,25 +166,51 @@ pub struct Node {
     host: Host,
     pods: Range,
     next_pod: AtomicU32,
+    bridge: Once,
 }
 
 impl Node {
     fn new(gateway: &Host, name: &str, number: u8) -> Self {
         let host = join_lan(gateway, name, 10 + u32::from(number));
         host.netns().sysctl(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")]);
-        Self { host, pods: Range::pods_of_node(number), next_pod: AtomicU32::new(2) }
+        Self {
+            host,
+            pods: Range::pods_of_node(number),
+            next_pod: AtomicU32::new(2),
+            bridge: Once::new(),
+        }
     }
 
     /// Starts a pod that answers on [`POD_PORT`].
     pub fn pod(&self, name: &str) -> Pod {
+        self.start_pod(name, None)
+    }
+
+    /// Starts a pod on the node's bridge, as the CNI plugin `bridge` does in hairpin mode. It
+    /// reaches the other pods there directly, and none of the node's routed pods.
+    pub fn bridged_pod(&self, name: &str) -> Pod {
+        const BRIDGE: &str = "cni0";
+        self.bridge.call_once(|| self.links.add_bridge(BRIDGE));
+        self.start_pod(name, Some(BRIDGE))
+    }
+
+    fn start_pod(&self, name: &str, bridge: Option<&str>) -> Pod {
         let number = self.next_pod.fetch_add(1, Ordering::Relaxed);
         let link = format!("pod{number}");
         let host = Host::new(name, self.pods.pair(number));
         plug_in(&host, self, &link);
+        if let Some(bridge) = bridge {
+            self.links.join_bridge(&link, bridge);
+            self.iproute(&format!("link set {link} type bridge_slave hairpin on"));
+        }
         for family in Family::ALL {
             host.add_address(host.ip(family));
-            self.links.add_address(&link, self.pod_gateway(family).into());
-            self.links.route(host.ip(family).into(), &link, None);
+            let towards_pod = bridge.unwrap_or(&link);
+            self.links.add_address(towards_pod, self.pod_gateway(family).into());
+            self.links.route(host.ip(family).into(), towards_pod, None);
+            if bridge.is_some() {
+                host.links.route(self.pods.net(family), "eth0", None);
+            }
         }
         add_default_routes(&host, self.pods.pair(1));
         host.wait_until_reaches(self.pods.pair(1));
