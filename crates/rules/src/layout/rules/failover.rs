@@ -127,11 +127,9 @@ fn tcp_suspect(family: Family) -> Vec<Rule> {
 /// its repeat. Recording every SYN would slow all connections down, so only those to an endpoint
 /// that has not just answered come here.
 fn tcp_first_syn() -> Vec<Rule> {
-    // A repeat that followed its client's pin has passed no picker, so it is noticed here.
-    let repeated = vec![lacks(Refused), load_first_endpoint(), add(Tried)];
     vec![
-        report(Protocol::Tcp, repeated, FailureCause::Unanswered),
-        tcp([load_endpoint(), add(Attempts)]),
+        // Otherwise the repeat would follow its client's pin to the same endpoint.
+        tcp([load_endpoint(), add(Attempts), lacks(Refused), add(Tried)]),
         report(Protocol::Tcp, vec![contains(OnTrial)], FailureCause::Unanswered),
         vec![clear_pin()],
     ]
