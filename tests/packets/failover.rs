@@ -1,8 +1,12 @@
 //! Failover: retrying failed connection attempts, and ejecting the endpoints that fail them.
 
+mod clients;
+mod ejection;
 mod handover;
+mod matrix;
 mod operators;
 mod rescue;
+mod rollout;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -25,6 +29,12 @@ fn fail(pod: &Host, statement: &str) {
 
 fn mend(pod: &Host) {
     pod.nft("delete table inet fault");
+}
+
+/// Makes `client` repeat a SYN only after 1, 3 and 7 s. Before Linux 6.5, which lacks the setting,
+/// every client does.
+fn use_exponential_syn_timers(client: &Host) {
+    _ = client.netns().run(|| std::fs::write("/proc/sys/net/ipv4/tcp_syn_linear_timeouts", "0"));
 }
 
 /// The value of `sluice_failover_NAME` for one cause.
