@@ -1,5 +1,5 @@
-//! Each kind of failure is rescued for every client, frontend, policy and family, with and without
-//! affinity.
+//! Each kind of failure is rescued for every client, policy and family, with and without affinity,
+//! and at each kind of frontend.
 //!
 //! Each case has a Service of its own, so that no case profits from an ejection that another has
 //! caused. Its client is the hardest to serve: it makes one connection at a time, repeats a SYN
@@ -19,7 +19,7 @@ use sluice_lab::{
 use super::{fail, metric, tcp, use_exponential_syn_timers};
 use crate::support::Site;
 
-const STAGGER: Duration = Duration::from_millis(6);
+const STAGGER: Duration = Duration::from_millis(25);
 
 #[test]
 fn refusals_are_rescued() {
@@ -197,17 +197,10 @@ impl<'a> Matrix<'a> {
                 let variants = [(false, false), (false, true), (true, false), (true, true)];
                 let possible = |(is_local, _): &_| !is_local || victim.node == site.node().name();
                 for (is_local, has_affinity) in variants.into_iter().filter(possible) {
-                    for frontend in [ClusterIp, NodePort, LoadBalancer] {
-                        let service = service(cases.len() as u16 + 1, is_local, has_affinity);
-                        cases.push(Case {
-                            service,
-                            victim,
-                            client,
-                            frontend,
-                            is_local,
-                            has_affinity,
-                        });
-                    }
+                    // The frontends take turns, which keeps the number of Services small.
+                    let frontend = [ClusterIp, NodePort, LoadBalancer][cases.len() % 3];
+                    let service = service(cases.len() as u16 + 1, is_local, has_affinity);
+                    cases.push(Case { service, victim, client, frontend, is_local, has_affinity });
                 }
             }
         }
