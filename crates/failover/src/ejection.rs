@@ -2,7 +2,8 @@
 //!
 //! A report shows only that one client was failed, and a NetworkPolicy or a forged reset can cause
 //! that. So any answer from the endpoint, to another client or to this node's own probe, clears it.
-//! And unless it refuses the probe as it did the client, a sibling must answer in its place.
+//! And unless it refuses the probe as it did a client that is known to be allowed, a sibling must
+//! answer in its place.
 
 use std::time::{Duration, Instant};
 
@@ -32,6 +33,9 @@ const PROBE_PAUSE: Duration = Duration::from_secs(1);
 const CHECK_PERIOD: Duration = Duration::from_millis(200);
 /// A suspicion that nothing confirms ends this long after the last report.
 const SUSPICION_TIMEOUT: Duration = Duration::from_secs(6);
+/// When all endpoints fail, the fault may be this node's network. The first one to answer again must
+/// not get the others ejected, so they have this long, which is enough for their next probe.
+const OUTAGE_GRACE: Duration = Duration::from_millis(1500);
 /// So many siblings are looked at, at most once in this period.
 const SAMPLE: usize = 32;
 const SURVEY_PERIOD: Duration = Duration::from_millis(500);
@@ -98,9 +102,6 @@ impl Port {
         suspicion.probes_sent += u32::from(has_probed);
 
         let is_reported = !suspicion.flows.is_empty();
-        if is_reported && suspicion.cause == Refused && suspicion.probe_error == Some(Refused) {
-            return self.eject(record, Refused, true, context);
-        }
         let has_error = suspicion.probe_error.is_some();
         suspicion.is_confirmed =
             self.is_tcp() && (has_error || suspicion.since + CHECK_PERIOD <= now);
@@ -110,12 +111,34 @@ impl Port {
         // Kubernetes lets a node reach its own pods whatever the policy, but not other nodes' pods.
         let trusts_probes = (has_error || suspicion.probes_sent >= FIRST_PROBES)
             && (member.is_local || self.last_remote_probe >= Some(suspicion.since));
+        // Where no probe gets through, the endpoint's other clients get the time to clear it. A sole
+        // remote endpoint does not wait, since nothing could show whether probes get through.
+        let awaits_clients = has_error
+            && answer.is_some()
+            && self.members.iter().any(|it| !it.is_local && it.backend != member.backend);
+        let may_trust_clients = !awaits_clients
+            && (has_error || !self.is_tcp() || suspicion.probes_sent >= FIRST_PROBES);
+        // A policy that rejects both the client and this node looks like a closed port.
+        if (suspicion.cause, suspicion.probe_error) == (Refused, Some(Refused))
+            && is_reported
+            && (trusts_probes || may_trust_clients && self.is_credible(suspicion, context))
+        {
+            return self.eject(record, Refused, trusts_probes, context);
+        }
         // The rules remember an answer for only a second, so siblings are read before it is due.
         let is_mature = has_error || suspicion.since + 2 * CHECK_PERIOD <= now;
-        if is_mature
-            && self.has_answering_sibling(member.backend, suspicion.since, context)
+        let has_sibling =
+            is_mature && self.has_answering_sibling(member.backend, suspicion.since, context);
+        let is_in_outage = !has_sibling
+            && suspicion.since + PROBE_PAUSE <= now
+            && self.records.values().any(|it| matches!(it.state, State::Suspect(_)));
+        if is_in_outage {
+            suspicion.spared_until = now + OUTAGE_GRACE;
+        }
+        if has_sibling
+            && suspicion.spared_until <= now
             && (has_error || suspicion.decide_at <= now)
-            && (trusts_probes || self.is_credible(suspicion, context))
+            && (trusts_probes || may_trust_clients && self.is_credible(suspicion, context))
         {
             let cause = if is_reported {
                 suspicion.cause
@@ -196,6 +219,7 @@ impl Suspicion {
             since: now,
             cleared_from,
             decide_at,
+            spared_until: now,
             expires_at: now + SUSPICION_TIMEOUT,
             flows: Vec::new(),
             probes_sent: 0,

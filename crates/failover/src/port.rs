@@ -77,6 +77,8 @@ pub(crate) struct Suspicion {
     pub(crate) cleared_from: Instant,
     /// When silence has lasted long enough.
     pub(crate) decide_at: Instant,
+    /// It is not ejected before then, because its siblings have been failing as well.
+    pub(crate) spared_until: Instant,
     pub(crate) expires_at: Instant,
     /// Some of the flows that it has failed. There are none if it is probed only as a sibling.
     pub(crate) flows: Vec<(SocketAddr, Destination)>,

@@ -80,6 +80,12 @@ impl Port {
         else {
             return;
         };
+        // A refusal ejects before the siblings have answered their probes.
+        if !episode.trusts_probes && self.last_remote_probe >= Some(episode.ejection.since) {
+            episode.trusts_probes = true;
+            let trial_at = episode.ejection.since + TRUSTED_TRIAL_PAUSE;
+            episode.ejection.until = episode.ejection.until.max(trial_at);
+        }
         let Ejection { since, not_before, until, .. } = episode.ejection;
         // It gets clients only in a trial, or when all the others are ejected too.
         if answer > Some(since + Duration::from_millis(10)) {

@@ -156,7 +156,7 @@ proptest! {
     fn a_client_that_a_policy_denies_ejects_nothing(
         protocol in prop::sample::select(&[Tcp, Udp]),
         servers in any_servers(),
-        denied in prop::sample::select(&[Unanswered, Unreachable]),
+        denied in any_cause(),
         probes_denied in any_probe_policy(),
         has_other_client: bool,
     ) {
@@ -178,11 +178,12 @@ proptest! {
         outage in 0..45_u32,
     ) {
         let dead = Vec::from_iter(dead.into_iter().filter(|&it| it < servers.len()));
+        let shows_probes = (0..servers.len()).any(|it| !servers[it].is_local && !dead.contains(&it));
         let mut world = running(protocol, servers);
         world.probes_denied = probes_denied;
         dead.iter().for_each(|&it| world.servers[it].fault = Some(fault));
         let limit = match (protocol, fault, probes_denied) {
-            (Tcp, Refused, None) => SECOND / 5,
+            (Tcp, Refused, None) if shows_probes => SECOND / 5,
             (Tcp, ..) => 3 * SECOND,
             _ => 7 * SECOND / 2,
         };
