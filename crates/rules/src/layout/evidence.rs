@@ -82,9 +82,9 @@ impl Record {
         Self { table: table(Family::of(address)), key, set: FailoverSet::Answering }
     }
 
-    /// It exists for some seconds after any endpoint has answered a new flow from `client` to `to`.
+    /// It exists for some seconds after any endpoint has answered `client` on behalf of `to`.
     pub fn served(client: IpAddr, to: Destination) -> Self {
-        let key = Packer::backend(Backend { address: to.address, port: to.port }).address(client).0;
+        let key = Packer::frontend(to).address(client).0;
         Self { table: table(Family::of(client)), key, set: FailoverSet::Served }
     }
 

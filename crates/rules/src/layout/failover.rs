@@ -46,7 +46,7 @@ pub(crate) enum FailoverSet {
     JustRefused,
     /// The endpoints that have just answered a client.
     Answering,
-    /// The clients that have recently been answered, each with the address and port that it asked.
+    /// The clients that have recently been answered, each with the frontend that it asked.
     Served,
     /// A connection and the pin of its endpoint, for the daemon to read.
     Reports(Protocol, FailureCause),
@@ -114,7 +114,9 @@ impl FailoverSet {
             Self::Refused | Self::JustRefused => CONNECTION.into(),
             // With the protocol as well, nft 1.0.6 would run out of registers in IPv6.
             Self::Tried | Self::Reports(..) => [CONNECTION, &[PIN]].concat(),
-            Self::Served => CONNECTION[..3].into(),
+            Self::Served => {
+                vec![CT_ORIGINAL_DADDR, CT_PROTOCOL, CT_ORIGINAL_DPORT, CT_ORIGINAL_SADDR]
+            }
             Self::ReportRates => vec![PIN],
             Self::Rescues => vec![CT_STATE],
         }

@@ -19,7 +19,7 @@ impl Chain {
     pub(crate) fn rules(&self, host: &Host, family: Family) -> Vec<Rule> {
         match self {
             Self::Layout => Vec::new(),
-            &Self::Failover(chain) => failover::rules(chain, family),
+            &Self::Failover(chain) => failover::rules(chain, host, family),
             &Self::Pick(keyed_by, scope, class) => route::pick(keyed_by, scope, class, host),
             &Self::PickPinned(keyed_by, scope) => affinity::pick_pinned(keyed_by, scope),
             Self::NoEndpoints => {

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use sluice_model::{FailureCause, Family, InterfaceName, Protocol};
+use sluice_model::{FailureCause, Family, Host, InterfaceName, NodePortScope, Protocol};
 use sluice_netfilter::nft::{Compare, Rate, SetUpdate};
 
 use super::common::{IS_TRANSLATED, clear_pin};
@@ -26,7 +26,6 @@ const REPLY: Constant = Symbol("reply", 1);
 const IS_NEW: Statement = MatchFlags(CT_STATE, Symbol("new", 0x8));
 const IS_RELATED: Statement = MatchFlags(CT_STATE, Symbol("related", 0x4));
 const SEEN_REPLY: Constant = Symbol("seen-reply", 0x2);
-const ASSURED: Constant = Symbol("assured", 0x4);
 const CONFIRMED: Constant = Symbol("confirmed", 0x8);
 const SYN: Constant = Symbol("syn", 0x2);
 const SYN_ACK: Constant = Flags("(syn | ack)", 0x12);
@@ -41,12 +40,13 @@ pub(super) fn pin_is_untried() -> [Statement; 2] {
     [is(Protocol::Tcp), lacks(Tried)]
 }
 
-pub(super) fn rules(chain: FailoverChain, family: Family) -> Vec<Rule> {
+pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Rule> {
     use FailoverChain::*;
+    let node_ports = &host.stacks[family].nodeports;
     match chain {
         Retry(keyed_by, scope) => retry(keyed_by, scope),
         Prerouting | Output => entry(),
-        Tcp => tcp_packets(),
+        Tcp => tcp_packets(node_ports),
         TcpAnswer => vec![
             tcp([refresh(Answering)]),
             tcp([refresh(Served)]),
@@ -61,12 +61,13 @@ pub(super) fn rules(chain: FailoverChain, family: Family) -> Vec<Rule> {
         TcpFirstSyn => tcp_first_syn(),
         TcpFailure(cause) => tcp_failure(cause),
         Suppress(cause) => suppress(cause),
-        Udp => udp_packets(),
-        UdpAnswer => vec![udp([refresh(Answering)]), udp([status_lacks(ASSURED), refresh(Served)])],
-        // A client that is never answered proves nothing: a policy may deny it, or it may only send.
+        Udp => udp_packets(node_ports),
+        UdpAnswer => vec![udp([refresh(Answering)]), udp([refresh(Served)])],
+        // Silence to a client that has not been answered lately proves nothing: a policy may deny it,
+        // or it may only send, as a media stream does after its handshake.
         UdpSuspect => vec![
             skip_loopback(),
-            vec![MatchFlags(CT_STATUS, SEEN_REPLY), goto(UdpReport)],
+            vec![IS_RELATED, MatchFlags(CT_STATUS, SEEN_REPLY), goto(UdpReport)],
             udp([contains(Served), goto(UdpReport)]),
             udp([contains(OnTrial), goto(UdpReport)]),
         ],
@@ -94,13 +95,13 @@ fn entry() -> Vec<Rule> {
     ]
 }
 
-fn tcp_packets() -> Vec<Rule> {
+fn tcp_packets(node_ports: &NodePortScope) -> Vec<Rule> {
     let is_answer = TCP_FLAGS.masked_is(SYN_ACK, Flags("syn | ack", 0x12));
     let usual = vec![
         vec![is_answer, CT_DIRECTION.is(REPLY), goto(FailoverChain::TcpAnswer)],
         tcp([IS_NEW, status_lacks(CONFIRMED), contains(Answering), ACCEPT]),
     ];
-    [usual, if_failover_applies(Protocol::Tcp, FailoverChain::TcpSuspect)].concat()
+    [usual, if_failover_applies(node_ports, Protocol::Tcp, FailoverChain::TcpSuspect)].concat()
 }
 
 fn tcp_suspect(family: Family) -> Vec<Rule> {
@@ -174,24 +175,37 @@ fn retry(keyed_by: FrontendKey, scope: Scope) -> Vec<Rule> {
     ]
 }
 
-fn udp_packets() -> Vec<Rule> {
+fn udp_packets(node_ports: &NodePortScope) -> Vec<Rule> {
     let is_one_way = CT_STATUS.masked_is(Flags("(seen-reply | confirmed)", 0xa), CONFIRMED);
     let usual = vec![
         vec![is_datagram(), CT_DIRECTION.is(REPLY), goto(FailoverChain::UdpAnswer)],
         udp([is_one_way, lacks(Served), ACCEPT]),
         udp([contains(Answering), ACCEPT]),
     ];
-    [usual, if_failover_applies(Protocol::Udp, FailoverChain::UdpSuspect)].concat()
+    [usual, if_failover_applies(node_ports, Protocol::Udp, FailoverChain::UdpSuspect)].concat()
 }
 
-/// Other programs translate connections too, and a ClusterIP's port may have a NodePort's number.
-fn if_failover_applies(protocol: Protocol, next: FailoverChain) -> Vec<Rule> {
+/// A NodePort's number may also be the port of a ClusterIP, or one that another program translates
+/// on another address.
+fn if_failover_applies(
+    node_ports: &NodePortScope,
+    protocol: Protocol,
+    next: FailoverChain,
+) -> Vec<Rule> {
     let no_cluster_ip =
         Statement::MatchSet(CT_ORIGINAL_DADDR.into(), Compare::IsNot, Set::ClusterIps);
-    vec![
-        vec![is(protocol), contains(Frontends(FrontendKey::Address)), goto(next)],
-        vec![is(protocol), contains(Frontends(FrontendKey::NodePort)), no_cluster_ip, goto(next)],
-    ]
+    let to_node_port = |range: Option<Statement>| {
+        let tests = [is(protocol), contains(Frontends(FrontendKey::NodePort))];
+        tests.into_iter().chain(range).chain([no_cluster_ip.clone(), goto(next)]).collect()
+    };
+    let mut rules = vec![vec![is(protocol), contains(Frontends(FrontendKey::Address)), goto(next)]];
+    match node_ports {
+        NodePortScope::All => rules.push(to_node_port(None)),
+        NodePortScope::Within(ranges) => {
+            rules.extend(ranges.iter().map(|&it| to_node_port(Some(CT_ORIGINAL_DADDR.is(it)))));
+        }
+    }
+    rules
 }
 
 /// The tests for the errors that end a connection attempt: destination unreachable, and time
