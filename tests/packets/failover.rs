@@ -3,6 +3,7 @@
 mod clients;
 mod ejection;
 mod handover;
+mod harmless;
 mod matrix;
 mod operators;
 mod rescue;

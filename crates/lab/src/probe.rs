@@ -73,6 +73,7 @@ pub struct Probe {
     protocol: Protocol,
     to: SocketAddr,
     from: IpAddr,
+    from_port: Option<u16>,
     timeout: Duration,
 }
 
@@ -81,12 +82,17 @@ impl Probe {
     /// one lost packet shows as [`Outcome::Silent`].
     pub fn new(protocol: Protocol, to: SocketAddr) -> Self {
         let from = Family::of(to.ip()).unspecified();
-        Self { protocol, to, from, timeout: Duration::from_millis(900) }
+        Self { protocol, to, from, from_port: None, timeout: Duration::from_millis(900) }
     }
 
     /// Uses another of the host's addresses as the source.
     pub fn from(self, from: IpAddr) -> Self {
         Self { from, ..self }
+    }
+
+    /// Uses this source port for every TCP or UDP connection.
+    pub fn from_port(self, port: u16) -> Self {
+        Self { from_port: Some(port), ..self }
     }
 
     /// Sets how long to wait for the first packet back.
@@ -129,8 +135,15 @@ impl Probe {
     fn bind(self, kind: Type, port: impl Fn() -> u16) -> io::Result<Socket> {
         let socket = Socket::new(Domain::for_address(self.to), kind, None)?;
         for _ in 0..1000 {
-            match socket.bind(&SocketAddr::new(self.from, port()).into()) {
-                Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+            match socket
+                .bind(&SocketAddr::new(self.from, self.from_port.unwrap_or_else(&port)).into())
+            {
+                // A process that another thread is starting may hold the last socket for a moment.
+                Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                    if self.from_port.is_some() {
+                        std::thread::sleep(Duration::from_millis(5));
+                    }
+                }
                 result => return result.map(|()| socket),
             }
         }

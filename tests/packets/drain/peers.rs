@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use sluice_lab::Family::V4;
 use sluice_lab::addresses::CLIENTS;
-use sluice_lab::{DRAIN_PORT, Endpoint, Host, Signal, Source, wait_for};
+use sluice_lab::{DEADLINE, DRAIN_PORT, Endpoint, Host, Probe, Protocol, Signal, Source, wait_for};
 
 use super::rig::{Rig, assert_outcome};
 use crate::metrics::wait_for_value;
@@ -215,4 +215,19 @@ fn doctor_names_the_peer_that_does_not_answer() {
     let text = crate::doctor::doctor(rig.node(), rig.api(), &[&flag]).stdout;
     let silent = format!("1 of 2 other nodes do not answer: {} (", rig.nodes[2].name());
     assert!(text.contains(&silent) && text.contains("read from the API server"), "{text}");
+}
+
+#[test]
+fn a_peer_that_has_only_ejected_the_pod_still_holds_the_hook() {
+    let rig = Rig::<2>::new();
+    let (_own, peer, web) = (rig.sluice(0).start(), &rig.nodes[1], rig.service(0));
+    // The peer has no route to the old pod.
+    let (old, new) = (rig.pod(0, 2), peer.pod("new"));
+    rig.apply(&web, &[old.clone(), new.ready()]);
+    let _peer = rig.sluice(1).args(["--min-sync-period=1h", "--sync-period=1h"]).start();
+    let _load = peer.load(Probe::new(Protocol::Tcp, web.cluster_ip(V4)).timeout(DEADLINE), 10);
+    wait_for_value(peer, r#"sluice_failover_ejected_endpoints{cause="unanswered"}"#, 1);
+
+    rig.apply(&web, &[old.terminating(), new.ready()]);
+    rig.wait_until_held_by(&old, &format!("node {} has not caught up", peer.name()));
 }
