@@ -5,6 +5,7 @@
 //! And unless it refuses the probe as it did a client that is known to be allowed, a sibling must
 //! answer in its place.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 use sluice_model::FailureCause::{Refused, Unanswered};
@@ -31,6 +32,8 @@ const FIRST_PROBE_PAUSE: Duration = Duration::from_millis(300);
 const PROBE_PAUSE: Duration = Duration::from_secs(1);
 /// How often the answers of a suspect are read, and when its first probe is overdue.
 const CHECK_PERIOD: Duration = Duration::from_millis(200);
+/// The rules remember an answer this long. If the daemon is held up for longer, it may miss one.
+const ANSWERS_KEPT: Duration = Duration::from_secs(1);
 /// A suspicion that nothing confirms ends this long after the last report.
 const SUSPICION_TIMEOUT: Duration = Duration::from_secs(6);
 /// When all endpoints fail, the fault may be this node's network. The first one to answer again must
@@ -65,8 +68,8 @@ impl Port {
             if record.last_answer.is_some_and(|it| now < it + CHECK_PERIOD) {
                 return;
             }
-            record.state =
-                State::Suspect(Suspicion::new(failure.cause, cleared_from, failure.at + wait, now));
+            let suspicion = Suspicion::new(failure.cause, cleared_from, failure.at + wait, now);
+            record.state = State::Suspect(Suspicion { read_at: failure.at, ..suspicion });
         }
         let State::Suspect(suspicion) = &mut record.state else { return };
         let is_first = suspicion.flows.is_empty();
@@ -100,6 +103,9 @@ impl Port {
         let has_probed = self.probe(record, pause, context);
         let State::Suspect(suspicion) = &mut record.state else { return };
         suspicion.probes_sent += u32::from(has_probed);
+        if mem::replace(&mut suspicion.read_at, now) + ANSWERS_KEPT < now {
+            suspicion.not_before = now + UDP_SILENCE_WAIT;
+        }
 
         let is_reported = !suspicion.flows.is_empty();
         let has_error = suspicion.probe_error.is_some();
@@ -133,10 +139,10 @@ impl Port {
             && suspicion.since + PROBE_PAUSE <= now
             && self.records.values().any(|it| matches!(it.state, State::Suspect(_)));
         if is_in_outage {
-            suspicion.spared_until = now + OUTAGE_GRACE;
+            suspicion.not_before = suspicion.not_before.max(now + OUTAGE_GRACE);
         }
         if has_sibling
-            && suspicion.spared_until <= now
+            && suspicion.not_before <= now
             && (has_error || suspicion.decide_at <= now)
             && (trusts_probes || may_trust_clients && self.is_credible(suspicion, context))
         {
@@ -219,7 +225,8 @@ impl Suspicion {
             since: now,
             cleared_from,
             decide_at,
-            spared_until: now,
+            not_before: now,
+            read_at: now,
             expires_at: now + SUSPICION_TIMEOUT,
             flows: Vec::new(),
             probes_sent: 0,

@@ -77,8 +77,11 @@ pub(crate) struct Suspicion {
     pub(crate) cleared_from: Instant,
     /// When silence has lasted long enough.
     pub(crate) decide_at: Instant,
-    /// It is not ejected before then, because its siblings have been failing as well.
-    pub(crate) spared_until: Instant,
+    /// It is not ejected before then, because its siblings have been failing as well, or because
+    /// its answers may have been missed.
+    pub(crate) not_before: Instant,
+    /// When its answers were last read.
+    pub(crate) read_at: Instant,
     pub(crate) expires_at: Instant,
     /// Some of the flows that it has failed. There are none if it is probed only as a sibling.
     pub(crate) flows: Vec<(SocketAddr, Destination)>,

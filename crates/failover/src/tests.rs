@@ -109,6 +109,21 @@ fn one_unanswered_udp_flow_counts_only_for_dns() {
 }
 
 #[test]
+fn an_answer_that_a_stalled_daemon_has_missed_ejects_nothing() {
+    let mut world = World::new(Udp, 53, remote(2));
+    world.clients.clear();
+    world.report(0, Unanswered, client(1), world.now);
+    world.run(SECOND / 10);
+    world.answer(0);
+    world.stall(3 * SECOND);
+    world.answer(1);
+    world.run(SECOND);
+    world.answer(0);
+    world.run(5 * SECOND);
+    assert_eq!(world.ejections, 0);
+}
+
+#[test]
 fn a_flood_of_reports_causes_few_probes() {
     let mut world = running(Tcp, remote(2));
     (0..10_000).for_each(|it| {

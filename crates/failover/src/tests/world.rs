@@ -176,6 +176,16 @@ impl World {
         }
     }
 
+    /// Time passes, in which the detector does not run.
+    pub(super) fn stall(&mut self, time: Duration) {
+        self.now += time;
+    }
+
+    /// The server answers a client now.
+    pub(super) fn answer(&mut self, server: usize) {
+        self.rules.answers.insert(backend(server), self.now);
+    }
+
     /// How long it takes until exactly the servers `wanted` are out. Gives up after ten minutes.
     pub(super) fn time_until_out(&mut self, wanted: &[usize]) -> Duration {
         let began = self.now;

@@ -105,7 +105,7 @@ impl Table {
     /// Rewrites the chains whose rules depend on what has changed.
     pub(crate) fn set_host(&mut self, host: &Arc<Host>, step: &mut Step) {
         let old = mem::replace(&mut self.host, host.clone());
-        for chain in self.chains.keys().chain(&Chain::FIXED) {
+        for chain in self.chains.keys().cloned().chain(Chain::fixed(host)) {
             let rules = chain.rules(host, self.family);
             if rules != chain.rules(&old, self.family) {
                 let rewrite = Operation::SetRules(chain.name(), lower(&rules, self.family));

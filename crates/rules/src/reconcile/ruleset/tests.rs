@@ -248,6 +248,7 @@ proptest! {
         let mut daemon = Daemon::start(&mut kernel);
         for (change, pod_cidrs, collect) in history {
             daemon.node.pod_cidrs = (0..pod_cidrs).map(|n| range(&format!("10.244.{n}.0/24"))).collect();
+            daemon.node.primary_ips.v4 = Some([192, 168, 0, 1 + pod_cidrs].into());
             daemon.sync(change, |step| kernel.apply(step));
             if collect {
                 collect_garbage(&mut daemon.ruleset, |step| kernel.apply(step));
