@@ -147,7 +147,7 @@ fn udp_answered(datapath: &Datapath, time: Duration) -> io::Result<f64> {
 fn udp_one_way(datapath: &Datapath, time: Duration) -> io::Result<f64> {
     // Below the ephemeral ports, so that no conntrack entry of an answered flow is met again.
     let (client, server) =
-        datapath.udp_flow(datapath.client.at(V4, fastrand::u16(2000..10_000)))?;
+        datapath.udp_flow(datapath.client.at(V4, fastrand::u16(2000..POD_PORT)))?;
     Ok(rate(time, || client.send(&[0]).and_then(|_| server.recv(&mut [0])).map(drop))? / 1e3)
 }
 

@@ -13,6 +13,8 @@ use self::DataType::*;
 // Where there are two, they are for IPv4 and IPv6.
 pub(crate) const IP_SADDR: Field = ip("saddr", 12, 8, Address);
 pub(crate) const IP_DADDR: Field = ip("daddr", 16, 24, Address);
+pub(crate) const TH_SPORT: Field = transport(None, "sport", 0, InetService);
+pub(crate) const TCP_SPORT: Field = transport(Some(Protocol::Tcp), "sport", 0, InetService);
 pub(crate) const TH_DPORT: Field = transport(None, "dport", 2, InetService);
 pub(crate) const TCP_DPORT: Field = transport(Some(Protocol::Tcp), "dport", 2, InetService);
 pub(crate) const TCP_ACKSEQ: Field = transport(Some(Protocol::Tcp), "ackseq", 8, SequenceNumber);

@@ -22,6 +22,9 @@ use crate::layout::statement::{self, ACCEPT, DROP, Expression, Rule, concat, has
 const REPORTS_PER_ENDPOINT: Rate = Rate(100);
 const REPORTS_PER_RULE: Rate = Rate(1000);
 
+/// One in so many answered handshakes records its client, since each record slows a handshake by 1%.
+const SERVED_SAMPLE: u32 = 8;
+
 const REPLY: Constant = Symbol("reply", 1);
 const IS_NEW: Statement = MatchFlags(CT_STATE, Symbol("new", 0x8));
 const IS_RELATED: Statement = MatchFlags(CT_STATE, Symbol("related", 0x4));
@@ -32,7 +35,10 @@ const SYN_ACK: Constant = Flags("(syn | ack)", 0x12);
 
 /// The first rule of a picker. It recognises a SYN that is being repeated.
 pub(super) fn retry_if_repeated(keyed_by: FrontendKey, scope: Scope) -> Rule {
-    tcp([load_first_endpoint(), jump(FailoverChain::Retry(keyed_by, scope))])
+    // Before the translation these fields are the connection's, and cheaper to read than conntrack's.
+    let connection = hash(&[IP_DADDR, TCP_DPORT, IP_SADDR, TCP_SPORT]).into();
+    let load = Assign(PIN, Expression::Map(connection, Set::Failover(Attempts)));
+    vec![load, jump(FailoverChain::Retry(keyed_by, scope))]
 }
 
 /// Holds unless the endpoint with the packet's pin has failed this connection.
@@ -48,21 +54,26 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
         Prerouting | Output => entry(),
         Tcp => tcp_packets(node_ports),
         TcpAnswer => vec![
-            tcp([refresh(Answering)]),
-            tcp([refresh(Served)]),
+            vec![record_answer()],
+            // A sample will do for an endpoint that is busy. Other connections have been recorded.
+            tcp([numgen(SERVED_SAMPLE).is(Number(0)), refresh(Served)]),
             tcp([load_first_endpoint(), goto(TcpForget)]),
         ],
         // Otherwise the next connection from the same port would count as a repeat.
         TcpForget => {
             let delete = |set| tcp([Set::Failover(set).update(SetUpdate::Delete)]);
-            [Attempts, Tried, Refused].map(delete).into_iter().chain([vec![clear_pin()]]).collect()
+            [Attempts, Tried, Refused]
+                .map(delete)
+                .into_iter()
+                .chain([tcp([refresh(Served)]), vec![clear_pin()]])
+                .collect()
         }
         TcpSuspect => tcp_suspect(family),
         TcpFirstSyn => tcp_first_syn(),
         TcpFailure(cause) => tcp_failure(cause),
         Suppress(cause) => suppress(cause),
         Udp => udp_packets(node_ports),
-        UdpAnswer => vec![udp([refresh(Answering)]), udp([refresh(Served)])],
+        UdpAnswer => vec![vec![record_answer()], udp([refresh(Served)])],
         // Silence to a client that has not been answered lately proves nothing: a policy may deny it,
         // or it may only send, as a media stream does after its handshake.
         UdpSuspect => vec![
@@ -96,10 +107,15 @@ fn entry() -> Vec<Rule> {
 }
 
 fn tcp_packets(node_ports: &NodePortScope) -> Vec<Rule> {
+    let is_to_answering = Statement::MatchSet(
+        concat(&[IP_DADDR, META_L4PROTO, TH_DPORT]),
+        Compare::Is,
+        Set::Failover(Answering),
+    );
     let is_answer = TCP_FLAGS.masked_is(SYN_ACK, Flags("syn | ack", 0x12));
     let usual = vec![
         vec![is_answer, CT_DIRECTION.is(REPLY), goto(FailoverChain::TcpAnswer)],
-        tcp([IS_NEW, status_lacks(CONFIRMED), contains(Answering), ACCEPT]),
+        vec![IS_NEW, status_lacks(CONFIRMED), is_to_answering, ACCEPT],
     ];
     [usual, if_failover_applies(node_ports, Protocol::Tcp, FailoverChain::TcpSuspect)].concat()
 }
@@ -234,6 +250,13 @@ fn tell(reports: FailoverSet) -> Rule {
 /// The node's packets to itself have been seen in the output hook.
 fn skip_loopback() -> Rule {
     vec![IIFNAME.is(Constant::Interface(InterfaceName::new("lo").expect("a valid name"))), ACCEPT]
+}
+
+/// For a reply, whose source is still the endpoint. The header is cheaper to read than conntrack.
+fn record_answer() -> Statement {
+    let (update, key) =
+        (SetUpdate::Refresh(timeout(Answering)), concat(&[IP_SADDR, META_L4PROTO, TH_SPORT]));
+    Statement::UpdateSet { update, set: Set::Failover(Answering), key, value: None }
 }
 
 fn load_endpoint() -> Statement {
