@@ -148,7 +148,8 @@ fn doctor_names_a_full_set() {
     // The rules stay, and no daemon takes the test's elements for damage.
     drop(site.start(&[]));
     let clients = (0..RECORDS_PER_SET as u32).map(|it| Ipv4Addr::from_bits(0x0a00_0000 + it));
-    let elements = Vec::from_iter(clients.map(|it| format!("10.96.0.1 . 80 . {it} timeout 1h")));
+    let elements =
+        Vec::from_iter(clients.map(|it| format!("10.96.0.1 . tcp . 80 . {it} timeout 1h")));
     // In a user namespace a batch must fit the default socket buffer.
     for batch in elements.chunks(4000) {
         node.nft(&format!("add element ip sluice failover-served {{ {} }}", batch.join(", ")));
