@@ -11,7 +11,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use sluice_drain::{Config, Probe};
+use sluice_drain::{Config, PeerUpdate, Probe};
 use sluice_model::{Commit, Family, Name};
 use sluice_status::status::PendingDrain;
 use tokio::sync::{mpsc, watch};
@@ -43,8 +43,13 @@ impl Drain {
         let (sender, receiver) = mpsc::unbounded_channel();
         let (inputs, port, addresses) = (Inputs(sender), parts.port, parts.addresses.clone());
         if let Some(api) = api {
-            let inputs = inputs.clone();
-            api.follow_peers(&service, move |it| inputs.send(Input::PeerUpdate(it)));
+            let (inputs, metrics) = (inputs.clone(), parts.metrics.clone());
+            api.follow_peers(&service, move |update| {
+                if let PeerUpdate::Stale(is_stale) = update {
+                    metrics.set_peers_stale(is_stale);
+                }
+                inputs.send(Input::PeerUpdate(update));
+            });
         }
         let config = Config {
             node_name: parts.node_name.clone(),

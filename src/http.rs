@@ -42,6 +42,10 @@ pub(crate) struct ConnectInfo {
 
 /// Answers the requests of a port.
 pub(crate) trait Handler: Clone + Send + Sync + 'static {
+    /// Whether to drop a request when its client stops sending. Otherwise the client may half-close
+    /// the connection and still get the answer, as from Go's server.
+    const CANCELS_ON_EOF: bool = false;
+
     fn answer(&self, request: Request, info: ConnectInfo) -> impl Future<Output = Response> + Send;
 }
 

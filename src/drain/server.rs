@@ -35,6 +35,9 @@ impl Drop for OpenRequest<'_> {
 }
 
 impl Handler for Routes {
+    /// A hook whose caller has gone must not be held, or it would delay a shutdown.
+    const CANCELS_ON_EOF: bool = true;
+
     async fn answer(&self, request: Request, info: ConnectInfo) -> Response {
         let query = request.uri.query().unwrap_or_default();
         let response = match (&request.method, request.uri.path()) {
@@ -109,7 +112,10 @@ impl Routes {
         let send = async |request: &DrainRequest| {
             let path = format!("/drain?{}", request.query());
             let reply = http::get((Ipv4Addr::LOCALHOST, self.port).into(), &path);
-            timeout(request.timeout + Duration::from_secs(1), reply).await.ok()?.ok()
+            timeout(request.timeout(Duration::ZERO) + Duration::from_secs(1), reply)
+                .await
+                .ok()?
+                .ok()
         };
         let mut reply = send(&request).await?;
         if reply.status() == StatusCode::BAD_REQUEST {

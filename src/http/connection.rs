@@ -37,10 +37,10 @@ pub(super) const TIMEOUTS: Timeouts =
 
 /// Answers requests until the client closes or stalls, or the connection is evicted. After `closing`, the
 /// request under way, or the first if none has come yet, is the last.
-pub(super) async fn serve(
+pub(super) async fn serve<H: Handler>(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     info: ConnectInfo,
-    handler: impl Handler,
+    handler: H,
     permit: ConnectionPermit,
     closing: CancellationToken,
     timeouts: Timeouts,
@@ -69,8 +69,8 @@ pub(super) async fn serve(
             .max_buf_size(2 * HEAD_BYTES)
             // The timeout below also covers a client that stalls in a body, or does not read.
             .header_read_timeout(None)
-            // These two settings match Go's server, which existing probes were written against.
-            .half_close(true)
+            .half_close(!H::CANCELS_ON_EOF)
+            // As in Go's server, which existing probes were written against.
             .title_case_headers(true)
             .serve_connection(TokioIo::new(stream), service)
     );

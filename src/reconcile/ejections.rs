@@ -80,7 +80,7 @@ impl Reconciler {
 fn is_exhausted(plan: &Plan) -> bool {
     plan.has_observations()
         && Family::BOTH.into_iter().flat_map(|family| plan.select(family)).any(|port| {
-            let mut policies = port.frontends.iter().flat_map(|it| plan.path(it.kind).policies());
+            let mut policies = port.frontends.iter().flat_map(|it| port.path(it.kind).policies());
             port.observed().next().is_some() && policies.any(|policy| port.is_exhausted(policy))
         })
 }

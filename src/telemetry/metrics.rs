@@ -8,10 +8,11 @@ mod scrape;
 mod syncs;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use http::StatusCode;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use prometheus::{
     Gauge, GaugeVec, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Registry,
 };
@@ -58,6 +59,8 @@ pub(crate) struct Metrics {
     request_duration: HistogramVec,
 
     watch_stale: Gauge,
+    /// Since when the watch of the drain gate's peers has been stale.
+    peers_stale_since: Mutex<Option<Instant>>,
     repairs: IntCounter,
     objects_with_problems: IntGaugeVec,
     pub(crate) events: IntCounterVec,
@@ -264,6 +267,7 @@ impl Metrics {
                 ],
                 registry
             )?,
+            peers_stale_since: Mutex::default(),
             families: families.to_vec(),
             started: Timestamp::now(),
             registry,

@@ -105,7 +105,7 @@ fn where_nothing_probes_it_waits_a_fixed_period_and_for_quiet() {
     wait_for_value(node, &fallback("Cluster"), 0);
 
     let release = hook(pod, "10s");
-    assert_eq!(release["outcome"], "drained");
+    assert_eq!(release["outcome"], "unconfirmed");
     assert!(release["waitedSeconds"].as_f64() >= Some(0.3), "{release}");
 
     let traffic = other.traffic(Probe::new(Protocol::Tcp, web.cluster_ip(V6)));

@@ -1,5 +1,6 @@
 //! The drain gate, against a real API server and with kube-proxy's role.
 
+mod answers;
 mod peers;
 mod rig;
 

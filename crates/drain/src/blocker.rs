@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use sluice_model::Name;
 
@@ -48,6 +49,7 @@ pub enum PeerProblem {
 pub enum FallbackDelay {
     HealthPasses,
     Prober(IpAddr),
+    Cloud(Duration),
     Unprobed,
     ShortHistory,
     Arriving,
@@ -120,6 +122,12 @@ impl fmt::Display for FallbackDelay {
                     f,
                     "the load balancer at {source} has not seen the health port fail for four \
                      probe intervals yet"
+                );
+            }
+            Self::Cloud(wait) => {
+                return write!(
+                    f,
+                    "the cloud's load balancer needs {wait:?} to notice that the health port fails"
                 );
             }
             Self::HealthPasses => {

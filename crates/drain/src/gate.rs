@@ -272,7 +272,7 @@ impl DrainGate {
             }
             let (outcome, blockers) = match result {
                 Ok(outcome) => (outcome, Vec::new()),
-                Err(blockers) if pass.is_before(hook.started + hook.request.timeout) => {
+                Err(blockers) if pass.is_before(hook.started + hook.timeout()) => {
                     self.pending_changed |= hook.blockers != blockers;
                     hook.blockers = blockers;
                     self.actions

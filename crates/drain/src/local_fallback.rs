@@ -25,6 +25,8 @@ pub(crate) struct TerminatingFallback {
     frontends: Vec<Frontend>,
     /// The health port still passes, because of a ready endpoint that has only other ports.
     health_passes: bool,
+    /// How long the load balancer of this node's cloud needs to notice a failing health port.
+    cloud_wait: Option<Duration>,
 }
 
 /// When frontends last had a new connection, as last read from the kernel.
@@ -41,16 +43,35 @@ impl TerminatingFallback {
         let ports = plan.ports(Family::of(backend.address));
         let frontends: Vec<_> = (ports.iter())
             .filter(|it| it.local.basis == Basis::Terminating && it.local.contains(backend))
-            .flat_map(|port| port.frontends.iter().copied())
-            .filter(|frontend| plan.policy(frontend.kind) == Policy::Local)
+            .flat_map(|port| {
+                port.frontends.iter().filter(|it| port.policy(it.kind) == Policy::Local).copied()
+            })
             .collect();
         let health_passes = plan.service.health_check_port.is_some()
             && ports.iter().any(|it| it.local.basis == Basis::Ready);
-        (!frontends.is_empty()).then_some(Self { since, frontends, health_passes })
+        let cloud_wait = plan.cloud_detection_time().filter(|_| !frontends.iter().all(is_internal));
+        (!frontends.is_empty()).then_some(Self { since, frontends, health_passes, cloud_wait })
     }
 
     pub(crate) fn since(&self) -> Instant {
         self.since
+    }
+
+    /// The time before which the cloud's load balancer holds it.
+    pub(crate) fn cloud_deadline(&self) -> Option<Instant> {
+        Some(self.since + self.cloud_wait?)
+    }
+
+    /// Whether all who send to it can have been told to stop. A load balancer that does not probe
+    /// cannot, and nor can this node's own clients.
+    pub(crate) fn can_be_drained(
+        &self,
+        service: &Name,
+        probers: &Probers,
+        pass: &mut Pass,
+    ) -> bool {
+        !self.frontends.iter().any(is_internal)
+            && probers.verdict(service, pass) != Verdict::Unprobed
     }
 
     /// The first thing that the endpoint still waits for.
@@ -61,22 +82,27 @@ impl TerminatingFallback {
         arrivals: &Arrivals,
         pass: &mut Pass,
     ) -> Option<FallbackDelay> {
-        let is_internal = |it: &Frontend| it.kind == FrontendKind::ClusterIp;
         let unprobed = pass.is_before(self.since + probers.unprobed_wait);
         let unprobed = unprobed.then_some(FallbackDelay::Unprobed);
+        let cloud =
+            self.cloud_wait.filter(|&it| pass.is_before(self.since + it)).map(FallbackDelay::Cloud);
         let external = || match probers.verdict(service, pass) {
-            Verdict::Unknown => unprobed,
+            Verdict::Unprobed | Verdict::TooMany => cloud.or(unprobed),
             // The load balancer has no reason to stop, however quiet it is now.
             _ if self.health_passes => Some(FallbackDelay::HealthPasses),
             Verdict::Awaiting(source) => Some(FallbackDelay::Prober(source)),
             Verdict::AllFailed => {
-                probers.may_miss_one(service, pass).then_some(FallbackDelay::ShortHistory)
+                cloud.or(probers.may_miss_one(service, pass).then_some(FallbackDelay::ShortHistory))
             }
         };
         ((!self.frontends.iter().all(is_internal)).then(external).flatten())
             .or(unprobed.filter(|_| self.frontends.iter().any(is_internal)))
             .or_else(|| arrivals.delay(&self.frontends, pass))
     }
+}
+
+fn is_internal(frontend: &Frontend) -> bool {
+    frontend.kind == FrontendKind::ClusterIp
 }
 
 impl Arrivals {

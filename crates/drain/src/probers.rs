@@ -15,6 +15,11 @@ const INTERVALS: u32 = 4;
 const LATENESS: Duration = Duration::from_secs(1);
 /// Probes that are closer together are one round, from several checkers behind one address.
 const ROUND: Duration = Duration::from_millis(20);
+/// A source is a load balancer once it has probed so often. Until then it may be a stray client, and
+/// is waited for only while its next probe could be on its way.
+const ESTABLISHED: usize = 4;
+/// No load balancer is slower than this by default. After a longer silence a source starts afresh.
+const LONGEST_INTERVAL: Duration = Duration::from_secs(35);
 /// How many sources are tracked for one Service.
 const MAX_SOURCES: usize = 256;
 /// How long a source that probed only once is kept when there is no room for another.
@@ -42,8 +47,10 @@ pub(crate) struct Probers {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
-    /// Nothing probes, or more sources than are tracked.
-    Unknown,
+    /// Nothing probes.
+    Unprobed,
+    /// More sources probe than are tracked.
+    TooMany,
     /// This source may still take the node for healthy.
     Awaiting(IpAddr),
     /// Every source has seen the port fail for long enough.
@@ -59,6 +66,7 @@ struct Sources {
     is_inherited: bool,
 }
 
+#[derive(Clone, Copy)]
 struct Source {
     last: Instant,
     /// The latest gaps between its rounds; zero where there has been none yet.
@@ -91,7 +99,7 @@ impl Probers {
     pub(crate) fn verdict(&self, service: &Name, pass: &mut Pass) -> Verdict {
         let is_own = |ip: IpAddr| ip.is_loopback() || self.own_addresses.contains(&ip);
         let sources = self.services.get(service);
-        sources.map_or(Verdict::Unknown, |it| it.verdict(is_own, self.unprobed_wait, pass))
+        sources.map_or(Verdict::Unprobed, |it| it.verdict(is_own, self.unprobed_wait, pass))
     }
 
     /// Whether a slow source may have probed an earlier instance, and not yet this one.
@@ -112,7 +120,9 @@ impl Sources {
         }
         let new = Source { last: now, gaps: Default::default(), failing_since: None };
         let source = self.known.entry(from).or_insert(new);
-        if now - source.last >= ROUND {
+        if now - source.last > LONGEST_INTERVAL {
+            *source = new;
+        } else if now - source.last >= ROUND {
             source.gaps.rotate_right(1);
             (source.gaps[0], source.last) = (now - source.last, now);
         }
@@ -120,7 +130,7 @@ impl Sources {
     }
 
     fn verdict(&self, is_own: impl Fn(IpAddr) -> bool, wait: Duration, pass: &mut Pass) -> Verdict {
-        let mut verdict = Verdict::Unknown;
+        let mut verdict = Verdict::Unprobed;
         for (&address, source) in &self.known {
             if is_own(address) || !pass.is_before(source.expires(wait)) {
                 continue;
@@ -132,7 +142,7 @@ impl Sources {
         }
         let has_overflowed =
             self.overflowed.is_some_and(|at| pass.is_before(at + SINGLE_PROBE_KEPT));
-        if has_overflowed { Verdict::Unknown } else { verdict }
+        if has_overflowed { Verdict::TooMany } else { verdict }
     }
 }
 
@@ -142,9 +152,16 @@ impl Source {
         self.gaps.into_iter().max().filter(|gap| !gap.is_zero())
     }
 
-    /// When it ceases to count if it stays silent. `wait` applies while its interval is unknown.
+    /// When it ceases to count if it stays silent. `wait` is the limit until it is established.
     fn expires(&self, wait: Duration) -> Instant {
-        self.last + self.interval().map_or(wait, |it| it * INTERVALS + LATENESS)
+        self.last
+            + match self.interval() {
+                Some(interval) if !self.gaps[ESTABLISHED - 2].is_zero() => {
+                    interval * INTERVALS + LATENESS
+                }
+                Some(interval) => wait.min(interval + interval / 2 + LATENESS),
+                None => wait,
+            }
     }
 
     /// When its load balancer has stopped using this node, if that can be told yet.
@@ -157,7 +174,7 @@ impl Source {
 mod tests {
     use std::net::Ipv4Addr;
 
-    use super::Verdict::{AllFailed, Awaiting, Unknown};
+    use super::Verdict::{AllFailed, Awaiting, TooMany, Unprobed};
     use super::*;
 
     const OWN: u32 = 9;
@@ -192,22 +209,36 @@ mod tests {
     fn a_pass_starts_the_count_again_and_a_burst_does_not_shorten_it() {
         let again = [prober(1, 1000, 6000), vec![(1, 7000, true), (1, 8000, false)]].concat();
         assert_eq!(verdict(&again, 11_999), Awaiting(ip(1)));
-        let burst = [prober(1, 1000, 1000), (1001..1019).map(|at| (1, at, false)).collect()];
+        let burst = [prober(1, 1000, 3000), (3001..3019).map(|at| (1, at, false)).collect()];
         assert_eq!(verdict(&burst.concat(), 4999), Awaiting(ip(1)));
     }
 
     #[test]
     fn the_silent_the_one_off_and_the_node_itself_do_not_hold_for_ever() {
-        let stopped = [(1, 0, true), (1, 1000, true)];
-        assert_eq!([5999, 6000].map(|at| verdict(&stopped, at)), [Awaiting(ip(1)), Unknown]);
+        let stopped = [0, 1000, 2000, 3000].map(|at| (1, at, true));
+        assert_eq!([7999, 8000].map(|at| verdict(&stopped, at)), [Awaiting(ip(1)), Unprobed]);
         let once = [(1, 0, false)];
-        assert_eq!([14_999, 15_000].map(|at| verdict(&once, at)), [Awaiting(ip(1)), Unknown]);
-        assert_eq!(verdict(&prober(OWN, 100, 1000), 1000), Unknown);
+        assert_eq!([14_999, 15_000].map(|at| verdict(&once, at)), [Awaiting(ip(1)), Unprobed]);
+        assert_eq!(verdict(&prober(OWN, 100, 1000), 1000), Unprobed);
+    }
+
+    #[test]
+    fn stray_requests_hold_only_until_a_next_one_is_overdue() {
+        let balancer = |end| prober(1, 100, end);
+        let with = |stray: &[u64], at| {
+            let mut probes =
+                [balancer(at), stray.iter().map(|&at| (2, at, true)).collect()].concat();
+            probes.sort_by_key(|it| it.1);
+            verdict(&probes, at)
+        };
+        assert_eq!([18_499, 18_500].map(|at| with(&[0, 7000], at)), [Awaiting(ip(2)), AllFailed]);
+        assert_eq!(with(&[0, 20_000, 40_000], 55_000), AllFailed);
+        assert_eq!(with(&[0, 60_000, 120_000, 180_000, 240_000], 255_000), AllFailed);
     }
 
     #[test]
     fn too_many_sources_are_not_all_tracked_and_give_no_verdict() {
         let crowd = |size: u32| Vec::from_iter((10..10 + size).flat_map(|it| prober(it, 100, 500)));
-        assert_eq!([256, 300].map(|size| verdict(&crowd(size), 500)), [AllFailed, Unknown]);
+        assert_eq!([256, 300].map(|size| verdict(&crowd(size), 500)), [AllFailed, TooMany]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use sluice_model::{Backend, EndpointUsage, LocalEndpoint, Name, Pod};
 
@@ -103,16 +103,24 @@ impl DrainState {
         } else {
             blockers.extend(self.outdated_rules_blocker(node, pass));
         }
-        let is_early = pass.is_before(self.started + self.request.min);
-        blockers.extend(is_early.then_some(Blocker::Minimum));
         if self.request.flows_closed && is_terminating && blockers.is_empty() {
             let open = self.connections.get_or_insert_default().open;
             blockers.extend((open != Some(0)).then_some(Blocker::OpenConnections(open)));
         } else if !pass.must_read_arrivals {
             self.connections = None;
         }
+        // After the count, which need not wait for it.
+        let is_early = pass.is_before(self.started + self.request.min);
+        blockers.extend(is_early.then_some(Blocker::Minimum));
         if blockers.is_empty() {
-            return Ok(if is_terminating { Outcome::Drained } else { Outcome::Unconfirmed });
+            let is_drained = is_terminating
+                && self.endpoints.iter().all(|((service, _), endpoint)| {
+                    endpoint
+                        .fallback
+                        .as_ref()
+                        .is_none_or(|it| it.can_be_drained(service, &seen.probers, pass))
+                });
+            return Ok(if is_drained { Outcome::Drained } else { Outcome::Unconfirmed });
         }
         let mut distinct = Vec::new();
         for blocker in blockers {
@@ -121,6 +129,13 @@ impl DrainState {
             }
         }
         Err(distinct)
+    }
+
+    /// How long it may be held.
+    pub(crate) fn timeout(&self) -> Duration {
+        let deadlines =
+            self.endpoints.values().filter_map(|it| it.fallback.as_ref()?.cloud_deadline());
+        self.request.timeout(deadlines.max().map_or(Duration::ZERO, |it| it - self.started))
     }
 
     /// Why the pod might be terminating although the rules do not show it.
@@ -135,7 +150,10 @@ impl DrainState {
 
     /// The backends whose open connections are to be counted, if a count is due.
     pub(crate) fn begin_count(&mut self) -> Option<Vec<Backend>> {
-        self.connections.as_mut().filter(|_| !self.is_counting)?.has_count_begun = true;
+        self.connections
+            .as_mut()
+            .filter(|it| !self.is_counting && it.open != Some(0))?
+            .has_count_begun = true;
         self.is_counting = true;
         Some(Vec::from_iter(BTreeSet::from_iter(self.endpoints.keys().map(|it| it.1))))
     }
@@ -207,7 +225,7 @@ impl DrainState {
         let known = endpoints.into_iter().take(MAX_QUESTIONS).map(|((service, backend), _)| {
             Question { version: self.version(node), service: service.clone(), backend: *backend }
         });
-        self.request.after(now - self.started, known.collect())
+        self.request.after(now - self.started, self.timeout(), known.collect())
     }
 
     pub(crate) fn withdraw_questions(&self, peers: &mut Peers) {

@@ -12,6 +12,8 @@ use crate::protocol::{MAX_QUESTIONS, Question};
 
 /// This fits the default grace period of 30 s.
 const TIMEOUT: Duration = Duration::from_secs(25);
+/// For the conditions that can be checked only after a fixed wait.
+const SLACK: Duration = Duration::from_secs(5);
 const SETTLE: Duration = Duration::from_secs(10);
 const MAX_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
 /// How often one hook may be forwarded from an instance to its successor.
@@ -24,8 +26,8 @@ pub struct DrainRequest {
     pub address: IpAddr,
     /// Tells apart the pods that share the node's address.
     pub(crate) port: Option<u16>,
-    /// The longest time to wait.
-    pub timeout: Duration,
+    /// The longest time to wait, if the caller has given one.
+    pub(crate) timeout: Option<Duration>,
     /// How long to wait for the pod to be marked terminating.
     pub(crate) settle: Duration,
     pub(crate) min: Duration,
@@ -55,7 +57,8 @@ pub struct Release {
 pub enum Outcome {
     /// No new connection can reach the pod.
     Drained,
-    /// The pod was never marked terminating.
+    /// The pod was never marked terminating, or it is its node's last one under a Local policy and
+    /// nothing can tell its clients to stop.
     Unconfirmed,
     /// The hook's timeout has passed.
     Timeout,
@@ -64,11 +67,10 @@ pub enum Outcome {
 impl DrainRequest {
     /// `address` is the one that the kubelet connected to. An error is a message for the caller.
     pub fn parse(query: &str, address: IpAddr) -> anyhow::Result<Self> {
-        let mut timeout = None;
         let mut request = Self {
             address,
             port: None,
-            timeout: TIMEOUT,
+            timeout: None,
             settle: SETTLE,
             min: Duration::ZERO,
             flows_closed: false,
@@ -83,7 +85,7 @@ impl DrainRequest {
             };
             let mut set = || -> anyhow::Result<()> {
                 match &*name {
-                    "timeout" => timeout = Some(duration()?),
+                    "timeout" => request.timeout = Some(duration()?),
                     "settle" => request.settle = duration()?,
                     "min" => request.min = duration()?,
                     "flows" if value == "closed" => request.flows_closed = true,
@@ -106,7 +108,13 @@ impl DrainRequest {
             };
             set().map_err(|error| anyhow!("{}={value:?}: {error}", name.escape_debug()))?;
         }
-        Ok(Self { timeout: timeout.unwrap_or(TIMEOUT.max(request.min)), ..request })
+        Ok(request)
+    }
+
+    /// The longest time to wait, if something else is known to take `needed`. Only the default
+    /// timeout makes room for that, for `min` and for `settle`.
+    pub fn timeout(&self, needed: Duration) -> Duration {
+        self.timeout.unwrap_or(TIMEOUT.max(needed.max(self.min).max(self.settle) + SLACK))
     }
 
     /// Whether `backend` has the address and the port that identify the pod.
@@ -120,10 +128,17 @@ impl DrainRequest {
     }
 
     /// What is left of it for another instance.
-    pub(crate) fn after(&self, waited: Duration, known: Vec<Question>) -> Self {
+    pub(crate) fn after(&self, waited: Duration, timeout: Duration, known: Vec<Question>) -> Self {
         let [timeout, settle, min] =
-            [self.timeout, self.settle, self.min].map(|limit| limit.saturating_sub(waited));
-        Self { timeout, settle, min, forwards: self.forwards.saturating_add(1), known, ..*self }
+            [timeout, self.settle, self.min].map(|limit| limit.saturating_sub(waited));
+        Self {
+            timeout: Some(timeout),
+            settle,
+            min,
+            forwards: self.forwards.saturating_add(1),
+            known,
+            ..*self
+        }
     }
 
     /// The inverse of [`Self::parse`].
@@ -131,7 +146,8 @@ impl DrainRequest {
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.append_pair("address", &self.address.to_string());
         query.append_pair("passed", &self.forwards.to_string());
-        for (name, time) in [("timeout", self.timeout), ("settle", self.settle), ("min", self.min)]
+        for (name, time) in
+            [("timeout", self.timeout(Duration::ZERO)), ("settle", self.settle), ("min", self.min)]
         {
             query.append_pair(name, &format!("{}ms", time.as_millis()));
         }
@@ -151,17 +167,23 @@ mod tests {
 
     #[test]
     fn a_long_minimum_raises_the_default_timeout_but_not_a_given_one() {
-        let timeout = |query| parse(query).unwrap().timeout.as_secs();
-        assert_eq!(["", "min=5s", "min=1m", "min=1m&timeout=2s"].map(timeout), [25, 25, 60, 2]);
+        let timeout = |query| parse(query).unwrap().timeout(Duration::ZERO).as_secs();
+        assert_eq!(
+            ["", "min=5s", "min=1m", "settle=1m", "min=1m&timeout=2s"].map(timeout),
+            [25, 25, 65, 65, 2]
+        );
     }
 
     #[test]
     fn what_is_left_of_a_hook_can_be_asked_again() {
         let request = parse("address=fd00::1&port=80&flows=closed&min=2s").unwrap();
         let known = Vec::from_iter(Question::parse("7,shop/web,[fd00::1]:80"));
-        let rest = request.after(Duration::from_secs(3), known);
+        let rest = request.after(Duration::from_secs(3), TIMEOUT, known);
         assert_eq!(rest.known.len(), 1);
-        assert_eq!([rest.timeout, rest.settle, rest.min].map(|it| it.as_secs()), [22, 7, 0]);
+        assert_eq!(
+            [rest.timeout.unwrap(), rest.settle, rest.min].map(|it| it.as_secs()),
+            [22, 7, 0]
+        );
         assert_eq!(parse(&rest.query()), Ok(rest));
     }
 

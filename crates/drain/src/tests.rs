@@ -73,6 +73,7 @@ struct Rig {
     planner: Planner,
     /// What the next commit is made of.
     service: Service,
+    node: sluice_model::Node,
     origin: Origin,
     refused: BTreeMap<Name, Arc<Plan>>,
     sequence: u64,
@@ -103,6 +104,7 @@ impl Rig {
             now,
             planner: Planner::new(&Routing::default()),
             service,
+            node: Default::default(),
             origin: Origin::TookOver,
             refused: BTreeMap::new(),
             sequence: 0,
@@ -152,8 +154,13 @@ impl Rig {
     }
 
     fn commit_all(&mut self, changed: Vec<(Name, Snapshot)>) {
-        let revisions =
-            self.planner.update(&Routing::default(), None, &[], changed, &mut Vec::new());
+        let revisions = self.planner.update(
+            &Routing::default(),
+            Some(&self.node),
+            &[],
+            changed,
+            &mut Vec::new(),
+        );
         self.sequence += 1;
         let commit = Commit {
             sequence: self.sequence,

@@ -5,6 +5,7 @@
 //! object becomes [`Content::Unreadable`], and neither fails the list or the watch that brought it.
 
 mod address;
+mod annotations;
 mod check;
 mod list;
 mod metadata;
@@ -12,6 +13,7 @@ mod node;
 mod peers;
 mod service;
 mod slice;
+mod text;
 mod watch;
 
 use serde::Deserialize;

@@ -6,7 +6,7 @@ use std::num::NonZeroU16;
 use ipnet::IpNet;
 
 use crate::net::merge;
-use crate::{Family, Node, PerFamily};
+use crate::{CloudProvider, Family, Node, PerFamily};
 
 /// The settings that decide a packet's way.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,6 +145,8 @@ impl NodePortScope {
 /// [`Routing`], resolved against the Node and the ServiceCIDRs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Host {
+    /// The cloud that the node runs in.
+    pub provider: Option<CloudProvider>,
     /// The node's zone.
     pub zone: Option<Box<str>>,
     /// Masquerade all traffic to ClusterIPs.
@@ -199,6 +201,7 @@ impl Host {
             }
         });
         Self {
+            provider: node.provider,
             zone: node.zone.clone(),
             masquerade_all: routing.masquerade_all,
             masquerade_bit: routing.masquerade_bit,

@@ -5,6 +5,7 @@
 mod address_clause;
 mod backoff;
 mod claims;
+mod cloud;
 mod cluster;
 mod commit;
 mod decode;
@@ -26,6 +27,7 @@ mod usage;
 
 pub use address_clause::{AddressAction, AddressClause, Addresses, Stage};
 pub use backoff::Backoff;
+pub use cloud::{CloudProvider, HealthCheckAnnotations};
 pub use cluster::{
     Changes, Cluster, Content, Listing, ResourceVersions, SliceVersions, Snapshot, Update,
 };

@@ -12,7 +12,7 @@ use fnv::FnvHasher;
 use ipnet::IpNet;
 use jiff::Timestamp;
 
-use crate::{Family, Name, PerFamily, Protocol};
+use crate::{CloudProvider, Family, HealthCheckAnnotations, Name, PerFamily, Protocol};
 
 /// Any object that sluice uses.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,6 +67,10 @@ pub struct Service {
     pub health_check_port: Option<NonZeroU16>,
     /// Annotated with `sluice/failover: "false"`.
     pub declines_failover: bool,
+    /// Annotated with `sluice/local-overflow: "true"`.
+    pub local_overflow: bool,
+    /// What its annotations say of its load balancer's health check, if it has a health port.
+    pub health_check: Option<Box<HealthCheckAnnotations>>,
 }
 
 /// One of a Service's ports.
@@ -182,6 +186,8 @@ pub struct Node {
     pub pod_cidrs: Vec<IpNet>,
     /// The label `topology.kubernetes.io/zone`.
     pub zone: Option<Box<str>>,
+    /// The cloud that `spec.providerID` names.
+    pub provider: Option<CloudProvider>,
     /// It is being deleted, or the autoscaler has tainted it for deletion.
     pub leaving: bool,
 }

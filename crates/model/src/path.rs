@@ -1,7 +1,9 @@
 //! The one decision on a new connection: which endpoints serve which client, who is masqueraded,
 //! and what happens when there are none. The rules are a translation of it, and `explain` runs it.
 
-use crate::{Backend, Candidate, Family, FrontendKind, Host, Plan, Policy, PortPlan, Selection};
+use crate::{
+    Backend, Basis, Candidate, Family, FrontendKind, Host, Policy, PortPlan, Selection, Service,
+};
 
 /// How a frontend treats its clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -14,6 +16,8 @@ pub enum TrafficPath {
     External,
     /// Any other frontend under the policy Local.
     ExternalLocal,
+    /// The same with `sluice/local-overflow`, while only other nodes have a ready endpoint.
+    ExternalOverflow,
 }
 
 /// The kinds of client that the rules tell apart.
@@ -81,6 +85,10 @@ impl TrafficPath {
                 clauses.push(send(Clients::All, main, host.masquerade_all));
             }
             Self::External => clauses.push(send(Clients::All, main, true)),
+            Self::ExternalOverflow => {
+                clauses.extend(knows_pods.then(|| send(Clients::Pods, main, false)));
+                clauses.push(send(Clients::All, main, true));
+            }
             // The policy is for what a load balancer sends. Pods and the node have passed none.
             Self::ExternalLocal => {
                 clauses.extend(knows_pods.then(|| send(Clients::Pods, main, false)));
@@ -129,19 +137,37 @@ impl Clients {
     }
 }
 
-impl Plan {
-    /// The path through a frontend of this kind.
-    pub fn path(&self, kind: FrontendKind) -> TrafficPath {
-        match (kind, self.policy(kind)) {
-            (FrontendKind::ClusterIp, Policy::Cluster) => TrafficPath::Internal,
-            (FrontendKind::ClusterIp, Policy::Local) => TrafficPath::InternalLocal,
-            (_, Policy::Cluster) => TrafficPath::External,
-            (_, Policy::Local) => TrafficPath::ExternalLocal,
-        }
+impl Service {
+    /// The paths through the ClusterIP and through the other frontends of a port with these
+    /// selections.
+    pub(crate) fn paths(&self, cluster: &Selection, local: &Selection) -> [TrafficPath; 2] {
+        let is_ready = |it: &Selection| !matches!(it.basis, Basis::Terminating | Basis::Nothing);
+        let overflows = self.local_overflow && is_ready(cluster) && !is_ready(local);
+        let internal = match self.internal_policy {
+            Policy::Cluster => TrafficPath::Internal,
+            Policy::Local => TrafficPath::InternalLocal,
+        };
+        let external = match self.external_policy {
+            Policy::Cluster => TrafficPath::External,
+            Policy::Local if overflows => TrafficPath::ExternalOverflow,
+            Policy::Local => TrafficPath::ExternalLocal,
+        };
+        [internal, external]
     }
 }
 
 impl PortPlan {
+    /// The path through a frontend of this kind.
+    pub fn path(&self, kind: FrontendKind) -> TrafficPath {
+        self.paths[usize::from(kind != FrontendKind::ClusterIp)]
+    }
+
+    /// The policy that is in effect for a frontend of this kind, and for its clients from outside.
+    pub fn policy(&self, kind: FrontendKind) -> Policy {
+        let path = self.path(kind);
+        path.outside_policy().unwrap_or(path.main_policy())
+    }
+
     /// The listed endpoint with this address and port.
     pub fn candidate(&self, backend: Backend) -> Option<&Candidate> {
         let index = self.candidates.binary_search_by_key(&backend, |it| it.backend).ok()?;
@@ -192,6 +218,7 @@ mod tests {
                     TrafficPath::InternalLocal,
                     TrafficPath::External,
                     TrafficPath::ExternalLocal,
+                    TrafficPath::ExternalOverflow,
                 ] {
                     let policy = |client| path.follow(client, &host, Family::V4).0;
                     let main = path.main_policy();

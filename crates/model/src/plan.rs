@@ -11,8 +11,8 @@ use ipnet::IpNet;
 use crate::net::merge;
 use crate::select::candidates;
 use crate::{
-    Candidate, Family, Host, PerFamily, Place, Policy, PortHealth, PortKey, Protocol, SelectedPlan,
-    Selection, Service, ServicePort, Slice,
+    Candidate, Family, Host, PerFamily, Place, PortHealth, PortKey, Protocol, SelectedPlan,
+    Selection, Service, ServicePort, Slice, TrafficPath,
 };
 
 /// What a client connects to.
@@ -126,6 +126,8 @@ pub struct PortPlan {
     pub local: Selection,
     /// Whether failed attempts are retried, and failing endpoints ejected.
     pub has_failover: bool,
+    /// Through the ClusterIP, and through the other frontends.
+    pub(crate) paths: [TrafficPath; 2],
     pub(crate) health: Option<Arc<PortHealth>>,
     /// The endpoints that the next sync will bring, if they are known.
     pub(crate) upcoming: Vec<Candidate>,
@@ -160,6 +162,7 @@ impl Plan {
         PortPlan {
             port: port.clone(),
             frontends: Vec::new(),
+            paths: self.service.paths(&cluster, &local),
             candidates,
             cluster,
             local,
@@ -213,14 +216,6 @@ impl Plan {
     /// The state of the node that it was made for.
     pub fn host(&self) -> &Host {
         &self.host
-    }
-
-    /// The policy for a frontend of this kind.
-    pub fn policy(&self, kind: FrontendKind) -> Policy {
-        match kind {
-            FrontendKind::ClusterIp => self.service.internal_policy,
-            _ => self.service.external_policy,
-        }
     }
 
     /// Who may connect to `frontend`, as ranges that do not overlap; `None` if anyone may.

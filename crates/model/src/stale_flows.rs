@@ -301,7 +301,7 @@ fn allowed<'a>(plans: impl IntoIterator<Item = &'a SelectedPlan>) -> HashMap<Des
                 if !drains && !plan.has_observations() {
                     return serving.clone();
                 }
-                let path = plan.path(kind);
+                let path = port.path(kind);
                 let shares = Vec::from_iter(path.policies().filter_map(|it| port.distribution(it)));
                 let stays = |it: &&Candidate| {
                     let is_ejected = matches!(port.health_of(it), Some(Health::Ejected(_)));

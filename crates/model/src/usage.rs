@@ -65,7 +65,7 @@ impl SelectedPlan {
             usage.live |= !listed.conditions.terminating;
             usage.published |= listed.conditions.terminating && listed.conditions.ready;
             for frontend in &port.frontends {
-                let path = self.path(frontend.kind);
+                let path = port.path(frontend.kind);
                 match path.main_policy() {
                     Policy::Cluster => usage.cluster |= has(&port.cluster),
                     Policy::Local => usage.internal_local |= has(&port.local),

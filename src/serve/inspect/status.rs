@@ -48,7 +48,7 @@ impl View {
                         })
                     }));
                     let is_local =
-                        port.frontends.iter().any(|it| plan.policy(it.kind) == Policy::Local);
+                        port.frontends.iter().any(|it| port.policy(it.kind) == Policy::Local);
                     let (list, policy) = match (port.cluster.basis, port.local.basis) {
                         (Basis::Nothing, _) => (&mut status.without_endpoints, Policy::Cluster),
                         (Basis::Terminating, _) => (&mut status.on_fallback, Policy::Cluster),

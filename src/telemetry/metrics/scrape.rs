@@ -1,7 +1,7 @@
 //! The metrics as the text of a scrape.
 
 use std::collections::HashSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use prometheus::TextEncoder;
 use sluice_model::{Cluster, Reason};
@@ -11,10 +11,16 @@ use super::{Metrics, process};
 impl Metrics {
     /// `stale` is for how long changes in the API server may have been missed.
     pub(crate) fn render(&self, stale: Duration) -> prometheus::Result<String> {
-        self.watch_stale.set(stale.as_secs_f64());
+        let peers = self.peers_stale_since.lock().map(|since| since.elapsed());
+        self.watch_stale.set(stale.max(peers.unwrap_or_default()).as_secs_f64());
         let mut families = self.registry.gather();
         families.extend(process::gather(self.started)?);
         TextEncoder::new().encode_to_string(&families)
+    }
+
+    /// The watch of the drain gate's peers has become stale, or current again.
+    pub(crate) fn set_peers_stale(&self, is_stale: bool) {
+        *self.peers_stale_since.lock() = is_stale.then(Instant::now);
     }
 
     /// Sets the gauges that the sync thread cannot: they matter most when it is stuck.

@@ -7,8 +7,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use prometheus::GaugeVec;
 use sluice_model::{
-    Basis, Changes, Commit, FailureCause, Family, Plan, Policy, PortPlan, Reason, SelectedPlan,
-    ServiceChange,
+    Basis, Changes, Commit, FailureCause, Family, FrontendKind, Policy, PortPlan, Reason,
+    SelectedPlan, ServiceChange,
 };
 
 use super::{Metrics, label};
@@ -60,12 +60,12 @@ impl SyncMeter {
         let (metrics, committed) = (&self.metrics, &commit.changes);
         metrics.objects_with(Reason::RulesRefused).set(commit.refused.len() as i64);
         for &family in &metrics.families {
-            let stranded = |name, policy: fn(&Plan) -> Policy| {
-                let change = change(committed, |plan| stranded_ports(plan, family, policy(plan)));
+            let stranded = |name, kind| {
+                let change = change(committed, |plan| stranded_ports(plan, family, kind));
                 metrics.no_local_endpoints.with_label_values(&[label(family), name]).add(change);
             };
-            stranded("internal", |plan| plan.service.internal_policy);
-            stranded("external", |plan| plan.service.external_policy);
+            stranded("internal", FrontendKind::ClusterIp);
+            stranded("external", FrontendKind::NodePort);
             for (name, policy) in [("Cluster", Policy::Cluster), ("Local", Policy::Local)] {
                 let change = change(committed, |plan| fallback_ports(plan, family, policy));
                 metrics.fallback_ports.with_label_values(&[label(family), name]).add(change);
@@ -126,13 +126,19 @@ fn ejected(plan: &SelectedPlan, cause: FailureCause) -> usize {
     observed.filter(|(_, health)| health.ejection().is_some_and(|it| it.cause == cause)).count()
 }
 
-/// The ports whose traffic under `policy` is dropped, because only other nodes have endpoints.
-fn stranded_ports(plan: &SelectedPlan, family: Family, policy: Policy) -> usize {
-    if policy == Policy::Cluster {
+/// The ports whose traffic through a frontend of this `kind` is dropped, because only other nodes have endpoints.
+fn stranded_ports(plan: &SelectedPlan, family: Family, kind: FrontendKind) -> usize {
+    if [plan.service.internal_policy, plan.service.external_policy] == [Policy::Cluster; 2] {
         return 0;
     }
     let ports = plan.ports(family).iter();
-    ports.filter(|it| it.local.backends.is_empty() && !it.cluster.backends.is_empty()).count()
+    ports
+        .filter(|it| {
+            it.policy(kind) == Policy::Local
+                && it.local.backends.is_empty()
+                && !it.cluster.backends.is_empty()
+        })
+        .count()
 }
 
 /// The ports whose traffic under `policy` goes to terminating endpoints.
@@ -143,7 +149,7 @@ fn fallback_ports(plan: &SelectedPlan, family: Family, policy: Policy) -> usize 
     let falls_back = |port: &&PortPlan| {
         let selection = port.selection(policy);
         selection.basis == Basis::Terminating
-            && port.frontends.iter().any(|it| plan.policy(it.kind) == policy)
+            && port.frontends.iter().any(|it| port.policy(it.kind) == policy)
     };
     plan.ports(family).iter().filter(falls_back).count()
 }

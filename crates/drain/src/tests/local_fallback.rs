@@ -1,10 +1,10 @@
 //! A node's last endpoint under a Local policy.
 
-use sluice_model::Policy;
+use sluice_model::{CloudProvider, Policy};
 
 use super::*;
 use crate::FallbackDelay::*;
-use crate::Outcome::Drained;
+use crate::Outcome::{Drained, Unconfirmed};
 
 const BALANCER: u8 = 200;
 
@@ -73,7 +73,7 @@ fn without_probes_from_outside_the_unprobed_wait_applies() {
         rig.commit(&[(1, ENDING), (3, READY)]);
         rig.assert_held(&held(Unprobed));
         rig.wait(1000);
-        rig.assert_released(Drained, 15_000);
+        rig.assert_released(Unconfirmed, 15_000);
     }
 }
 
@@ -104,5 +104,48 @@ fn arrivals_are_read_at_the_moment_of_release_and_must_be_readable() {
     rig.assert_held(&held(ArrivalsUnknown));
     rig.last_arrival = Ok(None);
     rig.wait(100);
-    rig.assert_released(Drained, 20_100);
+    rig.assert_released(Unconfirmed, 20_100);
+}
+
+#[test]
+fn a_cloud_is_given_its_time_however_quick_its_checkers_look_together() {
+    for (provider, seconds) in
+        [(CloudProvider::Aws, 65), (CloudProvider::Gce, 25), (CloudProvider::Azure, 15)]
+    {
+        let mut rig = Rig::external_local();
+        rig.node.provider = Some(provider);
+        rig.commit_all(Vec::new());
+        rig.commit(BOTH_READY);
+        rig.probe(8, true);
+        rig.commit(REPLACED);
+        rig.hook("");
+        rig.probe(seconds - 1, false);
+        rig.assert_held(&held(Cloud(Duration::from_secs(seconds as u64))));
+        rig.probe(1, false);
+        rig.assert_released(Drained, seconds as u64 * 1000);
+    }
+}
+
+#[test]
+fn probes_lengthen_the_wait_for_a_cloud_and_a_given_timeout_ends_it() {
+    let mut rig = Rig::external_local();
+    rig.node.provider = Some(CloudProvider::Azure);
+    rig.commit(REPLACED);
+    rig.hook("timeout=3s");
+    rig.wait(3000);
+    rig.assert_released(Outcome::Timeout, 3000);
+    rig.hook("");
+    rig.probe(14, true);
+    rig.probe(4, false);
+    rig.assert_released(Drained, 18_000);
+}
+
+#[test]
+fn with_local_overflow_no_load_balancer_is_waited_for() {
+    let mut rig = Rig::external_local();
+    (rig.node.provider, rig.service.local_overflow) = (Some(CloudProvider::Aws), true);
+    rig.last_arrival = Ok(Some(rig.now));
+    rig.commit(REPLACED);
+    rig.hook("");
+    rig.assert_released(Drained, 0);
 }

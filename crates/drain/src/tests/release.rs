@@ -179,3 +179,36 @@ fn a_hook_is_forwarded_only_so_often() {
     rig.wait(1000);
     rig.assert_released(Timeout, 1000);
 }
+
+#[test]
+fn in_every_combination_of_parameters_a_pod_that_can_go_is_not_timed_out() {
+    let times = [None, Some(0), Some(10), Some(25), Some(26), Some(90)];
+    let combinations = times.into_iter().flat_map(|min| times.map(|settle| (min, settle)));
+    for ((min, settle), variant) in
+        combinations.flat_map(|it| (0..8).map(move |variant| (it, variant)))
+    {
+        let [flows, is_terminating, has_tight_timeout] = [1, 2, 4].map(|bit| variant & bit != 0);
+        let needed = min.unwrap_or(0).max(if is_terminating { 0 } else { settle.unwrap_or(10) });
+        let timeout = has_tight_timeout.then_some(needed.max(1));
+        let given = [("min", min), ("settle", settle), ("timeout", timeout)].into_iter();
+        let mut query =
+            Vec::from_iter(given.filter_map(|(name, it)| Some(format!("{name}={}s", it?))));
+        query.extend(flows.then(|| "flows=closed".to_owned()));
+
+        let mut rig = Rig::new();
+        rig.commit(if is_terminating { REPLACED } else { BOTH_READY });
+        rig.hook(&query.join("&"));
+        // A count takes a moment.
+        rig.wait(200);
+        if rig.take_actions().iter().any(|it| matches!(it, Action::CountConnections(..))) {
+            rig.input(|gate, now| gate.handle_connection_count(HOOK, Some(0), now));
+        }
+        rig.wait(100_000);
+        println!("{query:?}");
+        let counted = if flows && is_terminating { 200 } else { 0 };
+        rig.assert_released(
+            if is_terminating { Drained } else { Unconfirmed },
+            counted.max(needed * 1000),
+        );
+    }
+}

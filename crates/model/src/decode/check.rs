@@ -3,7 +3,8 @@
 use std::fmt::{self, Display};
 use std::num::NonZeroU16;
 
-use super::metadata::{Metadata, Text, text};
+use super::metadata::Metadata;
+use super::text::{Text, text};
 use crate::{Content, Key, Kind, Name, Problem, Protocol, Reason, Update};
 
 /// A slice can have a thousand bad endpoints, and the first few are enough to show the fault.

@@ -6,7 +6,7 @@
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::metadata::Text;
+use super::text::Text;
 use super::{MAX_OBJECT_BYTES, Raw, Schema, StreamError, decode};
 use crate::{Kind, Update};
 

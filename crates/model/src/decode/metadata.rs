@@ -1,36 +1,12 @@
-//! The parts of `metadata` that are in use, and the pieces that raw objects are made of.
-
-use std::borrow::Cow;
-use std::ops::Deref;
+//! The parts of `metadata` that are in use.
 
 use jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-/// A string that is borrowed unless it has escapes. Serde never borrows a bare `Cow` inside an
-/// `Option` or a `Vec`.
-#[derive(Deserialize)]
-#[serde(transparent)]
-pub(super) struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
-impl Deref for Text<'_> {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        &self.0
-    }
-}
-
-/// To the API, a string that is missing, null or empty is unset.
-pub(super) fn text<'t>(field: &'t Option<Text<'_>>) -> Option<&'t str> {
-    field.as_deref().filter(|text| !text.is_empty())
-}
-
-/// To the API, a list that is missing or null is empty.
-pub(super) fn items<T>(field: &Option<Vec<T>>) -> &[T] {
-    field.as_deref().unwrap_or_default()
-}
+use super::annotations::{Annotations, TRIGGER_TIME};
+use super::text::{Text, text};
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
@@ -43,7 +19,7 @@ pub(super) struct Metadata<'a> {
     pub(super) creation_timestamp: Option<Text<'a>>,
     pub(super) deletion_timestamp: Option<Text<'a>>,
     pub(super) labels: Option<Labels<'a>>,
-    annotations: Option<Annotations<'a>>,
+    pub(super) annotations: Option<Annotations<'a>>,
 }
 
 #[derive(Deserialize)]
@@ -66,16 +42,6 @@ fn present<'de, D: Deserializer<'de>>(value: D) -> Result<bool, D::Error> {
     IgnoredAny::deserialize(value).map(|_| true)
 }
 
-#[derive(Deserialize)]
-#[serde(expecting = "a mapping")]
-struct Annotations<'a> {
-    #[serde(borrow, rename = "endpoints.kubernetes.io/last-change-trigger-time")]
-    trigger_time: Option<Text<'a>>,
-    /// Raw, because a manifest that leaves out the quotes has a boolean here.
-    #[serde(rename = "sluice/failover")]
-    failover: Option<&'a RawValue>,
-}
-
 impl Metadata<'_> {
     pub(super) fn name(&self) -> &str {
         text(&self.name).unwrap_or_default()
@@ -89,14 +55,9 @@ impl Metadata<'_> {
         text(&self.resource_version)?.parse().ok()
     }
 
-    /// The annotation `sluice/failover`, as text.
-    pub(super) fn failover(&self) -> Option<&str> {
-        Some(self.annotations.as_ref()?.failover?.get().trim_matches('"'))
-    }
-
     /// It only feeds a metric, so a bad value is not worth a report.
     pub(super) fn triggered(&self) -> Option<Timestamp> {
-        text(&self.annotations.as_ref()?.trigger_time)?.parse().ok()
+        self.annotations.as_ref()?.get(TRIGGER_TIME)?.parse().ok()
     }
 }
 

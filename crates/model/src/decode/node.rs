@@ -6,9 +6,10 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::check::{self, Check, Fault};
-use super::metadata::{Metadata, Text, items, text};
+use super::metadata::Metadata;
+use super::text::{Text, items, text};
 use super::{Raw, address};
-use crate::{Family, Kind, Node, Object, PerFamily};
+use crate::{CloudProvider, Family, Kind, Node, Object, PerFamily};
 
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
@@ -28,6 +29,8 @@ struct Spec<'a> {
     pod_cidr: Option<Text<'a>>,
     #[serde(rename = "podCIDRs")]
     pod_cidrs: Option<Vec<Text<'a>>>,
+    #[serde(rename = "providerID")]
+    provider_id: Option<Text<'a>>,
     taints: Option<Vec<Taint<'a>>>,
 }
 
@@ -77,6 +80,7 @@ impl<'a> Raw<'a> for RawNode<'a> {
             primary_ips: self.primary_ips(check),
             pod_cidrs: spec.pod_cidrs(check),
             zone: metadata.labels.as_ref().and_then(|labels| text(&labels.zone)).map(Box::from),
+            provider: text(&spec.provider_id).and_then(CloudProvider::of),
             leaving: tainted || text(&metadata.deletion_timestamp).is_some(),
         })))
     }

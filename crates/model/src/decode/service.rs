@@ -7,8 +7,10 @@ use std::num::{NonZeroU16, NonZeroU32};
 use ipnet::IpNet;
 use serde::Deserialize;
 
+use super::annotations::Annotations;
 use super::check::{self, Check, Fault, Quoted};
-use super::metadata::{Metadata, Text, items, text};
+use super::metadata::Metadata;
+use super::text::{Text, items, text};
 use super::{Raw, address};
 use crate::{Family, Kind, Object, PerFamily, Policy, Reason, Service, ServicePort};
 
@@ -141,11 +143,10 @@ impl<'a> Raw<'a> for RawService<'a> {
         });
         service.ports = spec.ports(r#type, check);
         service.affinity = spec.affinity(check);
-        service.declines_failover = metadata.failover().is_some_and(|value| {
-            let is_on = value.trim().to_ascii_lowercase().parse();
-            let fault = |_| check::unknown(value, r#""true" or "false""#);
-            check.keep("metadata.annotations[sluice/failover]", is_on.map_err(fault)) == Some(false)
-        });
+        let none = Annotations::default();
+        let annotations = metadata.annotations.as_ref().unwrap_or(&none);
+        service.declines_failover = annotations.switch("sluice/failover", check) == Some(false);
+        service.local_overflow = annotations.switch("sluice/local-overflow", check) == Some(true);
         let external_ips = items(&spec.external_ips);
         service.external_ips =
             check.keep_each("spec.externalIPs", external_ips, address::routable_ip).into();
@@ -161,6 +162,7 @@ impl<'a> Raw<'a> for RawService<'a> {
             if service.external_policy == Policy::Local {
                 service.health_check_port = (spec.health_check_node_port.filter(|&port| port != 0))
                     .and_then(|port| check.keep("spec.healthCheckNodePort", check::port(port)));
+                service.health_check = annotations.health_check(check);
             }
         }
         require_bounded(&service)?;

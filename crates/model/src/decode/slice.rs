@@ -7,7 +7,8 @@ use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::check::{self, Check, Fault};
-use super::metadata::{Metadata, Text, items, text};
+use super::metadata::Metadata;
+use super::text::{Text, items, text};
 use super::{Raw, address};
 use crate::{
     Conditions, Endpoint, Family, Kind, Name, Object, Place, Pod, PodId, Slice, SlicePort,

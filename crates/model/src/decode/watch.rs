@@ -3,7 +3,8 @@
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::metadata::{Identity, Metadata, Text, text};
+use super::metadata::{Identity, Metadata};
+use super::text::{Text, text};
 use super::{MAX_OBJECT_BYTES, Raw, Schema, StreamError, decode};
 use crate::{Kind, Object, Update};
 

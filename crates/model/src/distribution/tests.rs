@@ -42,6 +42,7 @@ fn port(endpoints: &[(Conditions, Option<Health>)]) -> PortPlan {
         local: Selection::local(&candidates),
         candidates,
         has_failover: true,
+        paths: [crate::TrafficPath::Internal; 2],
         health: Some(PortHealth(health.collect()).into()),
         upcoming: Vec::new(),
     }

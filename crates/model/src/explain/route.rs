@@ -8,7 +8,7 @@ use super::{Context, ejection};
 use crate::path::Client;
 use crate::{
     Basis, Candidate, Family, Frontend, Health, Place, Plan, PodMatch, Policy, PortPlan, Selection,
-    Stack, Verdict,
+    Stack, TrafficPath, Verdict,
 };
 
 impl Client {
@@ -37,7 +37,8 @@ pub(super) fn route(
     Context { source, now, .. }: Context<'_>,
 ) -> Route {
     let family = Family::of(frontend.destination.address);
-    let (policy, masquerade) = plan.path(frontend.kind).follow(client, plan.host(), family);
+    let path = port.path(frontend.kind);
+    let (policy, masquerade) = path.follow(client, plan.host(), family);
     let selection = port.selection(policy);
     let distribution = port.distribution(policy);
     let is_denied = (source.zip(plan.allowed_sources(frontend)))
@@ -45,6 +46,16 @@ pub(super) fn route(
     let (verdict, reason) = match port.verdict(policy) {
         _ if is_denied => (Verdict::Drop, "the source is not in loadBalancerSourceRanges".into()),
         Verdict::Reject => (Verdict::Reject, "no node has a serving endpoint".into()),
+        verdict if path == TrafficPath::ExternalOverflow && client == Client::Outside => {
+            let overflow =
+                "; this node has no ready endpoint, and the Service has sluice/local-overflow";
+            (
+                verdict,
+                describe_selection(selection, policy)
+                    + &describe_ejections(port, policy)
+                    + overflow,
+            )
+        }
         verdict => {
             (verdict, describe_selection(selection, policy) + &describe_ejections(port, policy))
         }

@@ -53,7 +53,7 @@ impl CompiledFrontend {
         frontend: Frontend,
         elements: &FrontendElements,
     ) -> Self {
-        let path = plan.path(frontend.kind);
+        let path = port.path(frontend.kind);
         let shares = [Some(path.main_policy()), path.outside_policy()]
             .map(|policy| port.distribution(policy?));
         let [main, local] =

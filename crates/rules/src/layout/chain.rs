@@ -187,6 +187,7 @@ impl fmt::Display for Route {
             TrafficPath::Internal => write!(f, "cluster-ip-{class}"),
             TrafficPath::InternalLocal => write!(f, "cluster-ip-local-{class}"),
             TrafficPath::External => write!(f, "{prefix}-{class}"),
+            TrafficPath::ExternalOverflow => write!(f, "{prefix}-{class}-overflow"),
             TrafficPath::ExternalLocal => {
                 write!(f, "{prefix}-{class}-local-{}", self.local.map_or(0, SizeClass::size))
             }

@@ -24,9 +24,10 @@ pub(super) fn rules(route: Route, choice: Choice, host: &Host, family: Family) -
     let mark = || Assign(META_MARK, masquerade_bit(host, BitOperator::Or));
     let mut rules = match (path, keyed_by) {
         (TrafficPath::InternalLocal, _) if host.drain_port.is_some() => vec![record_arrival()],
-        (TrafficPath::External | TrafficPath::ExternalLocal, FrontendKey::Address) => {
-            source_ranges(host)
-        }
+        (
+            TrafficPath::External | TrafficPath::ExternalLocal | TrafficPath::ExternalOverflow,
+            FrontendKey::Address,
+        ) => source_ranges(host),
         _ => Vec::new(),
     };
     for Clause { clients, masquerade, policy } in path.clauses(host, family) {

@@ -1,0 +1,105 @@
+//! The annotations that are in use.
+
+use std::fmt;
+
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use super::check::{self, Check, Quoted};
+use super::text::Text;
+use crate::HealthCheckAnnotations;
+
+pub(super) const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
+const OURS: &str = "sluice/";
+const CLOUDS: &str = "service.beta.kubernetes.io/";
+/// No cloud allows a longer interval, and none nearly so many probes.
+const MAX_HEALTH_CHECK_VALUE: u32 = 300;
+
+/// The values are raw, because a manifest that leaves out the quotes has a boolean or a number.
+#[derive(Default)]
+pub(super) struct Annotations<'a>(Vec<(Text<'a>, &'a RawValue)>);
+
+impl Annotations<'_> {
+    pub(super) fn get(&self, key: &str) -> Option<&str> {
+        self.each().find(|it| it.0 == key).map(|it| it.1)
+    }
+
+    /// `None` if it is missing, or is neither true nor false.
+    pub(super) fn switch(&self, key: &str, check: &mut Check<'_>) -> Option<bool> {
+        let value = self.get(key)?;
+        let fault = |_| check::unknown(value, r#""true" or "false""#);
+        check.keep(
+            format_args!("metadata.annotations[{key}]"),
+            value.to_ascii_lowercase().parse().map_err(fault),
+        )
+    }
+
+    pub(super) fn health_check(
+        &self,
+        check: &mut Check<'_>,
+    ) -> Option<Box<HealthCheckAnnotations>> {
+        let mut all = HealthCheckAnnotations::default();
+        for (key, value) in self.each() {
+            let setting = match key.strip_prefix(CLOUDS).unwrap_or_default() {
+                "aws-load-balancer-healthcheck-interval" => &mut all.aws.interval,
+                "aws-load-balancer-healthcheck-unhealthy-threshold" => &mut all.aws.threshold,
+                "aws-load-balancer-healthcheck-timeout" => &mut all.aws.timeout,
+                "azure-load-balancer-health-probe-interval" => &mut all.azure.interval,
+                "azure-load-balancer-health-probe-num-of-probe" => &mut all.azure.threshold,
+                // Azure also takes them for single ports. The slowest one counts.
+                name if name.starts_with("port_") && name.ends_with("_health-probe_interval") => {
+                    &mut all.azure.interval
+                }
+                name if name.starts_with("port_")
+                    && name.ends_with("_health-probe_num-of-probe") =>
+                {
+                    &mut all.azure.threshold
+                }
+                _ => continue,
+            };
+            let number = value.parse().ok().filter(|it| (1..=MAX_HEALTH_CHECK_VALUE).contains(it));
+            let fault = || {
+                format!(
+                    "{} is not a number from 1 to {MAX_HEALTH_CHECK_VALUE}; correct it",
+                    Quoted(value)
+                )
+            };
+            let field = format_args!("metadata.annotations[{}]", key.escape_debug());
+            *setting = (*setting).max(check.keep(field, number.ok_or_else(fault)));
+        }
+        (all != HealthCheckAnnotations::default()).then(|| all.into())
+    }
+
+    fn each(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(key, value)| (&**key, value.get().trim_matches('"').trim()))
+    }
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Annotations<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Entries;
+
+        impl<'de> Visitor<'de> for Entries {
+            type Value = Annotations<'de>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a mapping")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+                let mut kept = Vec::new();
+                while let Some(key) = map.next_key::<Text<'de>>()? {
+                    if [TRIGGER_TIME, OURS, CLOUDS].iter().any(|start| key.starts_with(start)) {
+                        kept.extend(map.next_value::<Option<_>>()?.map(|value| (key, value)));
+                    } else {
+                        map.next_value::<IgnoredAny>()?;
+                    }
+                }
+                Ok(Annotations(kept))
+            }
+        }
+
+        deserializer.deserialize_map(Entries)
+    }
+}
