@@ -74,7 +74,9 @@ impl Routes {
                 "only the node itself may call /drain\n",
             ));
         }
-        let request = match DrainRequest::parse(query, info.original.ip()) {
+        let request = DrainRequest::parse(query, info.original.ip())
+            .and_then(|it| it.resolve_host_network(&self.addresses.borrow()));
+        let request = match request {
             Ok(request) => request,
             Err(error) => {
                 warn!("the preStop hook of the pod at {} is refused: {error}", info.original.ip());

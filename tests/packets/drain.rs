@@ -1,6 +1,7 @@
 //! The drain gate, against a real API server and with kube-proxy's role.
 
 mod answers;
+mod callers;
 mod peers;
 mod rig;
 

@@ -1,5 +1,6 @@
 //! What a preStop hook asks for, and what it is answered.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -24,6 +25,8 @@ pub(crate) const MAX_FORWARDS: u8 = 3;
 pub struct DrainRequest {
     /// The pod's address.
     pub address: IpAddr,
+    /// For a host-network pod, the node's addresses. A slice may list the pod at any of them.
+    node_addresses: BTreeSet<IpAddr>,
     /// Tells apart the pods that share the node's address.
     pub(crate) port: Option<u16>,
     /// The longest time to wait, if the caller has given one.
@@ -69,6 +72,7 @@ impl DrainRequest {
     pub fn parse(query: &str, address: IpAddr) -> anyhow::Result<Self> {
         let mut request = Self {
             address,
+            node_addresses: BTreeSet::new(),
             port: None,
             timeout: None,
             settle: SETTLE,
@@ -111,6 +115,23 @@ impl DrainRequest {
         Ok(request)
     }
 
+    /// Makes a request with `port`, for loopback or another address of the node, name the
+    /// host-network pod with that port. An error is a message for the caller.
+    pub fn resolve_host_network(mut self, node: &BTreeSet<IpAddr>) -> anyhow::Result<Self> {
+        let is_loopback = self.address.is_loopback();
+        ensure!(
+            self.port.is_some() || !is_loopback,
+            "{} does not identify a pod; for a host-network pod add port= with a targetPort of its \
+             Service, as in /drain?port=8443, and for any other pod remove the hook's host field \
+             or add address= with the pod's IP",
+            self.address
+        );
+        if self.port.is_some() && (is_loopback || node.contains(&self.address)) {
+            self.node_addresses.clone_from(node);
+        }
+        Ok(self)
+    }
+
     /// The longest time to wait, if something else is known to take `needed`. Only the default
     /// timeout makes room for that, for `min` and for `settle`.
     pub fn timeout(&self, needed: Duration) -> Duration {
@@ -119,7 +140,8 @@ impl DrainRequest {
 
     /// Whether `backend` has the address and the port that identify the pod.
     pub(crate) fn names(&self, backend: Backend) -> bool {
-        backend.address == self.address && self.port.is_none_or(|port| port == backend.port)
+        (backend.address == self.address || self.node_addresses.contains(&backend.address))
+            && self.port.is_none_or(|port| port == backend.port)
     }
 
     /// The version of the slices that the instances which forwarded it had reached.
@@ -131,7 +153,11 @@ impl DrainRequest {
     pub(crate) fn after(&self, waited: Duration, timeout: Duration, known: Vec<Question>) -> Self {
         let [timeout, settle, min] =
             [timeout, self.settle, self.min].map(|limit| limit.saturating_sub(waited));
+        // An older release, as in a rollback, finds a host-network pod only by its listed address.
+        let listed = known.iter().map(|it| it.backend).find(|&it| self.names(it));
         Self {
+            address: listed.map_or(self.address, |it| it.address),
+            node_addresses: BTreeSet::new(),
             timeout: Some(timeout),
             settle,
             min,
@@ -185,6 +211,29 @@ mod tests {
             [22, 7, 0]
         );
         assert_eq!(parse(&rest.query()), Ok(rest));
+    }
+
+    #[test]
+    fn a_port_at_an_address_of_the_node_names_that_port_at_all_of_them() {
+        let [v4, v6, pod] = ["192.0.2.1", "fd00::1", "10.0.0.1"].map(|it| it.parse().unwrap());
+        let resolve = |query| parse(query).unwrap().resolve_host_network(&[v4, v6].into());
+        let backends = [(v4, 80), (v6, 80), (v4, 81), (pod, 80)];
+        for (query, named) in [
+            ("address=127.0.0.1&port=80", [true, true, false, false]),
+            ("address=::1&port=80", [true, true, false, false]),
+            ("address=192.0.2.1&port=80", [true, true, false, false]),
+            ("address=192.0.2.1", [true, false, true, false]),
+            ("port=80", [false, false, false, true]),
+        ] {
+            let request = resolve(query).unwrap();
+            let names = |(address, port)| request.names(Backend { address, port });
+            assert_eq!(backends.map(names), named, "{query}");
+        }
+        assert!(resolve("address=127.0.0.1").unwrap_err().to_string().contains("add port="));
+
+        let known = Vec::from_iter(Question::parse("7,shop/web,[fd00::1]:80"));
+        let request = resolve("address=127.0.0.1&port=80").unwrap();
+        assert_eq!(request.after(Duration::ZERO, TIMEOUT, known).address, v6);
     }
 
     #[test]
