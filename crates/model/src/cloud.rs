@@ -51,7 +51,7 @@ impl CloudProvider {
         match self {
             Self::Aws => [10, 6, 5],
             Self::Gce => [8, 3, 1],
-            // A probe has until the next one.
+            // Azure has no timeout to set, so the default interval stands in for it.
             Self::Azure => [5, 2, 5],
         }
     }
@@ -72,3 +72,6 @@ impl Plan {
         Some(Duration::from_secs((probes + given.timeout.unwrap_or(timeout)).into()))
     }
 }
+
+#[cfg(test)]
+mod tests;

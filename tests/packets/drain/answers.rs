@@ -2,10 +2,12 @@
 
 use std::io::Write;
 use std::net::TcpStream;
+use std::thread;
 use std::time::Duration;
 
 use serde_json::json;
 use sluice_lab::Family::{V4, V6};
+use sluice_lab::addresses::PODS;
 use sluice_lab::{
     DRAIN_PORT, Endpoint, Pod, Probe, Protocol, Service, Signal, Source, wait_for, wait_for_eq,
 };
@@ -152,4 +154,23 @@ fn a_stale_watch_of_the_peers_alone_shows_in_the_metric() {
     slices[0]["endpoints"] = good;
     api.apply(&slices);
     wait_for_eq("current watches", staleness, Some(0.0));
+}
+
+/// Taken for a load balancer, the pod would be awaited for four of its intervals and a second more.
+#[test]
+fn a_pod_that_asks_a_health_port_twice_does_not_hold_a_drain_to_its_timeout() {
+    let rig = Rig::<1>::new();
+    let _proxy = rig.sluice(0).arg("--drain-unprobed-wait=3s").start();
+    let (web, stray) = (rig.service(0).external_local(), rig.node().pod("stray"));
+    let (old, new) = (rig.pod(0, 20), Endpoint::new(PODS.pair(200), "elsewhere"));
+    rig.apply(&web, &[old.clone(), new.clone()]);
+
+    let ask = || stray.get(rig.node().at(V4, web.health_port()), "/").ok().map(|it| it.status);
+    wait_for_eq("the health port", ask, Some(200));
+    // The gap between the two requests is the input of this test.
+    thread::sleep(Duration::from_secs(2));
+    assert_eq!(ask(), Some(200));
+
+    rig.apply(&web, &[old.terminating(), new]);
+    assert_outcome(rig.hook(&old, "timeout=5s"), "unconfirmed");
 }

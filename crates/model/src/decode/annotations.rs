@@ -48,15 +48,11 @@ impl Annotations<'_> {
                 "azure-load-balancer-health-probe-interval" => &mut all.azure.interval,
                 "azure-load-balancer-health-probe-num-of-probe" => &mut all.azure.threshold,
                 // Azure also takes them for single ports. The slowest one counts.
-                name if name.starts_with("port_") && name.ends_with("_health-probe_interval") => {
-                    &mut all.azure.interval
-                }
-                name if name.starts_with("port_")
-                    && name.ends_with("_health-probe_num-of-probe") =>
-                {
-                    &mut all.azure.threshold
-                }
-                _ => continue,
+                name => match azure_port_setting(name) {
+                    Some("interval") => &mut all.azure.interval,
+                    Some("num-of-probe") => &mut all.azure.threshold,
+                    _ => continue,
+                },
             };
             let number = value.parse().ok().filter(|it| (1..=MAX_HEALTH_CHECK_VALUE).contains(it));
             let fault = || {
@@ -65,7 +61,7 @@ impl Annotations<'_> {
                     Quoted(value)
                 )
             };
-            let field = format_args!("metadata.annotations[{}]", key.escape_debug());
+            let field = format_args!("metadata.annotations[{key}]");
             *setting = (*setting).max(check.keep(field, number.ok_or_else(fault)));
         }
         (all != HealthCheckAnnotations::default()).then(|| all.into())
@@ -74,6 +70,12 @@ impl Annotations<'_> {
     fn each(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(key, value)| (&**key, value.get().trim_matches('"').trim()))
     }
+}
+
+/// The last part of a name such as `port_443_health-probe_interval`.
+fn azure_port_setting(name: &str) -> Option<&str> {
+    let (port, setting) = name.strip_prefix("port_")?.split_once("_health-probe_")?;
+    port.parse::<u16>().is_ok().then_some(setting)
 }
 
 impl<'de: 'a, 'a> Deserialize<'de> for Annotations<'a> {
@@ -103,3 +105,6 @@ impl<'de: 'a, 'a> Deserialize<'de> for Annotations<'a> {
         deserializer.deserialize_map(Entries)
     }
 }
+
+#[cfg(test)]
+mod tests;
