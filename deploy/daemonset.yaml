@@ -19,8 +19,10 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: sluice
-      # Without this, `kubectl exec` and `kubectl logs` first print which container they chose.
       annotations:
+        # The cluster autoscaler would otherwise evict sluice together with the pods whose hooks need it.
+        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
+        # Without this, `kubectl exec` and `kubectl logs` first print which container they chose.
         kubectl.kubernetes.io/default-container: sluice
     spec:
       serviceAccountName: sluice

@@ -20,6 +20,13 @@ extraArgs: []
 # timeout of any preStop hook that uses the drain gate, so that waiting hooks can finish.
 shutdownTimeoutSeconds: 90
 
+# Adds the drain gate's preStop hook to the pods of every namespace with the label sluice/drain=enabled.
+# The API server must serve MutatingAdmissionPolicy. The hook follows a --drain-port in extraArgs.
+drainPolicy:
+  enabled: false
+  # The longest timeout that a hook gets, however long its pod's grace period is.
+  maxTimeoutSeconds: 70
+
 nodeSelector:
   kubernetes.io/os: linux
 

@@ -1,5 +1,7 @@
 //! What `deploy` installs: the manifests, the chart and the image.
 
+mod drain_policy;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
@@ -126,6 +128,8 @@ fn the_manifests_apply_and_the_daemon_works_with_their_token_alone() {
     let peers = &stored("/api/v1/namespaces/kube-system/services/sluice")["spec"];
     assert_eq!(peers["selector"], template["metadata"]["labels"]);
     assert_eq!(peers["publishNotReadyAddresses"], true);
+    let annotations = &template["metadata"]["annotations"];
+    assert_eq!(annotations["cluster-autoscaler.kubernetes.io/enable-ds-eviction"], "false");
     let container = &template["spec"]["containers"][0];
     assert_eq!(container["ports"], json!(null), "a host port would block a surge");
 

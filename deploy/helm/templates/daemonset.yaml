@@ -23,6 +23,7 @@ spec:
       labels:
         app.kubernetes.io/name: sluice
       annotations:
+        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
         kubectl.kubernetes.io/default-container: sluice
     spec:
       serviceAccountName: sluice

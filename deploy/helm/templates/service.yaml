@@ -11,4 +11,4 @@ spec:
   selector:
     app.kubernetes.io/name: sluice
   ports:
-    - {name: drain, port: 10266}
+    - {name: drain, port: {{ include "sluice.drainPort" . }}}
