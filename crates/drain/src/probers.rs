@@ -138,7 +138,10 @@ impl Sources {
             if source.stops_sending().is_none_or(|at| pass.is_before(at)) {
                 return Verdict::Awaiting(address);
             }
-            verdict = Verdict::AllFailed;
+            // A stray client's requests say nothing about a load balancer that does not probe.
+            if source.is_established() {
+                verdict = Verdict::AllFailed;
+            }
         }
         let has_overflowed =
             self.overflowed.is_some_and(|at| pass.is_before(at + SINGLE_PROBE_KEPT));
@@ -152,13 +155,15 @@ impl Source {
         self.gaps.into_iter().max().filter(|gap| !gap.is_zero())
     }
 
+    fn is_established(&self) -> bool {
+        !self.gaps[ESTABLISHED - 2].is_zero()
+    }
+
     /// When it ceases to count if it stays silent. `wait` is the limit until it is established.
     fn expires(&self, wait: Duration) -> Instant {
         self.last
             + match self.interval() {
-                Some(interval) if !self.gaps[ESTABLISHED - 2].is_zero() => {
-                    interval * INTERVALS + LATENESS
-                }
+                Some(interval) if self.is_established() => interval * INTERVALS + LATENESS,
                 Some(interval) => wait.min(interval + interval / 2 + LATENESS),
                 None => wait,
             }
@@ -234,6 +239,13 @@ mod tests {
         assert_eq!([18_499, 18_500].map(|at| with(&[0, 7000], at)), [Awaiting(ip(2)), AllFailed]);
         assert_eq!(with(&[0, 20_000, 40_000], 55_000), AllFailed);
         assert_eq!(with(&[0, 60_000, 120_000, 180_000, 240_000], 255_000), AllFailed);
+    }
+
+    #[test]
+    fn stray_requests_that_get_503_do_not_stand_for_a_load_balancer() {
+        let refused = [0, 200, 400, 600].map(|at| (1, at, false));
+        let verdicts = [2, 3, 4].map(|count| verdict(&refused[..count], 1000));
+        assert_eq!(verdicts, [Unprobed, Unprobed, AllFailed]);
     }
 
     #[test]
