@@ -14,7 +14,9 @@ use anyhow::{Context, bail};
 use sluice_drain::{Config, PeerUpdate, Probe};
 use sluice_model::{Commit, Family, Name};
 use sluice_status::status::PendingDrain;
-use tokio::sync::{mpsc, watch};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
 
 use self::driver::Driver;
 pub(crate) use self::driver::Parts;
@@ -31,6 +33,7 @@ pub(crate) struct Drain {
     pending: watch::Receiver<Vec<PendingDrain>>,
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
     port: u16,
+    runtime: Handle,
 }
 
 impl Drain {
@@ -40,8 +43,8 @@ impl Drain {
         service: Name,
         parts: Parts,
     ) -> anyhow::Result<Self> {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        let (inputs, port, addresses) = (Inputs(sender), parts.port, parts.addresses.clone());
+        let (inputs, receiver) = Inputs::channel();
+        let (port, addresses) = (parts.port, parts.addresses.clone());
         if let Some(api) = api {
             let (inputs, metrics) = (inputs.clone(), parts.metrics.clone());
             api.follow_peers(&service, move |update| {
@@ -56,12 +59,13 @@ impl Drain {
             peers: api.map(|_| service),
             unprobed_wait: parts.unprobed_wait,
         };
-        let pending = Driver::start(config, parts, api.map(ApiSource::client), receiver)
+        let (pending, runtime) = Driver::start(config, parts, api.map(ApiSource::client), receiver)
             .context("cannot start the drain gate")?;
-        Ok(Self { inputs, pending, addresses, port })
+        Ok(Self { inputs, pending, addresses, port, runtime })
     }
 
-    /// Serves the gate's port on all addresses, until it is dropped.
+    /// Serves the gate's port on all addresses, until it is dropped. The connections are served on
+    /// the gate's thread, so that no number of them delays an answer to a load balancer.
     pub(crate) async fn serve(
         self,
         server: Server,
@@ -71,14 +75,16 @@ impl Drain {
         let port =
             FixedPort { paths: "the drain gate", flag: "--drain-port", address, hard_fail: false };
         let routes = Routes::new(self.inputs.clone(), self.addresses, self.port);
+        let serving = async move { port.serve(&server, &families, routes).await };
         tokio::select! {
-            result = port.serve(&server, &families, routes) => result,
-            () = self.inputs.0.closed() => bail!("the drain gate's thread has crashed"),
+            biased;
+            () = self.inputs.closed() => bail!("the drain gate's thread has crashed"),
+            result = AbortOnDropHandle::new(self.runtime.spawn(serving)) => result?,
         }
     }
 
     pub(crate) fn record_probe(&self, probe: Probe) {
-        self.inputs.send(Input::Probe(probe));
+        self.inputs.send_probe(probe);
     }
 
     /// The hooks that are held, the oldest first.

@@ -1,7 +1,7 @@
 //! The gate's thread: passes inputs to the state machine, and carries out its actions.
 //!
-//! It has a runtime of its own, so that neither the gate's work nor its netlink reads delay the
-//! worker that answers load balancers.
+//! It has a runtime of its own, so that neither the gate's work, nor its port, nor its netlink reads
+//! delay the worker that answers load balancers.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
@@ -11,7 +11,7 @@ use std::{panic, thread};
 
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
-use sluice_drain::protocol::{Answer, NodeName};
+use sluice_drain::protocol::{self, Answer, NodeName, Question};
 use sluice_drain::{Action, Config, DrainGate, Outcome, Release, RequestId, WatchProgress};
 use sluice_model::Pod;
 use sluice_status::status::PendingDrain;
@@ -21,7 +21,7 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::sleep_until;
 use tracing::{debug, info};
 
-use super::input::{HookReply, Input};
+use super::input::{HookReply, Input, InputReceiver};
 use super::peers;
 use crate::conntrack::Conntrack;
 use crate::http::Sockets;
@@ -58,18 +58,22 @@ pub(super) struct Driver {
     hooks: HashMap<RequestId, (mpsc::UnboundedSender<HookReply>, Timestamp)>,
     waiting_peers: HashMap<RequestId, oneshot::Sender<Answer>>,
     requests_to_peers: JoinSet<Input>,
+    /// The questions of the last request to a peer, and its path. The next is likely to share them.
+    last_path: (Arc<[Question]>, Arc<str>),
     other_tasks: JoinSet<Input>,
     pending: watch::Sender<Vec<PendingDrain>>,
+    /// The ID of each entry in `pending`, in ascending order.
+    pending_ids: Vec<RequestId>,
 }
 
 impl Driver {
-    /// Starts the thread, and returns the list of the hooks that it holds.
+    /// Starts the thread, and returns the list of the hooks that it holds, and its runtime.
     pub(super) fn start(
         config: Config,
         parts: Parts,
         client: Option<kube::Client>,
-        inputs: mpsc::UnboundedReceiver<(Input, Instant)>,
-    ) -> anyhow::Result<watch::Receiver<Vec<PendingDrain>>> {
+        inputs: InputReceiver,
+    ) -> anyhow::Result<(watch::Receiver<Vec<PendingDrain>>, Handle)> {
         let driver = Self {
             gate: DrainGate::new(config, Instant::now()),
             parts,
@@ -80,16 +84,19 @@ impl Driver {
             requests_to_peers: JoinSet::new(),
             other_tasks: JoinSet::new(),
             pending: watch::Sender::default(),
+            pending_ids: Vec::new(),
+            last_path: Default::default(),
         };
         let (pending, runtime) =
             (driver.pending.subscribe(), Builder::new_current_thread().enable_all().build()?);
+        let handle = runtime.handle().clone();
         thread::Builder::new()
             .name("drain".into())
             .spawn(move || runtime.block_on(driver.run(inputs)))?;
-        Ok(pending)
+        Ok((pending, handle))
     }
 
-    async fn run(mut self, mut inputs: mpsc::UnboundedReceiver<(Input, Instant)>) {
+    async fn run(mut self, mut inputs: InputReceiver) {
         let (mut committed, mut addresses) =
             (self.parts.committed.clone(), self.parts.addresses.clone());
         let (mut slices, mut modes) =
@@ -104,7 +111,7 @@ impl Driver {
                 Ok(()) = addresses.changed() => {
                     self.gate.handle_node_addresses(addresses.borrow().clone(), Instant::now());
                 }
-                count = inputs.recv_many(&mut batch, usize::MAX) => if count == 0 { return },
+                count = inputs.queue.recv_many(&mut batch, usize::MAX) => if count == 0 { return },
                 Some(ended) = self.requests_to_peers.join_next() => self.handle_task(ended),
                 Some(ended) = self.other_tasks.join_next() => self.handle_task(ended),
                 Some(()) = OptionFuture::from(timeout) => {}
@@ -122,6 +129,9 @@ impl Driver {
             }
 
             let now = Instant::now();
+            for service in inputs.take_missed_probes() {
+                self.gate.handle_missed_probes(service, now);
+            }
             self.gate.handle_udp_cleanup(*udp_cleaned.borrow(), now);
             // This comes after the commits and the cleanup, so that neither hides it.
             if let Some(sequence) = self.writing_stopped_at() {
@@ -177,7 +187,7 @@ impl Driver {
             }
             Input::ForwardFailed(id) => gate.handle_forward_failed(id, now),
             Input::Commit(commit) => gate.handle_commit(&commit, now),
-            Input::Probe(probe) => gate.handle_probe(probe, now),
+            Input::Probe(probe, _permit) => gate.handle_probe(probe, now),
             Input::PeerUpdate(update) => gate.handle_peer_update(update, now),
             Input::PeerAnswer(id, answer) => gate.handle_peer_answer(id, answer.as_ref(), now),
             Input::NodeStatus(node, status) => gate.handle_node_status(node, status, now),
@@ -187,7 +197,7 @@ impl Driver {
 
     fn perform(&mut self, action: Action) {
         match action {
-            Action::PendingChanged => self.publish_pending(),
+            Action::HooksChanged(ids) => self.publish_pending(ids),
             Action::Release(id, address, pod, release) => {
                 self.report(address, pod.as_deref(), &release);
                 _ = self.hooks[&id].0.send(HookReply::Release(release));
@@ -198,8 +208,12 @@ impl Driver {
             }
             Action::AskPeer(id, node, ip, questions) => {
                 let address = SocketAddr::new(ip, self.parts.port);
+                if !Arc::ptr_eq(&self.last_path.0, &questions) {
+                    self.last_path = (questions.clone(), protocol::path(&questions).into());
+                }
+                let path = self.last_path.1.clone();
                 self.requests_to_peers.spawn(async move {
-                    let answer = peers::ask(&node, address, &questions).await;
+                    let answer = peers::ask(&node, address, &path).await;
                     let log =
                         |error: &_| debug!("cannot ask node {node:?} at {address}: {error:#}");
                     Input::PeerAnswer(id, answer.inspect_err(log).ok())
@@ -229,16 +243,22 @@ impl Driver {
         }
     }
 
-    fn publish_pending(&self) {
-        let pending = Vec::from_iter(self.gate.pending().map(|(id, hook)| PendingDrain {
-            pod: hook.pod.as_ref().map(|pod| pod.name.as_str().into()),
-            address: hook.request.address,
-            since: self.hooks[&id].1,
-            held_by: hook.blockers.iter().map(ToString::to_string).collect(),
-        }));
-        let count = pending.len();
-        self.pending.send_replace(pending);
-        self.parts.metrics.drains_held(count);
+    fn publish_pending(&mut self, changed: BTreeSet<RequestId>) {
+        self.pending.send_modify(|pending| {
+            for id in changed {
+                let entry = self.gate.hook(id).map(|hook| PendingDrain {
+                    pod: hook.pod.as_ref().map(|pod| pod.name.as_str().into()),
+                    address: hook.request.address,
+                    since: self.hooks[&id].1,
+                    held_by: hook.blockers.iter().map(ToString::to_string).collect(),
+                });
+                let found = self.pending_ids.binary_search(&id);
+                let place = found.map_or_else(|at| at..at, |at| at..at + 1);
+                self.pending_ids.splice(place.clone(), entry.as_ref().map(|_| id));
+                pending.splice(place, entry);
+            }
+        });
+        self.parts.metrics.drains_held(self.pending_ids.len());
     }
 
     fn report(&self, address: IpAddr, pod: Option<&Pod>, release: &Release) {

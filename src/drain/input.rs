@@ -1,12 +1,18 @@
 //! What other threads and tasks send to the gate's thread.
 
+use std::collections::BTreeSet;
+use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use sluice_drain::protocol::{Answer, NodeName, Question};
 use sluice_drain::{DrainRequest, NodeStatus, PeerUpdate, Probe, Release, RequestId};
-use sluice_model::Commit;
-use tokio::sync::{mpsc, oneshot};
+use sluice_model::{Commit, Name};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+
+/// How many probes may wait for the gate. Anyone can send them, and their answers must not wait.
+const MAX_QUEUED_PROBES: usize = 16_384;
 
 /// Each stands for the gate's `handle_*` method of the same name.
 pub(super) enum Input {
@@ -15,7 +21,7 @@ pub(super) enum Input {
     RequestClosed(RequestId),
     ForwardFailed(RequestId),
     Commit(Arc<Commit>),
-    Probe(Probe),
+    Probe(Probe, OwnedSemaphorePermit),
     PeerUpdate(PeerUpdate),
     PeerAnswer(RequestId, Option<Answer>),
     NodeStatus(NodeName, NodeStatus),
@@ -29,12 +35,71 @@ pub(super) enum HookReply {
 }
 
 /// One queue for all, so that a request sees every commit and probe that came before it.
+///
+/// Only probes need a limit. Requests are read on the gate's own thread, and a commit or a change of
+/// the peers takes longer to make than to handle.
 #[derive(Clone)]
-pub(super) struct Inputs(pub(super) mpsc::UnboundedSender<(Input, Instant)>);
+pub(super) struct Inputs {
+    sender: mpsc::UnboundedSender<(Input, Instant)>,
+    room_for_probes: Arc<Semaphore>,
+    missed_probes: MissedProbes,
+}
+
+/// The gate's end of [`Inputs`].
+pub(super) struct InputReceiver {
+    pub(super) queue: mpsc::UnboundedReceiver<(Input, Instant)>,
+    missed_probes: MissedProbes,
+}
+
+/// The Services with probes for which the queue had no room.
+type MissedProbes = Arc<Mutex<BTreeSet<Name>>>;
 
 impl Inputs {
+    pub(super) fn channel() -> (Self, InputReceiver) {
+        let ((sender, queue), missed_probes) = (mpsc::unbounded_channel(), MissedProbes::default());
+        let receiver = InputReceiver { queue, missed_probes: missed_probes.clone() };
+        let room_for_probes = Arc::new(Semaphore::new(MAX_QUEUED_PROBES));
+        (Self { sender, room_for_probes, missed_probes }, receiver)
+    }
+
     pub(super) fn send(&self, input: Input) {
         // It fails only if the thread has crashed, which ends the daemon.
-        _ = self.0.send((input, Instant::now()));
+        _ = self.sender.send((input, Instant::now()));
+    }
+
+    pub(super) fn send_probe(&self, probe: Probe) {
+        match self.room_for_probes.clone().try_acquire_owned() {
+            Ok(permit) => self.send(Input::Probe(probe, permit)),
+            Err(_) => _ = self.missed_probes.lock().insert(probe.service),
+        }
+    }
+
+    /// Returns if the gate's thread has crashed.
+    pub(super) async fn closed(&self) {
+        self.sender.closed().await;
+    }
+}
+
+impl InputReceiver {
+    pub(super) fn take_missed_probes(&self) -> BTreeSet<Name> {
+        mem::take(&mut self.missed_probes.lock())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn probes_beyond_the_limit_leave_only_the_name_of_their_service() {
+        let ((inputs, mut receiver), web) = (Inputs::channel(), Name::new("shop", "web"));
+        let probe = || Probe { service: web.clone(), source: [192, 0, 2, 1].into(), passed: true };
+        (0..MAX_QUEUED_PROBES + 10).for_each(|_| inputs.send_probe(probe()));
+        assert_eq!(receiver.queue.len(), MAX_QUEUED_PROBES);
+        assert_eq!(receiver.take_missed_probes(), [web.clone()].into());
+
+        drop(receiver.queue.try_recv());
+        inputs.send_probe(probe());
+        assert_eq!(receiver.take_missed_probes(), [].into());
     }
 }

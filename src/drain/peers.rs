@@ -7,7 +7,7 @@ use anyhow::ensure;
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Api, ListParams};
-use sluice_drain::protocol::{self, Answer, LONG_POLL, Question};
+use sluice_drain::protocol::{self, Answer, LONG_POLL};
 use sluice_drain::{Directory, MAX_PEER_REQUESTS, NodeStatus};
 use sluice_model::Name;
 use sluice_status::Diagnosis;
@@ -19,13 +19,8 @@ use crate::source::ApiSource;
 
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) async fn ask(
-    node: &str,
-    address: SocketAddr,
-    questions: &[Question],
-) -> anyhow::Result<Answer> {
-    let path = protocol::path(questions);
-    let reply = timeout(LONG_POLL + Duration::from_secs(1), http::get(address, &path)).await??;
+pub(super) async fn ask(node: &str, address: SocketAddr, path: &str) -> anyhow::Result<Answer> {
+    let reply = timeout(LONG_POLL + Duration::from_secs(1), http::get(address, path)).await??;
     ensure!(reply.status().is_success(), "it answers {}", reply.status());
     let answer: Answer = serde_json::from_slice(reply.body())?;
     // The address may have passed to another machine. A peer without a node name cannot be checked.
@@ -76,7 +71,8 @@ pub(crate) async fn check_reachability(
         // One address that answers is enough, as it is for the gate.
         let mut last_error = None;
         for &address in addresses {
-            last_error = Some(ask(node, SocketAddr::new(address, port), &[]).await.err()?);
+            last_error =
+                Some(ask(node, SocketAddr::new(address, port), protocol::PATH).await.err()?);
         }
         let is_ready = node_status(client.clone(), node).await == NodeStatus::Ready;
         last_error.filter(|_| is_ready).map(|error| format!("{node} ({error})"))

@@ -9,6 +9,7 @@ use sluice_model::{Backend, Destination, Pod};
 
 use crate::protocol::{Answer, NodeName, Question};
 use crate::request::{DrainRequest, Release};
+use crate::wakeups::Topic;
 
 /// Identifies a request until it is answered. The side that starts the request chooses the number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,8 +18,9 @@ pub struct RequestId(pub u64);
 /// Work for the driver. Where it has a result, the method that takes the result is named.
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    /// `pending` has changed. This comes before the releases that changed it.
-    PendingChanged,
+    /// These hooks have come, changed or gone; `hook` gives their state. This comes before their
+    /// releases.
+    HooksChanged(BTreeSet<RequestId>),
     /// Answer a hook, whose pod is at this address and is given if a slice has named it.
     Release(RequestId, IpAddr, Option<Arc<Pod>>, Release),
     /// Send what is left of a hook to the instance that has taken over, and relay its answer.
@@ -27,7 +29,7 @@ pub enum Action {
     /// Answer a peer's request.
     AnswerPeer(RequestId, Answer),
     /// Send questions to a node at this address, for `handle_peer_answer`.
-    AskPeer(RequestId, NodeName, IpAddr, Vec<Question>),
+    AskPeer(RequestId, NodeName, IpAddr, Arc<[Question]>),
     /// Abort every [`Self::AskPeer`] that is under way.
     CancelPeerRequests,
     /// Read a Node from the API server, for `handle_node_status`.
@@ -50,6 +52,8 @@ pub(crate) struct Pass {
     pub(crate) now: Instant,
     /// The earliest time at which a condition changes by itself.
     pub(crate) timeout: Option<Instant>,
+    /// What the request that is being checked depends on.
+    pub(crate) topics: BTreeSet<Topic>,
     pub(crate) slices_to_sync: Option<u64>,
     pub(crate) udp_cleanup: Option<u64>,
     /// The frontends whose arrivals matter, and whether what is known of any is too old.
@@ -62,6 +66,7 @@ impl Pass {
         Self {
             now,
             timeout: None,
+            topics: BTreeSet::new(),
             slices_to_sync: None,
             udp_cleanup: None,
             frontends: BTreeSet::new(),

@@ -15,6 +15,7 @@ pub enum Blocker {
     RulesNotWritten,
     NotAnEndpoint,
     NotTerminating(Name),
+    MayBeMoving(Name),
     WatchStale,
     ChangesNotWritten,
     RulesRefused(Name),
@@ -63,6 +64,12 @@ impl fmt::Display for Blocker {
             Self::NotAnEndpoint => write!(f, "no Service has it as an endpoint on this node"),
             Self::NotTerminating(service) => {
                 write!(f, "it is not marked terminating in Service {service}")
+            }
+            Self::MayBeMoving(service) => {
+                write!(
+                    f,
+                    "it has just left an EndpointSlice of Service {service}, and may be moving to another"
+                )
             }
             Self::WatchStale => write!(f, "this node's watch of the API server is stale"),
             Self::ChangesNotWritten => {

@@ -5,32 +5,29 @@ use std::time::Instant;
 use crate::action::Pass;
 use crate::node::NodeState;
 use crate::protocol::Question;
+use crate::wakeups::Topic;
 
 /// A peer's request that has not been answered yet.
 pub(crate) struct PeerRequest {
     /// Each with the commit whose UDP cleanup it waits for.
     questions: Vec<(Question, Option<u64>)>,
     deadline: Instant,
-    /// Whether the node's state is the same as when the questions were last checked.
-    pub(crate) is_checked: bool,
 }
 
 impl PeerRequest {
     pub(crate) fn new(questions: Vec<Question>, deadline: Instant) -> Self {
         let questions = questions.into_iter().map(|it| (it, None)).collect();
-        Self { questions, deadline, is_checked: false }
+        Self { questions, deadline }
     }
 
     /// The indexes of the confirmed questions, or `None` if the request waits on.
     pub(crate) fn check(&mut self, node: &mut NodeState, pass: &mut Pass) -> Option<Vec<usize>> {
         let mut confirmed = Vec::new();
-        if !std::mem::replace(&mut self.is_checked, true) {
-            for (index, (question, udp_commit)) in self.questions.iter_mut().enumerate() {
-                if !has_stopped_choosing(question, node, pass) {
-                    *udp_commit = None;
-                } else if node.has_moved_udp_flows(&question.service, udp_commit, pass) {
-                    confirmed.push(index);
-                }
+        for (index, (question, udp_commit)) in self.questions.iter_mut().enumerate() {
+            if !has_stopped_choosing(question, node, pass) {
+                *udp_commit = None;
+            } else if node.has_moved_udp_flows(&question.service, udp_commit, pass) {
+                confirmed.push(index);
             }
         }
         let waits = confirmed.is_empty() && !self.questions.is_empty();
@@ -41,8 +38,9 @@ impl PeerRequest {
 /// Local policies play no part, because under them a node chooses only its own endpoints.
 fn has_stopped_choosing(question: &Question, node: &mut NodeState, pass: &mut Pass) -> bool {
     let Question { version, service, backend } = question;
-    node.is_written
-        && node.has_committed(*version, pass)
-        && !node.is_refused(service)
-        && node.plan(service).is_none_or(|plan| !plan.usage(*backend).cluster)
+    if !node.is_written || !node.has_committed(*version, pass) {
+        return false;
+    }
+    pass.topics.insert(Topic::Service(service.clone()));
+    !node.is_refused(service) && node.plan(service).is_none_or(|plan| !plan.usage(*backend).cluster)
 }

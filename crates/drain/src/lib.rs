@@ -10,6 +10,7 @@ mod action;
 mod blocker;
 mod confirm;
 mod gate;
+mod local_endpoints;
 mod local_fallback;
 mod node;
 mod peers;
@@ -17,6 +18,7 @@ mod probers;
 pub mod protocol;
 mod release;
 mod request;
+mod wakeups;
 
 pub use action::{Action, RequestId};
 pub use blocker::{Blocker, FallbackDelay, PeerProblem};

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sluice_model::{
-    Commit, LocalEndpoint, Name, Origin, Plan, Protocol, SelectedPlan, SliceVersions,
-};
+use sluice_model::{Commit, Name, Origin, Plan, Protocol, SelectedPlan, SliceVersions};
 
 use crate::action::Pass;
+use crate::local_endpoints::{LocalEndpoints, PodKey};
+use crate::wakeups::Topic;
 
 /// Selections are costly to make and large to keep, so hooks and questions share them this long.
 const SELECTIONS_KEPT: Duration = Duration::from_secs(5);
@@ -35,14 +35,14 @@ pub(crate) struct NodeState {
     plans: HashMap<Name, Arc<Plan>>,
     refused: BTreeMap<Name, Arc<Plan>>,
     /// The endpoints on this node, in committed and in refused plans.
-    local: BTreeMap<Name, Vec<LocalEndpoint>>,
+    pub(crate) local: LocalEndpoints,
     selections: HashMap<Name, SelectedPlan>,
     selections_expire: Option<Instant>,
 }
 
 impl NodeState {
-    /// Returns the Services that have changed.
-    pub(crate) fn apply(&mut self, commit: &Commit) -> BTreeSet<Name> {
+    /// Returns the Services that have changed, and the keys of their local endpoints that may be new.
+    pub(crate) fn apply(&mut self, commit: &Commit) -> (BTreeSet<Name>, Vec<PodKey>) {
         (self.sequence, self.versions) = (commit.sequence, commit.versions);
         self.is_written = commit.origin != Origin::Planned;
         let differs = |name: &&Name| {
@@ -51,35 +51,32 @@ impl NodeState {
         let refusals = self.refused.keys().chain(commit.refused.keys()).filter(differs);
         let mut changed = BTreeSet::from_iter(refusals.cloned());
         self.refused.clone_from(&commit.refused);
+        let mut keys = Vec::new();
         for change in &commit.changes {
             match &change.new {
                 Some(new) => self.plans.insert(change.name.clone(), new.plan().clone()),
                 None => self.plans.remove(&change.name),
             };
-            self.index_local_endpoints(&change.name, change.new.as_ref());
+            keys.extend(self.update(&change.name, change.new.as_ref()));
             changed.remove(&change.name);
         }
         for name in &changed {
             let committed = self.plans.get(name).cloned().map(SelectedPlan::new);
-            self.index_local_endpoints(name, committed.as_ref());
+            keys.extend(self.update(name, committed.as_ref()));
         }
         changed.extend(commit.changes.iter().map(|it| it.name.clone()));
-        changed.iter().for_each(|name| _ = self.selections.remove(name));
-        changed
+        (changed, keys)
     }
 
-    fn index_local_endpoints(&mut self, service: &Name, committed: Option<&SelectedPlan>) {
+    fn update(&mut self, service: &Name, committed: Option<&SelectedPlan>) -> BTreeSet<PodKey> {
         let refused = self.refused.get(service).cloned().map(SelectedPlan::new);
+        // A Service that is being asked about keeps the selections that the sync has made.
+        if self.selections.remove(service).is_some() {
+            let latest = refused.as_ref().or(committed);
+            self.selections.extend(latest.map(|it| (service.clone(), it.clone())));
+        }
         let plans = committed.into_iter().chain(&refused);
-        let endpoints = Vec::from_iter(plans.flat_map(SelectedPlan::local_endpoints));
-        match endpoints.is_empty() {
-            true => self.local.remove(service),
-            false => self.local.insert(service.clone(), endpoints),
-        };
-    }
-
-    pub(crate) fn local_endpoints(&self) -> &BTreeMap<Name, Vec<LocalEndpoint>> {
-        &self.local
+        self.local.set(service, plans.flat_map(SelectedPlan::local_endpoints).collect())
     }
 
     /// Whether the kernel keeps older rules for `service`, because it refuses the latest.
@@ -105,6 +102,7 @@ impl NodeState {
     /// Whether the slices as of `version`, or later ones, have been committed.
     pub(crate) fn has_committed(&self, version: u64, pass: &mut Pass) -> bool {
         let has_committed = self.sequence > 0 && self.versions.reached >= version;
+        pass.topics.extend((!has_committed).then_some(Topic::Version(version)));
         if !has_committed && self.watch.received >= version {
             pass.slices_to_sync = pass.slices_to_sync.max(Some(version));
         }
@@ -125,6 +123,7 @@ impl NodeState {
         {
             return true;
         }
+        pass.topics.insert(Topic::UdpCleanup);
         pass.udp_cleanup = pass.udp_cleanup.max(*awaited);
         false
     }

@@ -60,7 +60,7 @@ pub(crate) enum Verdict {
 #[derive(Default)]
 struct Sources {
     known: BTreeMap<IpAddr, Source>,
-    /// When there was last no room for one.
+    /// When there was last no room for one, or for a probe on its way to the gate.
     overflowed: Option<Instant>,
     /// Whether the port existed before this instance took over.
     is_inherited: bool,
@@ -94,6 +94,11 @@ impl Probers {
 
     pub(crate) fn record(&mut self, Probe { service, source, passed }: Probe, now: Instant) {
         self.services.entry(service).or_default().record(source, passed, now);
+    }
+
+    /// Any source may have sent the probes that were not recorded, and they may have passed.
+    pub(crate) fn record_missed(&mut self, service: Name, now: Instant) {
+        self.services.entry(service).or_default().overflowed = Some(now);
     }
 
     pub(crate) fn verdict(&self, service: &Name, pass: &mut Pass) -> Verdict {

@@ -3,8 +3,11 @@
 //! `GET /peer/v1/drained?q=VERSION,NAMESPACE/SERVICE,ADDRESS:PORT&q=…` is answered with the node's
 //! name and the indexes of the questions that it confirms, as soon as it confirms one, or after
 //! [`LONG_POLL`]. Other parameters and fields are ignored, so later versions can add some.
+//!
+//! Questions beyond the 64th follow as `more=VERSION,NAMESPACE/SERVICE,ADDRESS:PORT,PORT,…`, one for
+//! each port. A peer that ignores `more` confirms none of them, and is asked them again.
 
-use std::fmt;
+use std::fmt::{self, Write};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +19,10 @@ use sluice_model::{Backend, Name};
 pub const PATH: &str = "/peer/v1/drained";
 /// With the longest names, this many questions fit the 16 KiB of a request's head.
 pub const MAX_QUESTIONS: usize = 64;
+/// How many questions a request may have with those in `more`.
+pub const MAX_BATCH: usize = 1024;
+/// The length up to which `more` may extend the path, so that the head stays below 16 KiB.
+const MAX_PATH_BYTES: usize = 15_000;
 /// How long a request waits for its first confirmation.
 pub const LONG_POLL: Duration = Duration::from_secs(2);
 
@@ -62,21 +69,49 @@ pub struct Answer {
     pub vanished: Vec<NodeName>,
 }
 
-/// The path and query of a request.
+/// The path and query of a request. It has as many of the questions as fit, from the first on.
 pub fn path(questions: &[Question]) -> String {
-    let pairs = questions.iter().map(|it| ("q", it.to_string()));
-    format!(
-        "{PATH}?{}",
-        form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
-    )
+    let (first, more) = questions.split_at(questions.len().min(MAX_QUESTIONS));
+    let pairs = first.iter().map(|it| ("q", it.to_string()));
+    let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+    let mut path = format!("{PATH}?{query}");
+    let is_same_pod = |a: &Question, b: &Question| {
+        (a.version, &a.service, a.backend.address) == (b.version, &b.service, b.backend.address)
+    };
+    for ports in more.chunk_by(is_same_pod) {
+        let fitting = path.len();
+        path.push_str("&more=");
+        path.extend(form_urlencoded::byte_serialize(ports[0].to_string().as_bytes()));
+        ports[1..].iter().for_each(|it| _ = write!(path, ",{}", it.backend.port));
+        if path.len() > MAX_PATH_BYTES {
+            path.truncate(fitting);
+            break;
+        }
+    }
+    path
 }
 
 /// The questions in a request; `None` if one is malformed, or if there are too many.
 pub fn parse(query: &str) -> Option<Vec<Question>> {
-    let values = form_urlencoded::parse(query.as_bytes()).filter(|(name, _)| name == "q");
-    let questions: Vec<_> =
-        values.map(|(_, text)| Question::parse(&text)).collect::<Option<_>>()?;
-    Some(questions).filter(|it| it.len() <= MAX_QUESTIONS)
+    let (mut questions, mut more) = (Vec::new(), Vec::new());
+    for (name, text) in form_urlencoded::parse(query.as_bytes()) {
+        match &*name {
+            "q" => questions.push(Question::parse(&text)?),
+            "more" => {
+                let end = text.match_indices(',').nth(2).map_or(text.len(), |(at, _)| at);
+                let mut question = Question::parse(&text[..end])?;
+                more.push(question.clone());
+                for port in text[end..].split(',').skip(1) {
+                    question.backend.port = port.parse().ok()?;
+                    more.push(question.clone());
+                }
+            }
+            _ => {}
+        }
+    }
+    let fits = questions.len() <= MAX_QUESTIONS && questions.len() + more.len() <= MAX_BATCH;
+    questions.append(&mut more);
+    fits.then_some(questions)
 }
 
 #[cfg(test)]
@@ -92,5 +127,26 @@ mod tests {
         assert_eq!(parse(&format!("new=1&{query}")), Some(vec![question]));
         assert_eq!(parse(&[query; MAX_QUESTIONS + 1].join("&")), None);
         assert_eq!(parse("q=7,web,10.0.0.1:80"), None);
+    }
+
+    #[test]
+    fn further_questions_keep_their_indexes_and_leave_the_first_64_to_an_older_peer() {
+        let questions = |name: &str| {
+            Vec::from_iter((0..MAX_BATCH as u16).map(|index| {
+                let address = [0xfd00, 0, 0, 0, 0, 0, 0, index / 10].into();
+                let backend = Backend { address, port: 8080 + index % 10 };
+                Question { version: 123_456_789, service: Name::new(name, name), backend }
+            }))
+        };
+        let query = |questions: &[_]| path(questions).split_off(PATH.len() + 1);
+        let (short, long) = (questions("web"), questions(&"x".repeat(63)));
+        assert_eq!(parse(&query(&short)).unwrap(), short);
+        assert_eq!(parse(&query(&short).replace("more=", "unknown=")).unwrap(), short[..64]);
+        assert_eq!(parse(&(query(&short) + ",1")), None);
+        assert_eq!(parse("more=7,shop/web,10.0.0.1:80,http"), None);
+
+        let sent = parse(&query(&long)).unwrap();
+        assert!((65..MAX_BATCH).contains(&sent.len()) && long.starts_with(&sent));
+        assert!(path(&long).len() <= MAX_PATH_BYTES);
     }
 }

@@ -8,12 +8,17 @@ use sluice_model::{Backend, EndpointUsage, LocalEndpoint, Name, Pod};
 
 use crate::action::Pass;
 use crate::blocker::Blocker;
+use crate::local_endpoints::PodKey;
 use crate::local_fallback::{Arrivals, TerminatingFallback};
 use crate::node::NodeState;
 use crate::peers::{Peers, QuestionId};
 use crate::probers::Probers;
 use crate::protocol::{MAX_QUESTIONS, Question};
 use crate::request::{DrainRequest, Outcome};
+use crate::wakeups::Topic;
+
+/// How long an endpoint that moves between two slices may be in neither.
+const SLICE_MOVE: Duration = Duration::from_millis(500);
 
 /// A hook that is being held.
 pub struct DrainState {
@@ -50,6 +55,8 @@ struct Endpoint {
     question: Option<QuestionId>,
     /// The commit whose UDP cleanup it waits for.
     udp_commit: Option<u64>,
+    /// When it left the slices, and the version that had been received `SLICE_MOVE` later.
+    missing: Option<(Instant, Option<u64>)>,
 }
 
 /// Everything that the conditions read.
@@ -94,6 +101,7 @@ impl DrainState {
             blockers.extend(is_behind.then_some(Blocker::ChangesNotWritten));
             for ((service, _), endpoint) in &mut self.endpoints {
                 blockers.extend(endpoint.cluster_blocker(service, seen));
+                blockers.extend(endpoint.move_blocker(service, node, pass));
                 blockers.extend(endpoint.udp_blocker(service, node, pass));
                 blockers.extend(endpoint.local_blocker(service, seen, pass));
             }
@@ -101,7 +109,7 @@ impl DrainState {
             let service = self.endpoints.keys().next().map(|it| it.0.clone());
             blockers.push(service.map_or(Blocker::NotAnEndpoint, Blocker::NotTerminating));
         } else {
-            blockers.extend(self.outdated_rules_blocker(node, pass));
+            blockers.extend(outdated_rules_blocker(&mut self.settle_version, node, pass));
         }
         if self.request.flows_closed && is_terminating && blockers.is_empty() {
             let open = self.connections.get_or_insert_default().open;
@@ -131,21 +139,28 @@ impl DrainState {
         Err(distinct)
     }
 
+    /// What can change its endpoints, or the conditions for any of them.
+    pub(crate) fn topics(&self) -> BTreeSet<Topic> {
+        let mut topics = BTreeSet::from_iter(self.keys().map(Topic::Pod));
+        for ((service, _), endpoint) in &self.endpoints {
+            topics.insert(Topic::Service(service.clone()));
+            topics.extend(endpoint.question.map(|_| Topic::Peers));
+            topics.extend(endpoint.fallback.as_ref().map(|_| Topic::Probes(service.clone())));
+        }
+        topics
+    }
+
+    /// Each of the pod's endpoints has one of these keys.
+    fn keys(&self) -> impl Iterator<Item = PodKey> + use<> {
+        let given = self.request.port.map_or(PodKey::Address(self.request.address), PodKey::Port);
+        [given].into_iter().chain(self.pod.as_ref().map(|pod| PodKey::Name(pod.name.clone())))
+    }
+
     /// How long it may be held.
     pub(crate) fn timeout(&self) -> Duration {
         let deadlines =
             self.endpoints.values().filter_map(|it| it.fallback.as_ref()?.cloud_deadline());
         self.request.timeout(deadlines.max().map_or(Duration::ZERO, |it| it - self.started))
-    }
-
-    /// Why the pod might be terminating although the rules do not show it.
-    fn outdated_rules_blocker(&mut self, node: &NodeState, pass: &mut Pass) -> Option<Blocker> {
-        if node.watch.is_stale {
-            self.settle_version = None;
-            return Some(Blocker::WatchStale);
-        }
-        let version = *self.settle_version.get_or_insert(node.watch.received);
-        (!node.has_committed(version, pass)).then_some(Blocker::ChangesNotWritten)
     }
 
     /// The backends whose open connections are to be counted, if a count is due.
@@ -171,18 +186,16 @@ impl DrainState {
         now: Instant,
     ) {
         let is_in = |set: Option<&BTreeSet<_>>, name: &Name| set.is_none_or(|it| it.contains(name));
-        let local = |changed| {
-            let services = node.local_endpoints().iter().filter(move |it| is_in(changed, it.0));
-            services.flat_map(|(service, all)| all.iter().map(move |it| (service, it)))
-        };
+        let local = |keys| Iterator::flat_map(keys, |key| node.local.find(&key));
         let is_named = |it: &LocalEndpoint| self.request.names(it.backend);
         if self.pod.is_none() {
-            self.pod = local(changed).filter(|it| is_named(it.1)).find_map(|it| it.1.pod.clone());
+            self.pod =
+                local(self.keys()).filter(|it| is_named(it.1)).find_map(|it| it.1.pod.clone());
             // The pod ties its other family and its other ports to the hook, in any Service.
             changed = changed.filter(|_| self.pod.is_none());
         }
         let is_ours = |it: &LocalEndpoint| is_named(it) || it.pod.is_some() && it.pod == self.pod;
-        for (service, endpoint) in local(changed).filter(|it| is_ours(it.1)) {
+        for (service, endpoint) in local(self.keys()).filter(|it| is_ours(it.1)) {
             self.endpoints.entry((service.clone(), endpoint.backend)).or_insert_with(|| {
                 self.connections = None;
                 Endpoint::default()
@@ -200,6 +213,13 @@ impl DrainState {
                 endpoint.udp_commit = None;
             }
             endpoint.usage = usage;
+            if plan.is_some_and(|it| !it.lists(*backend)) {
+                endpoint.missing.get_or_insert((now, None));
+            } else if endpoint.missing.take().is_some() {
+                // A peer may have confirmed while it was in neither slice, and choose it again now.
+                endpoint.question.take().into_iter().for_each(|it| peers.withdraw(it));
+                endpoint.udp_commit = None;
+            }
             let since = endpoint.fallback.as_ref().map_or(now, TerminatingFallback::since);
             let written = plan.filter(|_| !is_refused);
             endpoint.fallback = written.and_then(|it| TerminatingFallback::of(it, *backend, since));
@@ -233,6 +253,21 @@ impl DrainState {
     }
 }
 
+/// Why the slices might say more than the rules show. `awaited` remembers the version that had been
+/// received when this was first asked, since waiting for later ones might never end.
+fn outdated_rules_blocker(
+    awaited: &mut Option<u64>,
+    node: &NodeState,
+    pass: &mut Pass,
+) -> Option<Blocker> {
+    if node.watch.is_stale {
+        *awaited = None;
+        return Some(Blocker::WatchStale);
+    }
+    let version = *awaited.get_or_insert(node.watch.received);
+    (!node.has_committed(version, pass)).then_some(Blocker::ChangesNotWritten)
+}
+
 impl Endpoint {
     /// Why this node or another may still choose it among the endpoints of the whole cluster.
     fn cluster_blocker(&self, service: &Name, seen: &Observations) -> Option<Blocker> {
@@ -244,6 +279,20 @@ impl Endpoint {
             None => Blocker::NoReadyEndpoint,
         };
         Some(blocker(service.clone()))
+    }
+
+    /// Why it may be on its way to another slice, where it could be chosen again.
+    fn move_blocker(
+        &mut self,
+        service: &Name,
+        node: &NodeState,
+        pass: &mut Pass,
+    ) -> Option<Blocker> {
+        let (since, version) = self.missing.as_mut()?;
+        if pass.is_before(*since + SLICE_MOVE) {
+            return Some(Blocker::MayBeMoving(service.clone()));
+        }
+        outdated_rules_blocker(version, node, pass)
     }
 
     fn udp_blocker(

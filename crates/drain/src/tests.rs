@@ -119,7 +119,7 @@ impl Rig {
         input(&mut self.gate, self.now);
         while let Some(action) = self.gate.poll_action() {
             match action {
-                Action::PendingChanged => {}
+                Action::HooksChanged(_) => {}
                 Action::Release(id, _, _, release) => _ = self.releases.insert(id, release),
                 Action::ReadArrivals(frontends) => {
                     let ages = self.last_arrival.ok().map(|last| {

@@ -56,17 +56,18 @@ impl From<Revision> for ServiceChange {
     }
 }
 
-/// A plan that remembers its selections, so that its readers share the work of making them.
-#[derive(Debug)]
+/// A plan that remembers its selections, so that its readers and its clones share the work of making
+/// them.
+#[derive(Clone, Debug)]
 pub struct SelectedPlan {
     plan: Arc<Plan>,
-    ports: PerFamily<OnceLock<Vec<PortPlan>>>,
+    ports: Arc<PerFamily<OnceLock<Vec<PortPlan>>>>,
 }
 
 impl SelectedPlan {
     /// Nothing is selected until someone asks.
     pub fn new(plan: Arc<Plan>) -> Self {
-        Self { plan, ports: PerFamily::default() }
+        Self { plan, ports: Arc::default() }
     }
 
     /// The plan alone, which is cheap to keep.

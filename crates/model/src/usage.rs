@@ -1,5 +1,6 @@
 //! How this node uses one endpoint, which tells whether new connections can still reach it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::{Backend, Family, Place, Plan, Pod, Policy, SelectedPlan, Selection};
@@ -46,12 +47,19 @@ impl SelectedPlan {
         let mut backends = Vec::from_iter(here.map(|candidate| candidate.backend));
         backends.sort_unstable();
         backends.dedup();
-        let pods = || self.slices.iter().flat_map(|slice| &slice.local_pods);
-        let with_pod = |backend: Backend| {
-            let pod = pods().find(|(address, _)| *address == backend.address);
-            LocalEndpoint { backend, pod: pod.map(|(_, pod)| pod.clone()) }
+        // In reverse, so that the first slice to name a pod wins.
+        let pods = self.slices.iter().flat_map(|slice| &slice.local_pods).rev();
+        let pods: HashMap<_, _> = pods.map(|(address, pod)| (address, pod)).collect();
+        let with_pod = |backend: Backend| LocalEndpoint {
+            backend,
+            pod: pods.get(&backend.address).map(|&pod| pod.clone()),
         };
         backends.into_iter().map(with_pod).collect()
+    }
+
+    /// Whether a slice lists `backend`, in whatever state.
+    pub fn lists(&self, backend: Backend) -> bool {
+        self.ports(Family::of(backend.address)).iter().any(|it| it.candidate(backend).is_some())
     }
 
     /// What this node does with `backend`, over all the Service's ports.

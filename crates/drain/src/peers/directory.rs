@@ -1,6 +1,7 @@
 //! The nodes that run sluice, or have done, from the slices of its headless Service.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::mem;
 use std::net::IpAddr;
 
 use sluice_model::Peer;
@@ -26,6 +27,7 @@ pub enum PeerUpdate {
 pub struct Directory {
     own: NodeName,
     slices: HashMap<String, Vec<Peer>>,
+    /// Each has an address as often as the slices list it, which is twice while it moves between two.
     /// A node whose pod has vanished has no address. It stays, because its rules do.
     nodes: BTreeMap<NodeName, Vec<IpAddr>>,
     /// The nodes that vanished last, the latest first.
@@ -76,33 +78,41 @@ impl Directory {
 
     /// Returns the nodes that are new.
     pub fn apply(&mut self, update: PeerUpdate) -> Vec<NodeName> {
-        match update {
-            PeerUpdate::Listed(slices) => self.slices = slices,
-            PeerUpdate::Changed(name, none) if none.is_empty() => _ = self.slices.remove(&name),
-            PeerUpdate::Changed(name, endpoints) => _ = self.slices.insert(name, endpoints),
+        let (added, removed) = match update {
+            PeerUpdate::Listed(slices) => {
+                let added = slices.values().flatten().cloned().collect();
+                (added, mem::replace(&mut self.slices, slices).into_values().flatten().collect())
+            }
+            PeerUpdate::Changed(name, none) if none.is_empty() => {
+                (none, self.slices.remove(&name).unwrap_or_default())
+            }
+            PeerUpdate::Changed(name, endpoints) => {
+                (endpoints.clone(), self.slices.insert(name, endpoints).unwrap_or_default())
+            }
             PeerUpdate::Stale(is_stale) => {
                 self.is_stale = is_stale;
                 return Vec::new();
             }
+        };
+        self.is_known |= !added.is_empty();
+        let (mut new, mut vanished) = (Vec::new(), BTreeSet::new());
+        for (node, address) in added.into_iter().filter(|(node, _)| *node != self.own) {
+            self.vanished.retain(|it| *it != node);
+            let addresses = self.nodes.entry(node).or_insert_with_key(|node| {
+                new.push(node.clone());
+                Vec::new()
+            });
+            addresses.insert(addresses.partition_point(|it| *it < address), address);
         }
-        let mut listed = HashMap::<_, Vec<_>>::new();
-        for (node, address) in self.slices.values().flatten() {
-            listed.entry(node.clone()).or_default().push(*address);
-        }
-        self.is_known |= !listed.is_empty();
-        listed.remove(&self.own);
-        self.vanished.retain(|node| !listed.contains_key(node));
-        for (node, addresses) in &mut self.nodes {
-            if !std::mem::take(addresses).is_empty() && !listed.contains_key(node) {
-                self.vanished.push_front(node.clone());
+        for (node, address) in removed {
+            let Some(addresses) = self.nodes.get_mut(&node) else { continue };
+            if let Ok(index) = addresses.binary_search(&address) {
+                addresses.remove(index);
             }
+            vanished.extend(addresses.is_empty().then_some(node));
         }
+        vanished.into_iter().for_each(|node| self.vanished.push_front(node));
         self.vanished.truncate(MAX_VANISHED);
-        let new = listed.into_iter().filter_map(|(node, mut addresses)| {
-            addresses.sort_unstable();
-            addresses.dedup();
-            self.nodes.insert(node.clone(), addresses).is_none().then_some(node)
-        });
-        new.collect()
+        new
     }
 }

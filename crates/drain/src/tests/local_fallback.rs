@@ -49,6 +49,17 @@ fn a_prober_must_see_four_intervals_of_failure_and_connections_must_stop() {
 }
 
 #[test]
+fn probes_that_were_missed_may_have_passed() {
+    let mut rig = Rig::external_local();
+    rig.commit_all(Vec::new());
+    rig.commit(REPLACED);
+    rig.hook("");
+    rig.input(|gate, now| gate.handle_missed_probes(web(), now));
+    rig.probe(14, false);
+    rig.assert_held(&held(Unprobed));
+}
+
+#[test]
 fn an_instance_younger_than_the_service_waits_for_slow_probers() {
     let mut rig = Rig::external_local();
     rig.commit(REPLACED);

@@ -44,7 +44,7 @@ impl Rig {
             vanished: vanished.iter().map(|&it| it.into()).collect(),
         });
         self.input(|gate, now| gate.handle_peer_answer(id, answer.as_ref(), now));
-        (address, questions)
+        (address, questions.to_vec())
     }
 
     #[track_caller]
@@ -158,10 +158,10 @@ fn requests_are_bounded_and_end_with_the_last_caller() {
 fn the_questions_of_many_hooks_share_requests() {
     let mut rig = Rig::asking(&["a"]);
     rig.confirm("a");
-    for id in (1..=70).map(RequestId) {
+    for id in (1..=1030).map(RequestId) {
         let request = DrainRequest::parse("", ip(1)).unwrap();
         rig.input(|gate, now| gate.handle_drain_request(id, request, now));
     }
     rig.wait(20);
-    assert_eq!([rig.confirm("a").len(), rig.confirm("a").len()], [64, 6]);
+    assert_eq!([rig.confirm("a").len(), rig.confirm("a").len()], [1024, 6]);
 }

@@ -72,7 +72,7 @@ fn a_pod_that_leaves_its_slices_is_drained_after_the_minimum() {
     rig.commit(BOTH_READY);
     rig.hook("min=3s");
     rig.commit(&[(2, READY)]);
-    rig.assert_held(&[Minimum]);
+    rig.assert_held(&[MayBeMoving(web()), Minimum]);
     rig.wait(3000);
     rig.assert_released(Drained, 3000);
 }
@@ -142,6 +142,22 @@ fn only_a_count_that_began_after_new_connections_stopped_is_final() {
     }
     count(&mut rig, Some(0));
     rig.assert_released(Drained, 0);
+}
+
+#[test]
+fn an_endpoint_that_leaves_may_be_moving_to_another_slice() {
+    let mut rig = Rig::new();
+    rig.commit(BOTH_READY);
+    rig.hook("");
+    rig.commit(&[(2, READY)]);
+    rig.watch(3, false);
+    rig.wait(500);
+    rig.assert_held(&[ChangesNotWritten]);
+    rig.commit(BOTH_READY);
+    rig.assert_held(&[NotTerminating(web())]);
+    rig.commit(&[(2, READY)]);
+    rig.wait(500);
+    rig.assert_released(Drained, 1000);
 }
 
 #[test]
