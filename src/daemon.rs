@@ -132,7 +132,8 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         .context("cannot read the counters of --service-metrics")?;
     let metrics_port =
         metrics::Port::new(metrics.clone(), store.reader(), in_force.clone(), services);
-    own_ports.spawn(metrics_port.serve(server.clone()));
+    // With a pool of its own, so that scrapes which wait for each other evict no probe.
+    own_ports.spawn(metrics_port.serve(Server::small(sockets.clone())));
 
     let balancers = Balancers::new(settings.late_connection_after)?;
     tokio::spawn(balancers.clone().report_symptoms(

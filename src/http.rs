@@ -12,6 +12,7 @@ mod listener_set;
 mod pool;
 mod sockets;
 mod throttle;
+mod turns;
 
 use std::net::SocketAddr;
 

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::trace;
 
 use super::pool::{Activity, ConnectionPermit};
+use super::turns::Turns;
 use super::{ConnectInfo, Handler};
 
 /// A longer request head is answered with 431.
@@ -42,6 +43,7 @@ pub(super) async fn serve<H: Handler>(
     info: ConnectInfo,
     handler: H,
     permit: ConnectionPermit,
+    turns: Turns,
     closing: CancellationToken,
     timeouts: Timeouts,
 ) {
@@ -52,8 +54,16 @@ pub(super) async fn serve<H: Handler>(
         activity.send_replace(Some(next));
     };
     let service = service_fn(|request: hyper::Request<Incoming>| {
-        let (begin, handler, closing) = (&begin, &handler, &closing);
+        let (begin, handler, closing, turns, permit) =
+            (&begin, &handler, &closing, &turns, &permit);
         async move {
+            // It counts as idle meanwhile, so that a flood is evicted before a new probe is.
+            begin(Activity::Idle);
+            tokio::select! {
+                () = turns.wait() => {}
+                // This is its last chance of an answer.
+                () = permit.evicted() => {}
+            }
             begin(Activity::Busy);
             let mut response = handler.answer(request.into_parts().0, info).await;
             if closing.is_cancelled() {

@@ -11,7 +11,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sluice_model::Family;
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, yield_now};
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{debug, warn};
@@ -19,6 +19,7 @@ use tracing::{debug, warn};
 use super::connection::{TIMEOUTS, serve};
 use super::pool::Pool;
 use super::sockets::{Mode, Sockets};
+use super::turns::{PER_TURN, Turns};
 use super::{ConnectInfo, Handler, Throttle};
 
 /// The limit on open connections, over all ports of a [`Server`].
@@ -26,10 +27,13 @@ const CONNECTIONS: u64 = 1024;
 const BACKLOG: i32 = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
-/// Takes an accepted connection, and a token that is cancelled when the connection should end soon.
-/// The listener accepts the next connection when the returned future has finished.
-pub(super) type OnAccept =
-    Arc<dyn Fn(TcpStream, ConnectInfo, CancellationToken) -> BoxFuture<'static, ()> + Send + Sync>;
+/// Takes an accepted connection, its listener's queue for requests, and a token that is cancelled
+/// when the connection should end soon. The listener accepts the next connection when the returned future has finished.
+pub(super) type OnAccept = Arc<
+    dyn Fn(TcpStream, ConnectInfo, Turns, CancellationToken) -> BoxFuture<'static, ()>
+        + Send
+        + Sync,
+>;
 
 /// The address that listens on all addresses of a family.
 pub(crate) fn wildcard(family: Family) -> IpAddr {
@@ -63,15 +67,25 @@ pub(crate) struct Server {
     pool: Pool,
     sockets: Arc<Sockets>,
     warnings: Arc<Throttle>,
+    local_turns: Turns,
 }
 
 impl Server {
     /// Also raises the process's limit on open files: each health port takes one for each address.
     pub(crate) fn new(sockets: Arc<Sockets>) -> Self {
+        Self::with_share(sockets, 1)
+    }
+
+    /// A server for a port with few clients. It has an eighth of the usual limit on connections.
+    pub(crate) fn small(sockets: Arc<Sockets>) -> Self {
+        Self::with_share(sockets, 8)
+    }
+
+    fn with_share(sockets: Arc<Sockets>, divisor: u64) -> Self {
         // Clients must leave descriptors for the watches and for netlink.
         let capacity = raise_file_limit().map_or(CONNECTIONS, |files| files / 4);
-        let pool = Pool::new(capacity.clamp(1, CONNECTIONS) as usize);
-        Self { pool, sockets, warnings: Arc::default() }
+        let pool = Pool::new((capacity.min(CONNECTIONS) / divisor).max(1) as usize);
+        Self { pool, sockets, warnings: Arc::default(), local_turns: Turns::default() }
     }
 
     pub(crate) fn sockets(&self) -> &Arc<Sockets> {
@@ -90,17 +104,27 @@ impl Server {
             ConnectInfo { peer: unused, local: unused, original: unused },
             self.pool.admit().await,
         );
-        tokio::spawn(serve(stream, info, handler, permit, CancellationToken::new(), TIMEOUTS));
+        tokio::spawn(serve(
+            stream,
+            info,
+            handler,
+            permit,
+            self.local_turns.clone(),
+            CancellationToken::new(),
+            TIMEOUTS,
+        ));
     }
 
     /// Answers the HTTP requests of each accepted connection with `handler`.
     pub(super) fn serve_http(&self, handler: impl Handler) -> OnAccept {
         let server = self.clone();
-        Arc::new(move |stream, info, closing| {
+        Arc::new(move |stream, info, turns, closing| {
             let (server, handler) = (server.clone(), handler.clone());
             Box::pin(async move {
                 let permit = server.pool.admit().await;
-                server.sockets.spawn(serve(stream, info, handler, permit, closing, TIMEOUTS));
+                server
+                    .sockets
+                    .spawn(serve(stream, info, handler, permit, turns, closing, TIMEOUTS));
             })
         })
     }
@@ -148,7 +172,12 @@ impl Server {
         let mut modes = self.sockets.modes();
         let new_keep_alive = || self.sockets.no_keep_alive.child_token().drop_guard();
         let (mut keep_alive, mut accepting) = (new_keep_alive(), false);
-        loop {
+        let turns = Turns::default();
+        for count in (1..=PER_TURN).cycle() {
+            // Each new connection has a head to parse before it queues for its turn.
+            if count == PER_TURN {
+                yield_now().await;
+            }
             let mode = *modes.borrow_and_update();
             match mode {
                 Mode::Serving | Mode::Yielding => accepting = true,
@@ -163,7 +192,9 @@ impl Server {
                 accepted = socket.accept(), if accepting => accepted,
             };
             match accepted.and_then(|(stream, peer)| prepare(stream, peer)) {
-                Ok((stream, info)) => on_accept(stream, info, keep_alive.token().clone()).await,
+                Ok((stream, info)) => {
+                    on_accept(stream, info, turns.clone(), keep_alive.token().clone()).await
+                }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => self.recover(&error).await,
             }
@@ -171,7 +202,9 @@ impl Server {
         // Closing the socket would reset the connections that are queued on it.
         for _ in (0..BACKLOG).take_while(|_| accepting) {
             match accept_queued(&socket) {
-                Ok((stream, info)) => on_accept(stream, info, keep_alive.token().clone()).await,
+                Ok((stream, info)) => {
+                    on_accept(stream, info, turns.clone(), keep_alive.token().clone()).await
+                }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(_) => {}
             }

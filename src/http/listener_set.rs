@@ -66,7 +66,7 @@ impl<Owner: Clone + Ord> ListenerSet<Owner> {
         server: Server,
         on_accept: impl Fn(TcpStream, ConnectInfo) + Send + Sync + 'static,
     ) -> Self {
-        let on_accept: OnAccept = Arc::new(move |stream, info, _| {
+        let on_accept: OnAccept = Arc::new(move |stream, info, _, _| {
             on_accept(stream, info);
             Box::pin(ready(()))
         });

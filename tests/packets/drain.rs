@@ -2,6 +2,7 @@
 
 mod answers;
 mod callers;
+mod cost;
 mod peers;
 mod rig;
 

@@ -52,6 +52,7 @@ impl Port {
             ConnectInfo { peer, local, original: local },
             echo,
             permit,
+            Turns::default(),
             closing,
             self.timeouts,
         ));
