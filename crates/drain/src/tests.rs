@@ -4,6 +4,7 @@ mod confirm;
 mod local_fallback;
 mod peers;
 mod release;
+mod simulation;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
