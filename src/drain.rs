@@ -2,6 +2,7 @@
 
 mod driver;
 mod input;
+mod local_pods;
 pub(crate) mod peers;
 mod server;
 
@@ -21,6 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::driver::Driver;
 pub(crate) use self::driver::Parts;
 use self::input::{Input, Inputs};
+use self::local_pods::LocalPods;
 use self::server::Routes;
 use crate::http::{FixedPort, Server};
 use crate::source::ApiSource;
@@ -30,6 +32,7 @@ use crate::state::committed::Subscriber;
 #[derive(Clone)]
 pub(crate) struct Drain {
     inputs: Inputs,
+    local_pods: LocalPods,
     pending: watch::Receiver<Vec<PendingDrain>>,
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
     port: u16,
@@ -61,7 +64,7 @@ impl Drain {
         };
         let (pending, runtime) = Driver::start(config, parts, api.map(ApiSource::client), receiver)
             .context("cannot start the drain gate")?;
-        Ok(Self { inputs, pending, addresses, port, runtime })
+        Ok(Self { inputs, local_pods: LocalPods::default(), pending, addresses, port, runtime })
     }
 
     /// Serves the gate's port on all addresses, until it is dropped. The connections are served on
@@ -74,7 +77,7 @@ impl Drain {
         let address = Some((Ipv4Addr::UNSPECIFIED, self.port).into());
         let port =
             FixedPort { paths: "the drain gate", flag: "--drain-port", address, hard_fail: false };
-        let routes = Routes::new(self.inputs.clone(), self.addresses, self.port);
+        let routes = Routes::new(self.inputs.clone(), self.addresses, self.local_pods, self.port);
         let serving = async move { port.serve(&server, &families, routes).await };
         tokio::select! {
             biased;
@@ -101,5 +104,6 @@ impl Drain {
 impl Subscriber for Drain {
     fn on_commit(&self, commit: &Arc<Commit>) {
         self.inputs.send(Input::Commit(commit.clone()));
+        self.local_pods.apply(commit);
     }
 }

@@ -47,6 +47,11 @@ pub(crate) trait Handler: Clone + Send + Sync + 'static {
     /// the connection and still get the answer, as from Go's server.
     const CANCELS_ON_EOF: bool = false;
 
+    /// Whether every other connection is closed before that of `request`, at the limit.
+    fn is_evicted_last(_request: &Request) -> bool {
+        false
+    }
+
     fn answer(&self, request: Request, info: ConnectInfo) -> impl Future<Output = Response> + Send;
 }
 

@@ -1,6 +1,7 @@
-//! The routes of the gate's port: `/drain` for preStop hooks, and the peer protocol.
+//! The routes of the gate's port: `/drain` for preStop hooks and pods, and the peer protocol.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,13 +15,17 @@ use tokio::time::timeout;
 use tracing::{debug, warn};
 
 use super::input::{HookReply, Input, Inputs};
+use super::local_pods::{LocalPods, Refusal};
 use crate::http::{self, ConnectInfo, Handler, Request, Response};
 use crate::node::interfaces;
+
+const DRAIN_PATH: &str = "/drain";
 
 #[derive(Clone)]
 pub(super) struct Routes {
     inputs: Inputs,
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
+    local_pods: LocalPods,
     port: u16,
     next_id: Arc<AtomicU64>,
 }
@@ -38,10 +43,16 @@ impl Handler for Routes {
     /// A hook whose caller has gone must not be held, or it would delay a shutdown.
     const CANCELS_ON_EOF: bool = true;
 
+    /// Only the node and a limited number of calls from its pods are held. Any other request for
+    /// this path is answered without waiting, so nobody can use the path to fill the port.
+    fn is_evicted_last(request: &Request) -> bool {
+        request.uri.path() == DRAIN_PATH
+    }
+
     async fn answer(&self, request: Request, info: ConnectInfo) -> Response {
         let query = request.uri.query().unwrap_or_default();
         let response = match (&request.method, request.uri.path()) {
-            (&Method::GET, "/drain") => self.answer_hook(query, info).await,
+            (&Method::GET, DRAIN_PATH) => self.answer_drain(query, info).await,
             (&Method::GET, protocol::PATH) => self.answer_peer(query).await,
             _ => Some(http::not_found()),
         };
@@ -55,34 +66,65 @@ impl Routes {
     pub(super) fn new(
         inputs: Inputs,
         addresses: watch::Receiver<BTreeSet<IpAddr>>,
+        local_pods: LocalPods,
         port: u16,
     ) -> Self {
-        Self { inputs, addresses, port, next_id: Arc::default() }
+        Self { inputs, addresses, local_pods, port, next_id: Arc::default() }
     }
 
     fn open(&self) -> OpenRequest<'_> {
         OpenRequest(RequestId(self.next_id.fetch_add(1, Ordering::Relaxed)), &self.inputs)
     }
 
-    async fn answer_hook(&self, query: &str, info: ConnectInfo) -> Option<Response> {
+    async fn answer_drain(&self, query: &str, info: ConnectInfo) -> Option<Response> {
         // Only the node's own connections are redirected. With `route_localnet`, a neighbour can
         // reach a loopback address as well.
         let is_redirected = info.local.ip().is_loopback() && !info.original.ip().is_loopback();
-        if !is_redirected && !interfaces::is_own(&self.addresses, info.peer.ip()) {
-            return Some(http::text(
-                StatusCode::FORBIDDEN,
-                "only the node itself may call /drain\n",
-            ));
+        if is_redirected || interfaces::is_own(&self.addresses, info.peer.ip()) {
+            self.answer_node(query, info.original.ip()).await
+        } else {
+            self.answer_pod(query, info.peer.ip()).await
         }
-        let request = DrainRequest::parse(query, info.original.ip())
+    }
+
+    /// The kubelet's hook, or a call from a host-network pod or another instance.
+    async fn answer_node(&self, query: &str, destination: IpAddr) -> Option<Response> {
+        let request = DrainRequest::parse(query, destination)
             .and_then(|it| it.resolve_host_network(&self.addresses.borrow()));
-        let request = match request {
-            Ok(request) => request,
+        match request {
+            Ok(request) => self.answer_on_release(request).await,
             Err(error) => {
-                warn!("the preStop hook of the pod at {} is refused: {error}", info.original.ip());
-                return Some(http::text(StatusCode::BAD_REQUEST, format!("{error}\n")));
+                warn!("the preStop hook of the pod at {destination} is refused: {error}");
+                Some(refuse(StatusCode::BAD_REQUEST, error))
+            }
+        }
+    }
+
+    async fn answer_pod(&self, query: &str, source: IpAddr) -> Option<Response> {
+        let _permit = match self.local_pods.admit(source) {
+            Ok(permit) => permit,
+            Err(refusal) => {
+                let status = match refusal {
+                    Refusal::Starting => StatusCode::SERVICE_UNAVAILABLE,
+                    Refusal::Stranger(_) => StatusCode::FORBIDDEN,
+                    Refusal::TooManyCalls => StatusCode::TOO_MANY_REQUESTS,
+                };
+                return Some(refuse(status, refusal));
             }
         };
+        match DrainRequest::parse(query, source) {
+            Ok(request) if request.is_only_about(source) => self.answer_on_release(request).await,
+            Ok(_) => {
+                let reason = format!(
+                    "the pod at {source} may ask only about itself; remove address, known and passed"
+                );
+                Some(refuse(StatusCode::FORBIDDEN, reason))
+            }
+            Err(error) => Some(refuse(StatusCode::BAD_REQUEST, error)),
+        }
+    }
+
+    async fn answer_on_release(&self, request: DrainRequest) -> Option<Response> {
         let release = self.hold(request).await?;
         let timed_out = release.outcome == Outcome::Timeout;
         let status = if timed_out { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::OK };
@@ -112,7 +154,7 @@ impl Routes {
     /// Sends a hook to the instance that now has the port. `None` if that one does not answer it.
     async fn forward(&self, mut request: DrainRequest) -> Option<Release> {
         let send = async |request: &DrainRequest| {
-            let path = format!("/drain?{}", request.query());
+            let path = format!("{DRAIN_PATH}?{}", request.query());
             let reply = http::get((Ipv4Addr::LOCALHOST, self.port).into(), &path);
             timeout(request.timeout(Duration::ZERO) + Duration::from_secs(1), reply)
                 .await
@@ -139,4 +181,8 @@ impl Routes {
         let body = serde_json::to_vec(&answer.await.ok()?).expect("every key is a string");
         Some(http::json(StatusCode::OK, body))
     }
+}
+
+fn refuse(status: StatusCode, reason: impl Display) -> Response {
+    http::text(status, format!("{reason}\n"))
 }

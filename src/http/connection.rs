@@ -64,8 +64,9 @@ pub(super) async fn serve<H: Handler>(
                 // This is its last chance of an answer.
                 () = permit.evicted() => {}
             }
-            begin(Activity::Busy);
-            let mut response = handler.answer(request.into_parts().0, info).await;
+            let request = request.into_parts().0;
+            begin(if H::is_evicted_last(&request) { Activity::Held } else { Activity::Busy });
+            let mut response = handler.answer(request, info).await;
             if closing.is_cancelled() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
@@ -102,7 +103,7 @@ pub(super) async fn serve<H: Handler>(
                 connection.as_mut().graceful_shutdown();
             }
             _ = activities.changed() => {}
-            () = sleep(timeout), if current != Some(Activity::Busy) => return,
+            () = sleep(timeout), if current.is_none_or(|it| it == Activity::Idle) => return,
         }
     }
 }

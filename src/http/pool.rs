@@ -8,7 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::yield_now;
 use tokio_util::sync::CancellationToken;
 
-/// What a connection is doing. Idle connections are evicted before busy ones, and within each
+/// What a connection is doing. Connections are evicted in this order, and within each
 /// group the one that has been in it longest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Activity {
@@ -16,6 +16,8 @@ pub(super) enum Activity {
     Idle,
     /// Waiting for our handler.
     Busy,
+    /// Waiting for our handler, which has asked that the connection be evicted last.
+    Held,
 }
 
 type Rank = (Activity, u64);

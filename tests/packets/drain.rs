@@ -3,6 +3,7 @@
 mod answers;
 mod callers;
 mod cost;
+mod examples;
 mod peers;
 mod rig;
 
@@ -53,7 +54,7 @@ fn only_the_nodes_own_connections_to_its_own_pods_reach_the_gate() {
         site.lab.client.route(node.pod_cidrs().net(family), node.ip(family));
         let outcome = site.lab.client.probe(Protocol::Tcp, listed.at(family, DRAIN_PORT));
         assert_eq!(outcome.pod(), Some("one"));
-        for other in [&site.lab.client, listed, &site.lab.nodes[1]] {
+        for other in [&site.lab.client, far, &site.lab.nodes[1]] {
             assert_eq!(other.get(node.at(family, DRAIN_PORT), "/drain").unwrap().status, 403);
         }
     }

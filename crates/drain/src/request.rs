@@ -68,7 +68,8 @@ pub enum Outcome {
 }
 
 impl DrainRequest {
-    /// `address` is the one that the kubelet connected to. An error is a message for the caller.
+    /// `address` is the one that the kubelet connected to, or that a pod called from. An error is a
+    /// message for the caller.
     pub fn parse(query: &str, address: IpAddr) -> anyhow::Result<Self> {
         let mut request = Self {
             address,
@@ -130,6 +131,11 @@ impl DrainRequest {
             self.node_addresses.clone_from(node);
         }
         Ok(self)
+    }
+
+    /// Whether it names no address but `pod`, and has none of the parameters of a forwarded hook.
+    pub fn is_only_about(&self, pod: IpAddr) -> bool {
+        self.address == pod && self.known.is_empty() && self.forwards == 0
     }
 
     /// The longest time to wait, if something else is known to take `needed`. Only the default

@@ -1,6 +1,7 @@
 //! How this node uses one endpoint, which tells whether new connections can still reach it.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::{Backend, Family, Place, Plan, Pod, Policy, SelectedPlan, Selection};
@@ -30,6 +31,12 @@ pub struct EndpointUsage {
 }
 
 impl Plan {
+    /// The addresses of its endpoints on this node, in whatever state. One can come more than once.
+    pub fn local_addresses(&self) -> Vec<IpAddr> {
+        let endpoints = self.slices.iter().flat_map(|slice| &slice.endpoints);
+        endpoints.filter(|it| it.node == Place::Here).map(|it| it.address).collect()
+    }
+
     /// Whether any of its endpoints is terminating. Far cheaper than selecting them.
     pub fn has_terminating(&self) -> bool {
         self.slices.iter().flat_map(|it| &it.endpoints).any(|it| it.conditions.terminating)

@@ -13,13 +13,17 @@ use crate::http::{Request, Response, text};
 const NEVER: Duration = Duration::from_secs(3600);
 const PATIENT: Timeouts = Timeouts { first_request: NEVER, idle: NEVER };
 
-/// Names the two ends. For `/slow` it meets the test at the barrier twice first.
+/// Names the two ends. For `/slow` and `/held` it meets the test at the barrier twice first.
 #[derive(Clone)]
 struct Echo(Arc<Barrier>);
 
 impl Handler for Echo {
+    fn is_evicted_last(request: &Request) -> bool {
+        request.uri == "/held"
+    }
+
     async fn answer(&self, request: Request, info: ConnectInfo) -> Response {
-        if request.uri == "/slow" {
+        if request.uri == "/slow" || request.uri == "/held" {
             self.0.wait().await;
             self.0.wait().await;
         }
@@ -182,4 +186,20 @@ async fn closing_loses_no_request() {
         client.expect_answer().await;
         client.expect_close().await;
     }
+}
+
+#[tokio::test]
+async fn a_held_request_outlasts_younger_busy_ones() {
+    let port = Port::new(2, PATIENT);
+    let mut held = port.connect("GET /held HTTP/1.1\r\n\r\n").await;
+    port.slow.wait().await;
+    // Its own barrier keeps this request apart from the held one.
+    let other = Port { pool: port.pool.clone(), ..Port::new(2, PATIENT) };
+    let mut busy = other.connect(GET_SLOW).await;
+    other.slow.wait().await;
+
+    port.connect(GET).await.expect_answer().await;
+    busy.expect_close().await;
+    port.slow.wait().await;
+    held.expect_answer().await;
 }
