@@ -100,6 +100,10 @@ roll_web() {
     await_answers_from "$(web_pod)"
 }
 
+edge_answer() {
+    kubectl exec client --container client -- timeout 10 wget -q -O - http://10.96.0.81
+}
+
 client_log() {
     kubectl logs client --container client
 }
