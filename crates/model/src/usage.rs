@@ -54,12 +54,18 @@ impl SelectedPlan {
         let mut backends = Vec::from_iter(here.map(|candidate| candidate.backend));
         backends.sort_unstable();
         backends.dedup();
-        // In reverse, so that the first slice to name a pod wins.
-        let pods = self.slices.iter().flat_map(|slice| &slice.local_pods).rev();
-        let pods: HashMap<_, _> = pods.map(|(address, pod)| (address, pod)).collect();
+        // Host-network pods share an address, so only the ports of their slices tell them apart.
+        let mut pods = HashMap::new();
+        for slice in self.slices.iter() {
+            for (address, pod) in &slice.local_pods {
+                for port in &slice.ports {
+                    pods.entry((*address, port.port.get())).or_insert(pod);
+                }
+            }
+        }
         let with_pod = |backend: Backend| LocalEndpoint {
             backend,
-            pod: pods.get(&backend.address).map(|&pod| pod.clone()),
+            pod: pods.get(&(backend.address, backend.port)).map(|&pod| pod.clone()),
         };
         backends.into_iter().map(with_pod).collect()
     }

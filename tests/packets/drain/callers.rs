@@ -47,6 +47,17 @@ fn a_port_at_loopback_names_the_host_network_pod_at_any_address_of_the_node() {
     let refusal = call(node, loopback(V4), "").join().unwrap();
     assert!(refusal.status == 400 && refusal.body.contains("add port="), "{refusal:?}");
 
+    // With a named `targetPort`, one Service can list two pods at one address.
+    let slice = |name, port, pod| service(5, port).slice(name, V4, &[pod]);
+    let (ending, staying) = (on_host(7).terminating(), on_host(8));
+    rig.api().apply(&[
+        service(5, 9003).object(),
+        slice("shared-a", 9003, staying),
+        slice("shared-b", 9004, ending),
+    ]);
+    rig.lab().settle(rig.api(), [node]);
+    assert_outcome(call(node, loopback(V4), "port=9004&timeout=5s"), "drained");
+
     let web = service(4, 9002);
     rig.apply(&web, &[on_host(6), replacement.clone()]);
     let hook = call(node, loopback(V4), "port=9002&settle=1m");
