@@ -10,7 +10,7 @@ use sluice_lab::{
 
 use crate::support::{
     Expect::{Masqueraded, Refused, Silent},
-    assert_routes, proxy,
+    Tables, assert_routes, proxy,
 };
 
 #[test]
@@ -37,7 +37,7 @@ fn no_rule_is_touched_until_both_lists_are_complete(
     let predecessor = proxy(node, cluster).start();
     lab.settle(cluster, [node]);
     drop(predecessor);
-    let rules = node.nft("list ruleset");
+    let tables = Tables::of(node);
     cluster.set_endpoints(&web, &[new.ready()]);
 
     let kubeconfig = format!("--kubeconfig={}", cluster.kubeconfig(User::Newcomer).display());
@@ -54,7 +54,7 @@ fn no_rule_is_touched_until_both_lists_are_complete(
 
     let assert_untouched = |proxy: &Proxy| {
         assert_routes(node, &web, &[(node, &[Frontend::ClusterIp], Masqueraded(&[old]))]);
-        assert_eq!(node.nft("list ruleset"), rules);
+        Tables::of(node).assert_same(&tables);
         proxy.wait_for_status("/healthz", 503);
     };
     assert_untouched(&start_without("services"));

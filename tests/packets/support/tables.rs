@@ -9,8 +9,12 @@ use sluice_lab::{Host, Lab, ProxyCommand, wait_for_eq};
 pub(crate) struct Tables(BTreeMap<String, Vec<String>>);
 
 impl Tables {
+    /// Leaves out only what failover's rules record about the last few seconds of traffic.
     pub(crate) fn of(host: &Host) -> Self {
-        Self::parse(&host.nft("list ruleset"), |_, elements| elements)
+        Self::parse(&host.nft("list ruleset"), |name, elements| match holds_records(name) {
+            true => Vec::new(),
+            false => elements,
+        })
     }
 
     /// The tables that `sluice --dry-run` prints, loaded by `nft` on a host that routes no traffic.
@@ -68,8 +72,7 @@ impl Tables {
         Self::parse(&host.nft("list ruleset"), |name, elements| match name {
             _ if name.starts_with("map clients/") => Vec::new(),
             _ if name.ends_with("-arrivals") || name.ends_with("-senders") => Vec::new(),
-            _ if name.ends_with(" failover-on-trial") => elements,
-            _ if name.contains(" failover-") || name.contains(" report") => Vec::new(),
+            _ if holds_records(name) => Vec::new(),
             _ if name.starts_with("map ") && name.ends_with("-alternatives") => {
                 let frontend = |it| split_slot(it)[1].split(" : ").next().unwrap().to_owned();
                 elements.iter().map(frontend).collect()
@@ -103,4 +106,9 @@ impl Tables {
         assert!(!objects.is_empty(), "no tables in {listing:?}");
         Self(objects)
     }
+}
+
+/// Whether failover's rules fill the set with this name. The daemon fills `failover-on-trial`.
+fn holds_records(name: &str) -> bool {
+    (name.contains(" failover-") || name.contains(" report")) && !name.ends_with("-on-trial")
 }
