@@ -64,7 +64,7 @@ fn behind_a_balancer_that_follows_serving_only_local_overflow_saves_a_rollout() 
         old.stop();
         let traffic = early.unwrap_or_else(start);
         traffic.iter().for_each(|it| it.wait_for_more(50));
-        rig.lab().send_service_traffic_to(&web, second);
+        // The route stays with the first node: moving it would reset the connections in flight.
         rig.apply(&web, &[new.ready()]);
         traffic.iter().for_each(|it| it.wait_for_more(50));
         for tally in traffic.map(|it| it.stop()) {

@@ -69,7 +69,9 @@ impl<const N: usize> Rig<N> {
     }
 
     pub(super) fn service(&self, index: u16) -> Service {
-        let number = u16::from(self.number) * 10 + index;
+        // The lab has node ports only for numbers below 200.
+        assert!(index < 4, "a rig has four Services");
+        let number = u16::from(self.number) * 4 + index;
         Service::new(&format!("web-{number}"), number)
     }
 
