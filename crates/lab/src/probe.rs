@@ -160,7 +160,9 @@ impl Probe {
         loop {
             let late = started.elapsed() >= self.timeout;
             // The pause grows, so that hundreds of waiting clients do not load the machine.
-            let pause = (started.elapsed().as_millis() / 10).clamp(2, 100) as u8;
+            // It ends at the timeout, or the kernel would repeat the SYN of a 900 ms probe.
+            let left = self.timeout.saturating_sub(started.elapsed()).as_millis() + 1;
+            let pause = (started.elapsed().as_millis() / 10).clamp(2, 100).min(left) as u8;
             let done = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], pause)? > 0;
             // Over veth an ICMP error arrives while connect() still holds the socket. The kernel
             // then keeps it as a soft error, which wakes nobody but can be asked for.

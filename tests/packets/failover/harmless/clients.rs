@@ -46,18 +46,21 @@ fn a_policy_that_denies_one_client_ejects_nothing() {
         }
     }
     let proxy = site.start(&[]);
+    // These go on until the end: without them, some cases cannot be told from a crash.
+    let in_use = cases.iter().filter(|(_, is_idle, _)| !is_idle);
+    let busy =
+        Vec::from_iter(in_use.map(|(case, ..)| other.load(tcp(case.service.cluster_ip(V4)), 20)));
+    busy[0].wait_for_more(20);
     side_by_side(&cases, |(case, is_idle, is_ambiguous)| {
         let to = case.service.cluster_ip(V4);
-        let busy = (!is_idle).then(|| other.load(tcp(to), 20));
-        busy.iter().for_each(|it| it.wait_for_more(20));
         // UDP has no probes, so only another client can tell one endpoint's policy from its crash.
         let ask = |client: &Host, rate| client.load(Probe::new(Protocol::Udp, to), rate);
         let _datagrams =
             [(!is_idle).then(|| ask(&other, 15)), (!is_ambiguous).then(|| ask(&denied, 2))];
         observe(&denied.load(tcp(to).timeout(Duration::from_millis(2500)), 3));
-        busy.into_iter().for_each(|it| assert_none_failed(&it.stop()));
     });
     assert_none_ejected(&proxy, node);
+    busy.into_iter().for_each(|it| assert_none_failed(&it.stop()));
 }
 
 #[test]
