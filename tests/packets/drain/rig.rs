@@ -69,9 +69,9 @@ impl<const N: usize> Rig<N> {
     }
 
     pub(super) fn service(&self, index: u16) -> Service {
-        // The lab has node ports only for numbers below 200.
-        assert!(index < 4, "a rig has four Services");
-        let number = u16::from(self.number) * 4 + index;
+        // The lab has node ports only for numbers below 200, so a rig's first three Services get them.
+        assert!(self.number < 64, "too many rigs for their Services to have distinct numbers");
+        let number = 64 * index + u16::from(self.number);
         Service::new(&format!("web-{number}"), number)
     }
 
