@@ -1,6 +1,9 @@
 //! Servers that answer with their name and the source address they saw.
 
 use std::net::{self, IpAddr, SocketAddr};
+use std::num::NonZeroU32;
+use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Socket, Type};
@@ -20,6 +23,10 @@ use crate::{Answer, Family, Netns, runtime::runtime, sctp};
 #[derive(Debug)]
 pub struct Backend {
     listeners: Mutex<JoinSet<()>>,
+    /// Copies of the TCP listeners.
+    tcp: Mutex<Vec<Socket>>,
+    netns: Netns,
+    port: u16,
     _connections: DropGuard,
 }
 
@@ -27,11 +34,13 @@ impl Backend {
     pub(crate) fn start(netns: &Netns, name: &str, ips: [IpAddr; 2], port: u16) -> Self {
         let connections = CancellationToken::new();
         let mut listeners = JoinSet::new();
+        let mut copies = Vec::new();
         let _context = runtime().enter();
         for ip in ips {
             let address = SocketAddr::new(ip, port);
             let (tcp, udp, sctp) = (netns.run(|| bind(address)))
                 .unwrap_or_else(|error| panic!("cannot listen on {address}: {error}"));
+            copies.push(tcp.try_clone().expect("copy a socket").into());
             let name = || name.to_owned();
             let register = |socket| UdpSocket::from_std(socket).expect("register a socket");
             let tcp = TcpListener::from_std(tcp).expect("register a socket");
@@ -43,24 +52,56 @@ impl Backend {
             listeners.spawn(serve_udp(register(udp), name()));
             listeners.spawn(serve_sctp(register(sctp), port, name()));
         }
-        Self { listeners: Mutex::new(listeners), _connections: connections.drop_guard() }
+        Self {
+            listeners: Mutex::new(listeners),
+            tcp: Mutex::new(copies),
+            netns: netns.clone(),
+            port,
+            _connections: connections.drop_guard(),
+        }
     }
 
     /// Closes the listeners before it returns. Open TCP connections go on.
+    ///
+    /// Closing a listener resets the connections that it has answered but not yet handed over, which
+    /// no proxy can save. So that a test sees only what a proxy can, new SYNs are refused first, and
+    /// the handshakes under way may finish.
     pub fn stop(&self) {
+        const NO_INTERFACE: Option<NonZeroU32> = NonZeroU32::new(i32::MAX as u32);
+        self.netns.run(|| {
+            for listener in self.tcp.lock().drain(..) {
+                listener.bind_device_by_index_v4(NO_INTERFACE).expect("rebind a listener");
+            }
+            // A forged SYN's handshake never finishes.
+            let deadline = Instant::now() + Duration::from_millis(500);
+            while has_handshakes(self.port).expect("list sockets") && Instant::now() < deadline {}
+        });
+        self.close();
+    }
+
+    fn close(&self) {
         runtime().block_on(self.listeners.lock().shutdown());
     }
 }
 
 impl Drop for Backend {
     fn drop(&mut self) {
-        self.stop();
+        self.close();
     }
 }
 
-fn bind(
-    address: SocketAddr,
-) -> std::io::Result<(net::TcpListener, net::UdpSocket, net::UdpSocket)> {
+fn has_handshakes(port: u16) -> io::Result<bool> {
+    const SYN_RECV: &str = "03";
+    let sockets = fs::read_to_string("/proc/thread-self/net/tcp")?
+        + &fs::read_to_string("/proc/thread-self/net/tcp6")?;
+    let port = format!(":{port:04X}");
+    Ok(sockets.lines().any(|line| {
+        let fields = Vec::from_iter(line.split_whitespace().take(4));
+        matches!(fields[..], [_, local, _, SYN_RECV] if local.ends_with(&port))
+    }))
+}
+
+fn bind(address: SocketAddr) -> io::Result<(net::TcpListener, net::UdpSocket, net::UdpSocket)> {
     let domain = Domain::for_address(address);
     let tcp = Socket::new(domain, Type::STREAM.nonblocking(), None)?;
     tcp.set_reuse_address(true)?;
@@ -110,7 +151,7 @@ async fn serve_tcp(acceptor: Acceptor) {
     }
 }
 
-async fn answer_each_line(mut stream: TcpStream, answer: Vec<u8>) -> std::io::Result<()> {
+async fn answer_each_line(mut stream: TcpStream, answer: Vec<u8>) -> io::Result<()> {
     let (reader, mut writer) = stream.split();
     let mut lines = BufReader::new(reader).lines();
     while lines.next_line().await?.is_some() {
