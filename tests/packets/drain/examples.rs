@@ -13,6 +13,7 @@ use sluice_lab::{DEADLINE, Host, Pod, Process, Signal, scratch_dir, tool, wait_f
 
 use super::rig::Rig;
 use crate::metrics::wait_for_value;
+use crate::support::build_go;
 
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/examples");
 const REQUESTS: usize = 20_000;
@@ -26,11 +27,7 @@ const SLOW_ROUND_TRIP: Duration = Duration::from_millis(900);
 fn the_go_server_fails_no_keep_alive_request() {
     let dir = scratch_dir();
     let program = dir.path().join("server");
-    let mut build = tool("go");
-    build.args(["build", "-o"]).arg(&program).arg(format!("{EXAMPLES}/server.go"));
-    build.env("GOCACHE", dir.path().join("cache")).env("GOPROXY", "off");
-    let built = build.output().unwrap();
-    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    build_go(format!("{EXAMPLES}/server.go").as_ref(), &program);
     assert_cures(|| Command::new(&program));
 }
 

@@ -11,7 +11,7 @@ use sluice_lab::{
 };
 
 use super::{fail, metric, use_exponential_syn_timers};
-use crate::support::Site;
+use crate::support::{Site, build_go};
 
 #[test]
 fn curl_is_rescued() {
@@ -26,6 +26,27 @@ fn python_is_rescued() {
              print(build_opener(ProxyHandler({{}})).open('http://{to}', timeout=5).read().decode(), end='')"
         );
         client.run(tool("python3"), &script).success()
+    });
+}
+
+#[test]
+fn go_is_rescued() {
+    let dir = scratch_dir();
+    let (source, program) = (dir.path().join("get.go"), dir.path().join("get"));
+    let text = r#"package main
+        import ("io"; "net/http"; "os"; "time")
+        func main() {
+            client := http.Client{Transport: &http.Transport{}, Timeout: 5 * time.Second}
+            response, err := client.Get(os.Args[1])
+            if err != nil { panic(err) }
+            io.Copy(os.Stdout, response.Body)
+        }"#;
+    fs::write(&source, text).unwrap();
+    build_go(&source, &program);
+    assert_rescued(|client, to| {
+        let mut get = Command::new(&program);
+        get.arg(format!("http://{to}"));
+        client.run(get, "").success()
     });
 }
 
