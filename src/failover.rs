@@ -14,7 +14,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures_util::future::OptionFuture;
-use sluice_failover::{Action, Detector, MAX_ENDPOINTS, PortId, Probe, ProbeOutcome};
+use sluice_failover::{
+    Action, Detector, Limit, MAX_ATTEMPTS, MAX_ENDPOINTS, PortId, Probe, ProbeOutcome,
+};
 use sluice_model::{Backoff, Family};
 use sluice_rules::LOG_GROUP;
 use sluice_status::Diagnosis;
@@ -81,7 +83,7 @@ impl Driver {
             if pause >= WARN_AFTER {
                 self.withdraw();
                 self.set_problem(Some(Diagnosis::new(
-                    format!("failover ejects no endpoint, and retries no unanswered connection: {error:#}"),
+                    format!("failover ejects no endpoint, and retries only refused connections: {error:#}"),
                     format!("if another program listens to NFLOG group {LOG_GROUP}, give it another group"),
                 )));
             }
@@ -116,12 +118,7 @@ impl Driver {
         let mut evidence = Evidence::open(&self.parts)?;
         let mut read_at = Instant::now();
         loop {
-            self.set_problem(detector.is_full().then(|| {
-                Diagnosis::new(
-                    format!("failover ejects no further endpoint, because {MAX_ENDPOINTS} are failing already"),
-                    "check this node's network; `sluice status` lists the ejected endpoints",
-                )
-            }));
+            self.set_problem(detector.limit_reached().map(diagnose));
             let reported = async {
                 if read_at > Instant::now() {
                     sleep_until(read_at.into()).await;
@@ -200,4 +197,19 @@ impl Driver {
             self.problem.send_replace(problem);
         }
     }
+}
+
+fn diagnose(limit: Limit) -> Diagnosis {
+    let problem = match limit {
+        Limit::Endpoints => format!(
+            "failover ejects no further endpoint, because {MAX_ENDPOINTS} are failing already"
+        ),
+        Limit::Attempts => format!(
+            "failover retries an unanswered connection only once its endpoint is ejected, because it follows {MAX_ATTEMPTS} of them already"
+        ),
+    };
+    Diagnosis::new(
+        problem,
+        "check this node's network; `sluice status` lists the ejected endpoints",
+    )
 }

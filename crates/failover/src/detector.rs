@@ -17,6 +17,17 @@ pub const MAX_ENDPOINTS: usize = 16_384;
 const GRANULARITY: Duration = Duration::from_millis(20);
 /// An attempt to an ejected endpoint gets this long, since it may be in use for want of another.
 const EJECTED_WAIT: Duration = Duration::from_millis(200);
+/// The return of an endpoint makes others due at most once in this time.
+const OUTAGE_END_PERIOD: Duration = Duration::from_secs(5);
+
+/// A bound on the detector's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    /// [`MAX_ENDPOINTS`]: no further endpoint is ejected.
+    Endpoints,
+    /// [`MAX_ATTEMPTS`](crate::MAX_ATTEMPTS): further attempts wait for their endpoint's ejection.
+    Attempts,
+}
 
 /// Decides which endpoints are ejected.
 ///
@@ -31,6 +42,8 @@ pub struct Detector {
     touched: BTreeSet<PortId>,
     records: usize,
     probes: usize,
+    /// When the return of an endpoint last made others due.
+    last_outage_end: Option<Instant>,
     stalled: StalledAttempts,
     actions: VecDeque<Action>,
 }
@@ -38,13 +51,14 @@ pub struct Detector {
 impl Detector {
     /// `pin` gives the number by which reports name an endpoint.
     pub fn new(pin: fn(Backend) -> u32) -> Self {
-        let (ports, touched, stalled, actions) = Default::default();
-        Self { pin, ports, touched, records: 0, probes: 0, stalled, actions }
+        let (ports, touched, last_outage_end, stalled, actions) = Default::default();
+        Self { pin, ports, touched, records: 0, probes: 0, last_outage_end, stalled, actions }
     }
 
-    /// Whether reports about further endpoints are being ignored.
-    pub fn is_full(&self) -> bool {
-        self.records >= MAX_ENDPOINTS
+    /// The limit that makes it ignore reports, if one does.
+    pub fn limit_reached(&self) -> Option<Limit> {
+        let endpoints = (self.records >= MAX_ENDPOINTS).then_some(Limit::Endpoints);
+        endpoints.or(self.stalled.is_full().then_some(Limit::Attempts))
     }
 
     /// Goes on with the ejections in `health`, which another detector has published.
@@ -141,12 +155,15 @@ impl Detector {
             });
         }
         while let Some((id, attempt, cause)) = self.stalled.pop_due(now) {
-            // Packet loss must not move a client that is pinned to a healthy endpoint.
+            // Packet loss must not move a client that is pinned to a healthy endpoint. And an endpoint
+            // that may only be slow is better than one that is known to fail.
             let must_stay = self.ports.get(&id).is_some_and(|port| {
                 let state = port.records.get(&attempt.backend).map(|it| &it.state);
-                port.plan.service.affinity.is_some()
-                    && cause == FailureCause::Unanswered
-                    && state.is_none_or(|it| matches!(it, State::Healthy))
+                let is_pinned = port.plan.service.affinity.is_some()
+                    && state.is_none_or(|it| matches!(it, State::Healthy));
+                let is_ejected = matches!(state, Some(State::Ejected(_)));
+                cause == FailureCause::Unanswered
+                    && (is_pinned || !is_ejected && port.is_last_hope(attempt.backend))
             });
             self.actions.extend((!must_stay).then_some(Action::Reassign(attempt)));
         }
@@ -190,6 +207,7 @@ impl Detector {
             port.follow(plan, self.pin);
         }
         let room = MAX_ENDPOINTS.saturating_sub(others + port.records.len());
+        let mut ended_outage = None;
         step(
             port,
             &mut Context {
@@ -198,18 +216,26 @@ impl Detector {
                 actions: &mut self.actions,
                 room,
                 probes: &mut self.probes,
+                ended_outage: &mut ended_outage,
             },
         );
         self.records = others + port.records.len();
         self.touched.insert(id.clone());
+        if let Some(since) = ended_outage
+            && self.last_outage_end.is_none_or(|it| it + OUTAGE_END_PERIOD <= now)
+        {
+            self.last_outage_end = Some(now);
+            self.ports.values_mut().for_each(|port| port.end_outage(since, now));
+        }
     }
 }
 
 /// Moves a record on, and puts it back unless it is to be forgotten.
 fn advance(port: &mut Port, mut record: Record, context: &mut Context<'_>) {
     match record.state {
-        State::Healthy if record.wake_at <= context.now => return,
-        State::Healthy => {}
+        State::Healthy if context.now < record.wake_at => {}
+        State::Healthy if port.needs(&record) => record.set_healthy(context.now),
+        State::Healthy => return,
         State::Suspect(_) => port.judge(&mut record, context),
         _ => port.recover(&mut record, context),
     }

@@ -25,6 +25,8 @@ const UDP_ERROR_WAIT: Duration = Duration::from_secs(1);
 /// A single flow may be one that expects no answer, unless it is DNS.
 const UDP_FLOWS: usize = 3;
 const DNS: u16 = 53;
+/// One lost datagram or one slow answer must not decide, so the silence must meet a later one too.
+const UDP_SILENCE_SPAN: Duration = Duration::from_millis(900);
 
 /// A lost SYN must not decide, so the first probes come in quick succession.
 const FIRST_PROBES: u32 = 3;
@@ -42,6 +44,8 @@ const OUTAGE_GRACE: Duration = Duration::from_millis(1500);
 /// So many siblings are looked at, at most once in this period.
 const SAMPLE: usize = 32;
 const SURVEY_PERIOD: Duration = Duration::from_millis(500);
+/// The period until a sibling has answered. A refused client's last try comes after a second.
+const SEARCH_PERIOD: Duration = Duration::from_millis(100);
 
 impl Port {
     /// Takes in a report about an endpoint that is not ejected.
@@ -78,6 +82,7 @@ impl Port {
             suspicion.decide_at = suspicion.decide_at.min(failure.at + wait);
         }
         suspicion.expires_at = now + SUSPICION_TIMEOUT;
+        suspicion.reported = Some((suspicion.reported.map_or(failure.at, |it| it.0), failure.at));
         let flow = (failure.client, failure.destination);
         if !suspicion.flows.contains(&flow) {
             // The oldest makes room, so that a denied client cannot hide the others.
@@ -115,8 +120,14 @@ impl Port {
             self.survey(member.backend, suspicion.cleared_from, context);
         }
         // Kubernetes lets a node reach its own pods whatever the policy, but not other nodes' pods.
+        // A policy may also select this pod and not the sibling that has answered a probe. So if it
+        // is in use, its other clients get a moment to clear it.
+        let is_one_client = suspicion.flows.windows(2).all(|it| it[0].0.ip() == it[1].0.ip());
+        let may_have_own_policy =
+            answer.is_some() && is_one_client && now < suspicion.since + CHECK_PERIOD;
         let trusts_probes = (has_error || suspicion.probes_sent >= FIRST_PROBES)
-            && (member.is_local || self.last_remote_probe >= Some(suspicion.since));
+            && (member.is_local
+                || self.last_remote_probe >= Some(suspicion.since) && !may_have_own_policy);
         // Where no probe gets through, the endpoint's other clients get the time to clear it. A sole
         // remote endpoint does not wait, since nothing could show whether probes get through.
         let awaits_clients = has_error
@@ -161,7 +172,8 @@ impl Port {
     /// are found before a client has to find them.
     fn survey(&mut self, suspect: Backend, cleared_from: Instant, context: &mut Context<'_>) {
         let now = context.now;
-        if self.last_survey.is_some_and(|it| now < it + SURVEY_PERIOD) {
+        let is_within = |period| self.last_survey.is_some_and(|it| now < it + period);
+        if is_within(SEARCH_PERIOD) || is_within(SURVEY_PERIOD) && self.has_answering() {
             return;
         }
         self.last_survey = Some(now);
@@ -201,19 +213,27 @@ impl Port {
                 .any(|&(client, to)| context.observations.has_served(client.ip(), to));
         }
         // The rules report only the datagrams of clients that have been answered.
+        let has_lasted = suspicion.reported.is_some_and(|it| it.0 + UDP_SILENCE_SPAN <= it.1);
         suspicion.cause != Unanswered
-            || self.id.key.number.get() == DNS
-            || suspicion.flows.len() >= UDP_FLOWS
+            || has_lasted && (self.id.key.number.get() == DNS || suspicion.flows.len() >= UDP_FLOWS)
     }
 
-    /// The next few members in turn.
+    /// All the members, or a few that differ from call to call.
+    ///
+    /// Neighbouring addresses share a node or a zone, and fail together. Steps of the golden ratio
+    /// spread any run of samples evenly.
     fn sample(&mut self, except: Backend) -> Vec<Backend> {
+        const GOLDEN_RATIO: u32 = 0x9e37_79b9;
         let count = self.members.len();
         // Starting from the suspect keeps nodes from all probing the same few.
-        let start = self.cursor + self.members.partition_point(|it| it.backend < except);
-        self.cursor = (self.cursor + SAMPLE) % count.max(1);
-        let members =
-            (0..count.min(SAMPLE)).map(|step| self.members[(start + step) % count].backend);
+        let start = self.members.partition_point(|it| it.backend < except);
+        let mut next = || {
+            self.sampled = self.sampled.wrapping_add(1);
+            let fraction = u64::from(self.sampled.wrapping_mul(GOLDEN_RATIO));
+            ((fraction * count as u64) >> 32) as usize
+        };
+        let offsets = (0..count.min(SAMPLE)).map(|it| if count > SAMPLE { next() } else { it });
+        let members = offsets.map(|it| self.members[(start + it) % count].backend);
         members.filter(|&it| it != except).collect()
     }
 }
@@ -229,6 +249,7 @@ impl Suspicion {
             read_at: now,
             expires_at: now + SUSPICION_TIMEOUT,
             flows: Vec::new(),
+            reported: None,
             probes_sent: 0,
             probe_error: None,
             is_confirmed: false,

@@ -13,8 +13,9 @@ mod port;
 mod recovery;
 mod stalled;
 
-pub use detector::{Detector, MAX_ENDPOINTS};
+pub use detector::{Detector, Limit, MAX_ENDPOINTS};
 pub use interface::{Action, Attempt, Failure, Observations, PortId, Probe, ProbeOutcome};
+pub use stalled::MAX_ATTEMPTS;
 
 #[cfg(test)]
 mod tests;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sluice_model::{
-    Backend, Destination, Ejection, FailureCause, Health, Place, Plan, PodId, PortHealth, Protocol,
+    Backend, Candidate, Destination, Ejection, FailureCause, Health, Place, Plan, PodId, Policy,
+    PortHealth, Protocol,
 };
 
 use crate::{Action, Observations, PortId, Probe};
@@ -33,8 +34,8 @@ pub(crate) struct Port {
     /// When a member on another node last answered a probe.
     pub(crate) last_remote_probe: Option<Instant>,
     pub(crate) last_survey: Option<Instant>,
-    /// Where the next sample of the members starts.
-    pub(crate) cursor: usize,
+    /// How many members have been sampled.
+    pub(crate) sampled: u32,
     /// No record is due before this.
     pub(crate) wake_at: Option<Instant>,
     pub(crate) published: Arc<PortHealth>,
@@ -45,6 +46,8 @@ pub(crate) struct Member {
     pub(crate) backend: Backend,
     pub(crate) pod: PodId,
     pub(crate) is_local: bool,
+    /// Whether it gets connections while nothing fails.
+    is_selected: bool,
 }
 
 pub(crate) struct Record {
@@ -85,6 +88,8 @@ pub(crate) struct Suspicion {
     pub(crate) expires_at: Instant,
     /// Some of the flows that it has failed. There are none if it is probed only as a sibling.
     pub(crate) flows: Vec<(SocketAddr, Destination)>,
+    /// When the rules saw the first of those failures, and the last.
+    pub(crate) reported: Option<(Instant, Instant)>,
     pub(crate) probes_sent: u32,
     /// The reset or ICMP error that a probe has met.
     pub(crate) probe_error: Option<FailureCause>,
@@ -111,6 +116,8 @@ pub(crate) struct Context<'a> {
     pub(crate) room: usize,
     /// How many probes are under way, over all ports.
     pub(crate) probes: &'a mut usize,
+    /// Set when an endpoint on another node is reachable again, to the time of its ejection.
+    pub(crate) ended_outage: &'a mut Option<Instant>,
 }
 
 impl Port {
@@ -124,7 +131,7 @@ impl Port {
             last_answer: None,
             last_remote_probe: None,
             last_survey: None,
-            cursor: 0,
+            sampled: 0,
             wake_at: None,
             published: Arc::default(),
         };
@@ -136,15 +143,23 @@ impl Port {
     /// passes to another pod.
     pub(crate) fn follow(&mut self, plan: Option<Arc<Plan>>, pin: fn(Backend) -> u32) {
         let port = plan.as_ref().and_then(|it| it.select_port(self.id.key));
-        let candidates = port.iter().filter(|it| it.has_failover).flat_map(|it| &it.candidates);
-        self.members = candidates
-            .filter(|it| it.conditions.ready || it.conditions.serving && it.conditions.terminating)
-            .map(|it| Member { backend: it.backend, pod: it.pod, is_local: it.node == Place::Here })
-            .collect();
+        let members = port.iter().filter(|it| it.has_failover).flat_map(|port| {
+            let serves = |it: &&Candidate| {
+                it.conditions.ready || it.conditions.serving && it.conditions.terminating
+            };
+            port.candidates.iter().filter(serves).map(|it| Member {
+                backend: it.backend,
+                pod: it.pod,
+                is_local: it.node == Place::Here,
+                is_selected: port.selection(Policy::Cluster).contains(it.backend),
+            })
+        });
+        self.members = members.collect();
         self.by_pin = self.members.iter().map(|it| (pin(it.backend), it.backend)).collect();
         let members = &self.members;
-        self.records.retain(|&backend, it| {
-            find(members, backend).is_some_and(|now| now.pod == it.member.pod)
+        self.records.retain(|&backend, record| {
+            let same = find(members, backend).filter(|it| it.pod == record.member.pod);
+            same.inspect(|&it| record.member = it).is_some()
         });
         self.plan = plan.unwrap_or_else(|| self.plan.clone());
     }
@@ -211,18 +226,57 @@ impl Port {
         });
         let mut health = BTreeMap::from_iter(failing);
         if self.is_tcp() && !health.is_empty() {
-            let answering = self
-                .records
-                .values()
-                .filter(|it| matches!(it.state, State::Healthy) && it.last_answer.is_some());
             // A Local policy can use only those on this node, so they must not be crowded out.
-            let (local, remote): (Vec<_>, _) =
-                answering.map(|it| it.member).partition(|it| it.is_local);
-            let some =
-                [local, remote].into_iter().flat_map(|it| it.into_iter().take(MOST_ANSWERING));
-            health.extend(some.map(|it| (it.backend, (it.pod, Health::Answering))));
+            let answering = [true, false].into_iter().flat_map(|it| self.answering(it));
+            health.extend(answering.map(|it| (it.backend, (it.pod, Health::Answering))));
         }
         PortHealth(health)
+    }
+
+    /// Some of the healthy members, on this node or on others, that were the last to answer.
+    fn answering(&self, is_local: bool) -> impl Iterator<Item = Member> {
+        let latest = self.answers(is_local).map(|(_, at)| at).max();
+        let recent =
+            self.answers(is_local).filter(move |&(_, at)| Some(at + REMEMBER_ANSWER) > latest);
+        let mut members = Vec::from_iter(recent.map(|(member, _)| member));
+        members.sort_by_key(|it| !it.is_selected);
+        members.into_iter().take(MOST_ANSWERING)
+    }
+
+    fn answers(&self, is_local: bool) -> impl Iterator<Item = (Member, Instant)> {
+        let healthy = self.records.values().filter(|it| match &it.state {
+            State::Healthy => true,
+            // It is only being probed as a sibling.
+            State::Suspect(it) => it.flows.is_empty() && !it.is_confirmed,
+            _ => false,
+        });
+        let here = healthy.filter(move |it| it.member.is_local == is_local);
+        here.filter_map(|it| Some((it.member, it.last_answer?)))
+    }
+
+    /// Whether some member is known to answer, so that retries have a place to go.
+    pub(crate) fn has_answering(&self) -> bool {
+        [true, false].into_iter().any(|it| self.answers(it).next().is_some())
+    }
+
+    /// Whether it has siblings, and every one of them is known to fail.
+    pub(crate) fn is_last_hope(&self, backend: Backend) -> bool {
+        let fails = |record: &&Record| match &record.state {
+            State::Suspect(it) => it.probe_error == Some(FailureCause::Refused),
+            State::Ejected(_) => true,
+            _ => false,
+        };
+        let siblings = self.records.values().filter(|it| it.member.backend != backend);
+        self.members.len() > 1 && siblings.filter(fails).count() + 1 >= self.members.len()
+    }
+
+    /// Whether a healthy record, which has been taken out, is the last sign of where retries should
+    /// go. Without it they could go to a dead endpoint that no client has met yet.
+    pub(crate) fn needs(&self, record: &Record) -> bool {
+        self.is_tcp()
+            && record.last_answer.is_some()
+            && self.records.values().any(|it| !matches!(it.state, State::Healthy))
+            && self.answers(record.member.is_local).all(|(_, at)| Some(at) < record.last_answer)
     }
 }
 

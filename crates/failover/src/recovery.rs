@@ -23,6 +23,8 @@ const TRUSTED_TRIAL_PAUSE: Duration = Duration::from_secs(60);
 /// A trial that no connection comes to ends as a success.
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const UDP_TRIAL_WAIT: Duration = Duration::from_millis(2100);
+/// An ejection that is older than another by more than this has a cause of its own.
+const SAME_OUTAGE: Duration = Duration::from_secs(30);
 /// So many probes in a row must be answered.
 const ANSWERS: u32 = 2;
 const CHECK_PERIOD: Duration = Duration::from_millis(500);
@@ -98,7 +100,12 @@ impl Port {
         };
         let has_recovered = episode.answers >= ANSWERS && not_before <= now || is_only_hope();
         match record.state {
-            _ if has_recovered => self.take_back(record, context),
+            _ if has_recovered => {
+                if !record.member.is_local && episode.ejection.cause != FailureCause::Refused {
+                    *context.ended_outage = Some(since);
+                }
+                self.take_back(record, context);
+            }
             State::OnTrial(_, began) if began + TRIAL_TIMEOUT <= now => {
                 self.take_back(record, context)
             }
@@ -110,6 +117,23 @@ impl Port {
                 }
                 self.probe(record, probe_pause(episode, now), context);
                 record.wake_at = now + CHECK_PERIOD;
+            }
+        }
+    }
+
+    /// An endpoint on another node, ejected at `since`, is reachable again. Those that became
+    /// unreachable with it may have had the same cause, such as this node's own network, so they are
+    /// tried at once.
+    pub(crate) fn end_outage(&mut self, since: Instant, now: Instant) {
+        for record in self.records.values_mut().filter(|it| !it.member.is_local) {
+            let State::Ejected(Episode { ejection, trusts_probes, .. }) = &mut record.state else {
+                continue;
+            };
+            if ejection.cause != FailureCause::Refused && since <= ejection.since + SAME_OUTAGE {
+                if !*trusts_probes {
+                    ejection.until = ejection.not_before.max(now);
+                }
+                (record.next_probe, record.wake_at, self.wake_at) = (now, now, Some(now));
             }
         }
     }

@@ -9,8 +9,8 @@ use sluice_model::FailureCause;
 
 use crate::{Attempt, PortId};
 
-/// More than this are left to wait, until their endpoint is ejected.
-const MOST_ATTEMPTS: usize = 16_384;
+/// So many unanswered attempts are followed at once. Others wait until their endpoint is ejected.
+pub const MAX_ATTEMPTS: usize = 16_384;
 /// An attempt is taken from one endpoint only once in this time, so that a handshake which is very
 /// slow everywhere does complete.
 const MEMORY: Duration = Duration::from_secs(20);
@@ -32,13 +32,17 @@ impl StalledAttempts {
         cause: FailureCause,
     ) {
         match self.due_at.get(&attempt) {
-            None if self.due_at.len() < MOST_ATTEMPTS => {}
+            None if !self.is_full() => {}
             Some(&earlier) if at < earlier && self.timers[&(earlier, attempt)].is_some() => {
                 self.timers.remove(&(earlier, attempt));
             }
             _ => return,
         }
         self.set(attempt, Some((port.clone(), cause)), at);
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.due_at.len() >= MAX_ATTEMPTS
     }
 
     pub(crate) fn pop_due(&mut self, now: Instant) -> Option<(PortId, Attempt, FailureCause)> {

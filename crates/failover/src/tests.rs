@@ -9,6 +9,7 @@ use sluice_model::FailureCause::{self, Refused, Unanswered, Unreachable};
 use sluice_model::Protocol::{self, Tcp, Udp};
 
 use self::world::{Client, Server, World, backend};
+use crate::{Limit, MAX_ATTEMPTS};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -133,6 +134,103 @@ fn a_flood_of_reports_causes_few_probes() {
     assert!((1..=60).contains(&world.probes), "{}", world.probes);
 }
 
+/// The rules have no other way to tell the live endpoint from those that no client has tried.
+#[test]
+fn retries_go_to_the_endpoint_that_has_answered_for_as_long_as_another_is_failing() {
+    let mut servers = vec![Server { fault: Some(Unanswered), ..Server::default() }; 5];
+    servers[4] = Server { is_local: true, ..Server::default() };
+    let mut world = World::new(Tcp, 80, servers);
+    world.clients = vec![Client { has_one_flow: true, ..Client::default() }];
+    world.serve(client(0).ip());
+    world.run(SECOND / 100);
+    world.clients.clear();
+    world.time_until_out(&[0]);
+    for _ in 0..100 {
+        world.run(SECOND / 5);
+        assert_eq!(world.retry_after(0), Some(4));
+    }
+}
+
+/// A client's last try comes a second after its first.
+#[test]
+fn a_few_live_endpoints_among_a_thousand_are_found_within_a_second() {
+    for live in [100..228, 970..1000] {
+        let server =
+            |it| Server { fault: (!live.contains(&it)).then_some(Refused), ..Server::default() };
+        let mut world = World::new(Tcp, 80, (0..1000).map(server).collect());
+        world.clients.clear();
+        world.report(500, Refused, client(1), world.now);
+        world.run(SECOND * 3 / 4);
+        assert!(world.retry_after(500).is_some_and(|it| live.contains(&it)), "{live:?}");
+    }
+}
+
+#[test]
+fn an_attempt_stays_with_a_slow_endpoint_if_all_the_others_refuse() {
+    let mut world = World::new(Tcp, 80, remote(2));
+    (world.servers[0].fault, world.servers[1].fault) = (Some(Unanswered), Some(Refused));
+    world.clients.clear();
+    world.report(0, Unanswered, client(1), world.now);
+    world.run(3 * SECOND);
+    assert_eq!(world.reassigned, []);
+}
+
+#[test]
+fn one_slow_or_lost_dns_query_ejects_nothing() {
+    let mut world = World::new(Udp, 53, remote(2));
+    world.clients.clear();
+    // A resolver asks for both families at once.
+    (1..=2).for_each(|port| world.report(0, Unanswered, client(port), world.now));
+    for _ in 0..10 {
+        world.run(SECOND / 2);
+        world.answer(1);
+    }
+    assert_eq!(world.ejections, 0);
+}
+
+#[test]
+fn a_policy_of_one_busy_pod_that_rejects_a_client_and_the_node_ejects_nothing() {
+    let mut world = World::new(Tcp, 80, remote(2));
+    world.clients.clear();
+    world.servers[0].fault = Some(Refused);
+    for _ in 0..50 {
+        world.answer(0);
+        world.run(SECOND / 50);
+        world.report(0, Refused, client(1), world.now);
+        world.run(SECOND / 10);
+    }
+    assert_eq!(world.ejections, 0);
+}
+
+/// The node's own endpoint goes on answering, so the others are ejected.
+#[test]
+fn the_first_endpoint_to_return_after_an_outage_brings_the_others_back() {
+    let mut servers = remote(4);
+    servers[0].is_local = true;
+    let mut world = running(Udp, servers);
+    for server in 1..4 {
+        world.servers[server].fault = Some(Unanswered);
+        world.run(4 * SECOND);
+    }
+    world.run(40 * SECOND);
+    world.servers.iter_mut().for_each(|it| it.fault = None);
+    while world.out().len() == 3 {
+        world.run(SECOND / 10);
+    }
+    assert!(world.time_until_out(&[]) < SECOND);
+}
+
+#[test]
+fn a_full_table_of_attempts_is_reported_until_it_has_room() {
+    let mut world = World::new(Tcp, 80, remote(2));
+    world.clients.clear();
+    (0..MAX_ATTEMPTS as u16).for_each(|it| world.report(0, Unanswered, client(it), world.now));
+    world.run(SECOND);
+    assert_eq!(world.detector.limit_reached(), Some(Limit::Attempts));
+    world.run(22 * SECOND);
+    assert_eq!(world.detector.limit_reached(), None);
+}
+
 fn any_cause() -> impl Strategy<Value = FailureCause> {
     prop::sample::select(&FailureCause::ALL)
 }
@@ -198,7 +296,7 @@ proptest! {
         world.probes_denied = probes_denied;
         dead.iter().for_each(|&it| world.servers[it].fault = Some(fault));
         let limit = match (protocol, fault, probes_denied) {
-            (Tcp, Refused, None) if shows_probes => SECOND / 5,
+            (Tcp, Refused, None) if shows_probes => SECOND / 3,
             (Tcp, ..) => 3 * SECOND,
             _ => 7 * SECOND / 2,
         };

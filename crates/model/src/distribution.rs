@@ -141,10 +141,11 @@ impl PortPlan {
         if failing.peek().is_none() {
             return Vec::new();
         }
-        let mut targets = self.best(policy, |it| it == Some(Health::Answering));
-        if targets.is_empty() {
-            targets = self.best(policy, |it| it.is_none());
-        }
+        // A terminating endpoint may have been told that it is drained, so any ready one comes first.
+        let is_ready = |it| self.candidate(it).is_some_and(|it| it.conditions.ready);
+        let groups = [Some(Health::Answering), None].map(|of| self.best(policy, |it| it == of));
+        let best = groups.into_iter().filter(|it| !it.is_empty()).min_by_key(|it| !is_ready(it[0]));
+        let targets = best.unwrap_or_default();
         failing.map(|(it, _)| it.backend).zip(targets.into_iter().cycle()).collect()
     }
 

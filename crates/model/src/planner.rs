@@ -116,8 +116,11 @@ impl Planner {
     pub fn set_upcoming(&mut self, name: &Name, slices: Box<[Arc<Slice>]>) -> Option<Revision> {
         let plan = self.plans.get(name)?;
         let mut ports = Family::BOTH.into_iter().flat_map(|family| plan.select(family));
-        let is_lone =
-            |it: PortPlan| it.port.protocol == Protocol::Tcp && it.cluster.backends.len() == 1;
+        let is_lone = |port: PortPlan| {
+            let mut policies = port.frontends.iter().flat_map(|it| port.path(it.kind).policies());
+            port.port.protocol == Protocol::Tcp
+                && policies.any(|policy| port.selection(policy).backends.len() == 1)
+        };
         (plan.has_failover() && ports.any(is_lone))
             .then(|| self.observe(name, |it| it.upcoming = slices))?
     }

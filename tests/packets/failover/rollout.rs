@@ -1,21 +1,26 @@
-//! A rollout with no hook fails no handshake, although the node syncs only every 10 s.
+//! A rollout with no hook fails no connection, although the node syncs only every 10 s.
 
 use std::thread;
 
 use serde_json::json;
 use sluice_lab::Family::V4;
-use sluice_lab::{ControlPlane, Endpoint, Lab, Outcome, Pod, Protocol, Samples, Service, Source};
+use sluice_lab::{ControlPlane, Endpoint, Lab, Pod, Protocol, Samples, Service, Source};
 
-use super::{tcp, use_exponential_syn_timers};
+use super::{assert_none_failed, tcp, use_exponential_syn_timers};
 
 #[test]
-fn a_rollout_with_no_hook_fails_no_handshake_on_a_slow_node() {
+fn a_rollout_with_no_hook_fails_no_connection_on_a_slow_node() {
     let lab = Lab::new();
     let control_plane = ControlPlane::start(&lab);
     let opted_out = json!({"metadata": {"annotations": {"sluice/failover": "false"}}});
-    let deployments = [(1, 1), (2, 2), (3, 3), (4, 3)].map(|(number, replicas)| {
+    let deployments = [(1, 1), (2, 2), (3, 3), (4, 2), (5, 3)].map(|(number, replicas)| {
         let service = Service::new(&format!("web-{number}"), number).protocols(&[Protocol::Tcp]);
-        let service = if number == 4 { service.with(opted_out.clone()) } else { service };
+        let service = match number {
+            // As in a DaemonSet, the client's node has one of the pods.
+            4 => service.internal_local(),
+            5 => service.with(opted_out.clone()),
+            _ => service,
+        };
         let pods = |age| {
             Vec::from_iter((0..replicas).map(|it| lab.nodes[it % 2].pod(&format!("{age}-{it}"))))
         };
@@ -33,11 +38,7 @@ fn a_rollout_with_no_hook_fails_no_handshake_on_a_slow_node() {
             deployments.each_ref().map(|it| scope.spawn(|| it.roll_out(&control_plane, &client)));
         running.map(|it| it.join().unwrap())
     });
-    for tally in with_failover.map(|it| it.tally()) {
-        // On a busy machine a few connections are reset after their handshake, as a pod stops.
-        let resets = tally.0.get(&Outcome::Reset).copied().unwrap_or(0);
-        assert!(tally.failures() == resets && resets * 20 <= tally.total(), "{tally:?}");
-    }
+    with_failover.iter().for_each(assert_none_failed);
     assert_ne!(without.tally().failures(), 0, "the scenario cannot see a loss");
 }
 

@@ -169,6 +169,12 @@ impl World {
         out.map(|(it, _)| index(it.backend) as usize).collect()
     }
 
+    /// The server that gets an attempt after `failed` has failed it.
+    pub(super) fn retry_after(&self, failed: usize) -> Option<usize> {
+        let next = self.port_plan().distribution(Policy::Cluster)?.after(backend(failed))?;
+        Some(index(next) as usize)
+    }
+
     pub(super) fn run(&mut self, time: Duration) {
         let end = self.now + time;
         while self.now < end {
@@ -184,6 +190,11 @@ impl World {
     /// The server answers a client now.
     pub(super) fn answer(&mut self, server: usize) {
         self.rules.answers.insert(backend(server), self.now);
+    }
+
+    /// Some server answers `client` now.
+    pub(super) fn serve(&mut self, client: IpAddr) {
+        self.rules.served.insert(client, self.now);
     }
 
     /// How long it takes until exactly the servers `wanted` are out. Gives up after ten minutes.

@@ -104,8 +104,13 @@ proptest! {
             let next = distribution.after(failed);
             prop_assert_eq!(next.is_some(), allowed.len() > 1);
             prop_assert!(next.is_none_or(|it| it != failed && with(|_| true).contains(&it)));
-            if !answering.is_empty() && with(|it| it == Some(Health::Suspect)).contains(&failed) {
-                prop_assert!(answering.contains(&next.unwrap()));
+            if !with(|it| it == Some(Health::Suspect)).contains(&failed) {
+                continue;
+            }
+            let ready = |it: &[Backend]| Vec::from_iter(it.iter().copied().filter(|&it| port.candidate(it).unwrap().conditions.ready));
+            let preferred = [ready(&answering), ready(&with(|it| it.is_none())), answering.clone()];
+            if let Some(best) = preferred.iter().find(|it| !it.is_empty()) {
+                prop_assert!(best.contains(&next.unwrap()));
             }
         }
     }

@@ -45,9 +45,7 @@ fn most_of_a_thousand_endpoints_fail() {
         wait_for("many to be ejected", || total(node, "ejected_endpoints"), |&it| it >= 100.0);
         case.unfilter(far);
         wait_for("all to return", || total(node, "ejected_endpoints"), |&it| it == 0.0);
-        // With seven of eight endpoints failing, an attempt can use up its retries.
-        let tally = load.stop().tally();
-        assert!(tally.failures() * 100 <= tally.total(), "{tally:?}");
+        assert_none_failed(&load.stop());
     });
 }
 
