@@ -46,6 +46,9 @@ pub(crate) enum FailoverSet {
     JustRefused,
     /// The endpoints that have just answered a client.
     Answering,
+    /// A UDP endpoint and a client that it answered a moment ago, so that a busy flow need not
+    /// record each answer.
+    JustAnswered,
     /// The clients that have recently been answered, each with the frontend that it asked.
     Served,
     /// A connection and the pin of its endpoint, for the daemon to read.
@@ -69,6 +72,7 @@ impl FailoverSet {
             Refused,
             JustRefused,
             Answering,
+            JustAnswered,
             Served,
             ReportRates,
             Rescues,
@@ -91,6 +95,7 @@ impl FailoverSet {
             Self::Refused => "failover-refused",
             Self::JustRefused => "failover-just-refused",
             Self::Answering => "failover-answering",
+            Self::JustAnswered => "failover-just-answered",
             Self::Served => "failover-served",
             Self::Reports(Protocol::Udp, Unanswered) => "reports-udp-unanswered",
             Self::Reports(Protocol::Udp, _) => "reports-udp-unreachable",
@@ -110,6 +115,7 @@ impl FailoverSet {
             Self::Frontends(FrontendKey::NodePort) => vec![CT_PROTOCOL, CT_ORIGINAL_DPORT],
             Self::Alternatives(keyed_by, _) => keyed_by.fields(&[PIN]),
             Self::OnTrial | Self::Answering => vec![CT_REPLY_SADDR, CT_PROTOCOL, CT_REPLY_SPORT],
+            Self::JustAnswered => vec![IP_SADDR, TH_SPORT, IP_DADDR],
             Self::Attempts => vec![numgen(2)],
             Self::Refused | Self::JustRefused => CONNECTION.into(),
             // With the protocol as well, nft 1.0.6 would run out of registers in IPv6.
@@ -131,6 +137,8 @@ impl FailoverSet {
     }
 
     /// How long an element lasts, if rules add the elements.
+    ///
+    /// Each is a multiple of 100 ms, since the kernel rounds to its ticks and reports the result.
     pub(crate) fn timeout(self) -> Option<Duration> {
         Some(match self {
             Self::Frontends(_) | Self::Alternatives(..) | Self::OnTrial => return None,
@@ -138,6 +146,8 @@ impl FailoverSet {
             Self::Attempts | Self::Tried | Self::Refused => Duration::from_secs(8),
             // Long enough for the SYN that Linux repeats at once, and too short for the one after it.
             Self::JustRefused => Duration::from_millis(500),
+            // The daemon hears of silence only after this, so no answer that matters is skipped.
+            Self::JustAnswered => Duration::from_millis(200),
             Self::Answering | Self::Reports(..) => Duration::from_secs(1),
             Self::Served | Self::ReportRates => Duration::from_secs(5),
             Self::Rescues => Duration::from_secs(86_400),

@@ -13,6 +13,7 @@ use self::DataType::*;
 // Where there are two, they are for IPv4 and IPv6.
 pub(crate) const IP_SADDR: Field = ip("saddr", 12, 8, Address);
 pub(crate) const IP_DADDR: Field = ip("daddr", 16, 24, Address);
+const IP_PROTOCOL: Field = ip("protocol", 9, 6, InetProto);
 pub(crate) const TH_SPORT: Field = transport(None, "sport", 0, InetService);
 pub(crate) const TCP_SPORT: Field = transport(Some(Protocol::Tcp), "sport", 0, InetService);
 pub(crate) const TH_DPORT: Field = transport(None, "dport", 2, InetService);
@@ -141,6 +142,12 @@ impl DataType {
 }
 
 impl Field {
+    /// The field that a rule reads for this one. The kernel reads a small part of a header inline,
+    /// and needs a function call for `meta`. Only IPv4 has the protocol at a fixed place.
+    pub(crate) fn in_rule(self, family: Family) -> Self {
+        if self == META_L4PROTO && family == Family::V4 { IP_PROTOCOL } else { self }
+    }
+
     /// What the kernel loads for this field.
     pub(crate) fn source(self, family: Family) -> Source {
         match self.selector {

@@ -105,7 +105,7 @@ impl Program {
     /// register after it. The registers after it may be overwritten.
     fn evaluate(&mut self, expression: &Expression, into: Register) -> Register {
         match expression {
-            Expression::Field(field) => self.load(*field, into),
+            Expression::Field(field) => self.load(field.in_rule(self.family), into),
             Expression::Constant(data_type, value) => {
                 self.instructions.push(Instruction::Constant(self.bytes(value, *data_type), into));
             }
@@ -144,12 +144,14 @@ impl Program {
         if let Selector::Payload { header, .. } = field.selector
             && let Some(protocol) = header.protocol(self.family)
         {
-            let test = [
-                Instruction::Load(META_L4PROTO.source(self.family), FIRST),
-                Instruction::Compare(FIRST, Compare::Is, Bytes::from_iter([protocol])),
-            ];
-            if !self.instructions.windows(test.len()).any(|it| it == test) {
-                self.instructions.splice(self.statement_start..self.statement_start, test);
+            let test = |field: Field| {
+                let compare =
+                    Instruction::Compare(FIRST, Compare::Is, Bytes::from_iter([protocol]));
+                [Instruction::Load(field.source(self.family), FIRST), compare]
+            };
+            let (implied, explicit) = (test(META_L4PROTO), test(META_L4PROTO.in_rule(self.family)));
+            if !self.instructions.windows(2).any(|it| it == implied || it == explicit) {
+                self.instructions.splice(self.statement_start..self.statement_start, implied);
             }
         }
     }

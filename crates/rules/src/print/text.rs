@@ -10,7 +10,6 @@ use super::syntax::text::{self, join};
 use crate::layout::field::Field;
 use crate::layout::key::Data;
 use crate::layout::set::Set;
-use crate::layout::statement::concat;
 use crate::layout::table::table;
 use crate::reconcile::ruleset::Ruleset;
 
@@ -63,7 +62,7 @@ fn write(listing: &Listing, out: &mut dyn Write) -> io::Result<()> {
 
 fn set_type(set: &Set, family: Family) -> String {
     let describe = |fields: &[Field]| match set.needs_typeof() {
-        true => text::expression(&concat(fields), family),
+        true => join(fields.iter().map(|it| text::field(it, family)), " . "),
         false => join(fields.iter().map(|it| it.data_type.info(family).name), " . "),
     };
     let keyword = if set.needs_typeof() { "typeof" } else { "type" };

@@ -1,5 +1,8 @@
 //! The rules of failover. They retry a failed connection attempt without the daemon, and leave it
 //! the [evidence](crate::layout::evidence) on which it ejects endpoints.
+//!
+//! The rules that healthy traffic passes read the packet's header where they can. The kernel reads
+//! a connection's protocol, addresses and ports through indirect calls, which retpolines make slow.
 
 use std::time::Duration;
 
@@ -16,7 +19,7 @@ use crate::layout::pin::PIN;
 use crate::layout::set::Set;
 use crate::layout::statement::Constant::{self, Flags, Number, Symbol};
 use crate::layout::statement::Statement::{self, Assign, Dnat, Limit, Log, MatchFlags, Meter};
-use crate::layout::statement::{self, ACCEPT, DROP, Expression, Rule, concat, hash};
+use crate::layout::statement::{self, ACCEPT, BitOperator, DROP, Expression, Rule, concat, hash};
 
 /// The limits keep a flood from costing the daemon much, or from hiding another endpoint's failure.
 const REPORTS_PER_ENDPOINT: Rate = Rate(100);
@@ -35,10 +38,10 @@ const SYN_ACK: Constant = Flags("(syn | ack)", 0x12);
 
 /// The first rule of a picker. It recognises a SYN that is being repeated.
 pub(super) fn retry_if_repeated(keyed_by: FrontendKey, scope: Scope) -> Rule {
-    // Before the translation these fields are the connection's, and cheaper to read than conntrack's.
+    // Before the translation these fields are the connection's.
     let connection = hash(&[IP_DADDR, TCP_DPORT, IP_SADDR, TCP_SPORT]).into();
     let load = Assign(PIN, Expression::Map(connection, Set::Failover(Attempts)));
-    vec![load, jump(FailoverChain::Retry(keyed_by, scope))]
+    vec![is_segment(), load, jump(FailoverChain::Retry(keyed_by, scope))]
 }
 
 /// Holds unless the endpoint with the packet's pin has failed this connection.
@@ -56,8 +59,9 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
         TcpAnswer => vec![
             vec![record_answer()],
             // A sample will do for an endpoint that is busy. Other connections have been recorded.
-            tcp([numgen(SERVED_SAMPLE).is(Number(0)), refresh(Served)]),
-            tcp([load_first_endpoint(), goto(TcpForget)]),
+            vec![is_segment(), numgen(SERVED_SAMPLE).is(Number(0)), refresh(Served)],
+            // `nft` leaves the protocol out when it lists this rule, and then reads it from the flag.
+            vec![is_segment(), MatchFlags(TCP_FLAGS, SYN), load_first_endpoint(), goto(TcpForget)],
         ],
         // Otherwise the next connection from the same port would count as a repeat.
         TcpForget => {
@@ -73,7 +77,10 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
         TcpFailure(cause) => tcp_failure(cause),
         Suppress(cause) => suppress(cause),
         Udp => udp_packets(node_ports),
-        UdpAnswer => vec![vec![record_answer()], udp([refresh(Served)])],
+        UdpAnswer => {
+            let record = [record_answer(), refresh(Served), add(JustAnswered)];
+            vec![[is_datagram(), lacks(JustAnswered)].into_iter().chain(record).collect()]
+        }
         // Silence to a client that has not been answered lately proves nothing: a policy may deny it,
         // or it may only send, as a media stream does after its handshake.
         UdpSuspect => vec![
@@ -99,23 +106,24 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
 
 /// Every packet passes here, so one of an established TCP connection must leave at once.
 fn entry() -> Vec<Rule> {
-    let in_handshake = CT_STATUS.masked_is(Flags("(assured | dnat)", 0x24), Symbol("dnat", 0x20));
+    let handshake =
+        Expression::Bitwise(CT_STATUS, BitOperator::And, Flags("(assured | dnat)", 0x24));
+    let in_handshake = |sense| Statement::Match(handshake.clone(), sense, Symbol("dnat", 0x20));
+    let (to_tcp, to_udp) = (|| goto(FailoverChain::Tcp), || goto(FailoverChain::Udp));
     vec![
-        vec![in_handshake, is(Protocol::Tcp), goto(FailoverChain::Tcp)],
-        udp([IS_TRANSLATED, goto(FailoverChain::Udp)]),
+        vec![is_segment(), in_handshake(Compare::IsNot), ACCEPT],
+        vec![is_datagram(), IS_TRANSLATED, to_udp()],
+        vec![is_segment(), to_tcp()],
+        vec![IS_RELATED, in_handshake(Compare::Is), is(Protocol::Tcp), to_tcp()],
+        vec![IS_RELATED, IS_TRANSLATED, is(Protocol::Udp), to_udp()],
     ]
 }
 
 fn tcp_packets(node_ports: &NodePortScope) -> Vec<Rule> {
-    let is_to_answering = Statement::MatchSet(
-        concat(&[IP_DADDR, META_L4PROTO, TH_DPORT]),
-        Compare::Is,
-        Set::Failover(Answering),
-    );
     let is_answer = TCP_FLAGS.masked_is(SYN_ACK, Flags("syn | ack", 0x12));
     let usual = vec![
-        vec![is_answer, CT_DIRECTION.is(REPLY), goto(FailoverChain::TcpAnswer)],
-        vec![IS_NEW, status_lacks(CONFIRMED), is_to_answering, ACCEPT],
+        vec![is_segment(), is_answer, CT_DIRECTION.is(REPLY), goto(FailoverChain::TcpAnswer)],
+        vec![status_lacks(CONFIRMED), is_to_answering(), ACCEPT],
     ];
     [usual, if_failover_applies(node_ports, Protocol::Tcp, FailoverChain::TcpSuspect)].concat()
 }
@@ -195,8 +203,9 @@ fn udp_packets(node_ports: &NodePortScope) -> Vec<Rule> {
     let is_one_way = CT_STATUS.masked_is(Flags("(seen-reply | confirmed)", 0xa), CONFIRMED);
     let usual = vec![
         vec![is_datagram(), CT_DIRECTION.is(REPLY), goto(FailoverChain::UdpAnswer)],
+        vec![is_datagram(), is_to_answering(), ACCEPT],
         udp([is_one_way, lacks(Served), ACCEPT]),
-        udp([contains(Answering), ACCEPT]),
+        vec![IS_RELATED, is(Protocol::Udp), contains(Answering), ACCEPT],
     ];
     [usual, if_failover_applies(node_ports, Protocol::Udp, FailoverChain::UdpSuspect)].concat()
 }
@@ -252,7 +261,13 @@ fn skip_loopback() -> Rule {
     vec![IIFNAME.is(Constant::Interface(InterfaceName::new("lo").expect("a valid name"))), ACCEPT]
 }
 
-/// For a reply, whose source is still the endpoint. The header is cheaper to read than conntrack.
+/// For a client's packet, whose destination has become the endpoint.
+fn is_to_answering() -> Statement {
+    let endpoint = concat(&[IP_DADDR, META_L4PROTO, TH_DPORT]);
+    Statement::MatchSet(endpoint, Compare::Is, Set::Failover(Answering))
+}
+
+/// For a reply, whose source is still the endpoint.
 fn record_answer() -> Statement {
     let (update, key) =
         (SetUpdate::Refresh(timeout(Answering)), concat(&[IP_SADDR, META_L4PROTO, TH_SPORT]));
@@ -263,9 +278,10 @@ fn load_endpoint() -> Statement {
     Assign(PIN, hash(&[CT_REPLY_SADDR, CT_REPLY_SPORT]))
 }
 
-/// Ends the rule unless the connection has been recorded.
+/// For a reply. It ends the rule unless the connection has been recorded.
 fn load_first_endpoint() -> Statement {
-    Assign(PIN, Set::Failover(Attempts).look_up())
+    let connection = hash(&[CT_ORIGINAL_DADDR, CT_ORIGINAL_DPORT, IP_DADDR, TH_DPORT]);
+    Assign(PIN, Expression::Map(connection.into(), Set::Failover(Attempts)))
 }
 
 /// `nft` knows the type of a conntrack port only after such a test in the same rule.
@@ -284,6 +300,11 @@ fn udp(statements: impl IntoIterator<Item = Statement>) -> Rule {
 /// As opposed to an ICMP error about one.
 fn is_datagram() -> Statement {
     META_L4PROTO.is(Constant::Protocol(Protocol::Udp))
+}
+
+/// Likewise.
+fn is_segment() -> Statement {
+    META_L4PROTO.is(Constant::Protocol(Protocol::Tcp))
 }
 
 fn status_lacks(flag: Constant) -> Statement {

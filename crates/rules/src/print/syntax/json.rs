@@ -97,7 +97,7 @@ fn limit(Rate(rate): Rate) -> Value {
 pub(crate) fn expression(expression: &Expression, family: Family) -> Json {
     let of = |it| self::expression(it, family);
     match expression {
-        Expression::Field(it) => field(it, family),
+        Expression::Field(it) => field(&it.in_rule(family), family),
         Expression::Constant(_, value) => constant(value),
         Expression::Concat(parts) => Json::Named(Named::Concat(parts.iter().map(of).collect())),
         Expression::Bitwise(left, operator, right) => {

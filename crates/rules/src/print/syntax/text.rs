@@ -68,7 +68,7 @@ fn limit(Rate(rate): Rate) -> String {
 pub(crate) fn expression(of: &Expression, family: Family) -> String {
     let text = |it| expression(it, family);
     match of {
-        Expression::Field(it) => field(it, family),
+        Expression::Field(it) => field(&it.in_rule(family), family),
         Expression::Constant(_, value) => constant(value),
         Expression::Concat(parts) => join(parts.iter().map(text), " . "),
         Expression::Bitwise(left, operator, right) => {
@@ -86,7 +86,7 @@ pub(crate) fn expression(of: &Expression, family: Family) -> String {
     }
 }
 
-fn field(field: &Field, family: Family) -> String {
+pub(crate) fn field(field: &Field, family: Family) -> String {
     match field.selector {
         Selector::Payload { header, name, .. } => format!("{} {name}", header_name(header, family)),
         Selector::Meta { text, .. } => text.to_owned(),
