@@ -1,5 +1,6 @@
 //! The I/O of the drain gate. Its decisions are made by [`sluice_drain::DrainGate`].
 
+mod datagrams;
 mod driver;
 mod input;
 mod local_pods;
@@ -12,7 +13,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use sluice_drain::{Config, PeerUpdate, Probe};
+use sluice_drain::{Config, MAX_PEER_REQUESTS, PeerUpdate, Probe};
 use sluice_model::{Commit, Family, Name};
 use sluice_status::status::PendingDrain;
 use tokio::runtime::Handle;
@@ -27,6 +28,7 @@ use self::server::Routes;
 use crate::http::{FixedPort, Server};
 use crate::source::ApiSource;
 use crate::state::committed::Subscriber;
+use crate::state::lease::WriteLease;
 
 /// The handle to the gate's thread.
 #[derive(Clone)]
@@ -36,6 +38,7 @@ pub(crate) struct Drain {
     pending: watch::Receiver<Vec<PendingDrain>>,
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
     port: u16,
+    lease: WriteLease,
     runtime: Handle,
 }
 
@@ -47,7 +50,7 @@ impl Drain {
         parts: Parts,
     ) -> anyhow::Result<Self> {
         let (inputs, receiver) = Inputs::channel();
-        let (port, addresses) = (parts.port, parts.addresses.clone());
+        let (port, addresses, lease) = (parts.port, parts.addresses.clone(), parts.lease.clone());
         if let Some(api) = api {
             let (inputs, metrics) = (inputs.clone(), parts.metrics.clone());
             api.follow_peers(&service, move |update| {
@@ -61,10 +64,19 @@ impl Drain {
             node_name: parts.node_name.clone(),
             peers: api.map(|_| service),
             unprobed_wait: parts.unprobed_wait,
+            max_peer_requests: MAX_PEER_REQUESTS,
         };
         let (pending, runtime) = Driver::start(config, parts, api.map(ApiSource::client), receiver)
             .context("cannot start the drain gate")?;
-        Ok(Self { inputs, local_pods: LocalPods::default(), pending, addresses, port, runtime })
+        Ok(Self {
+            inputs,
+            local_pods: LocalPods::default(),
+            pending,
+            addresses,
+            port,
+            lease,
+            runtime,
+        })
     }
 
     /// Serves the gate's port on all addresses, until it is dropped. The connections are served on
@@ -78,6 +90,11 @@ impl Drain {
         let port =
             FixedPort { paths: "the drain gate", flag: "--drain-port", address, hard_fail: false };
         let routes = Routes::new(self.inputs.clone(), self.addresses, self.local_pods, self.port);
+        let _datagrams = Vec::from_iter(families.iter().map(|&family| {
+            let serving =
+                datagrams::serve(family, self.port, self.inputs.clone(), self.lease.clone());
+            AbortOnDropHandle::new(self.runtime.spawn(serving))
+        }));
         let serving = async move { port.serve(&server, &families, routes).await };
         tokio::select! {
             biased;

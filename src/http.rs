@@ -52,6 +52,11 @@ pub(crate) trait Handler: Clone + Send + Sync + 'static {
         false
     }
 
+    /// Whether the connection is closed only after those of ordinary clients, whatever it is doing.
+    fn is_privileged(&self, _info: ConnectInfo) -> bool {
+        false
+    }
+
     fn answer(&self, request: Request, info: ConnectInfo) -> impl Future<Output = Response> + Send;
 }
 

@@ -11,7 +11,7 @@ use std::{panic, thread};
 
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
-use sluice_drain::protocol::{self, Answer, NodeName, Question};
+use sluice_drain::protocol::{Answer, NodeName};
 use sluice_drain::{Action, Config, DrainGate, Outcome, Release, RequestId, WatchProgress};
 use sluice_model::Pod;
 use sluice_status::status::PendingDrain;
@@ -22,7 +22,7 @@ use tokio::time::sleep_until;
 use tracing::{debug, info};
 
 use super::input::{HookReply, Input, InputReceiver};
-use super::peers;
+use super::{datagrams, peers};
 use crate::conntrack::Conntrack;
 use crate::http::Sockets;
 use crate::serve::balancers::Arrivals;
@@ -58,8 +58,7 @@ pub(super) struct Driver {
     hooks: HashMap<RequestId, (mpsc::UnboundedSender<HookReply>, Timestamp)>,
     waiting_peers: HashMap<RequestId, oneshot::Sender<Answer>>,
     requests_to_peers: JoinSet<Input>,
-    /// The questions of the last request to a peer, and its path. The next is likely to share them.
-    last_path: (Arc<[Question]>, Arc<str>),
+    datagrams: datagrams::Client,
     other_tasks: JoinSet<Input>,
     pending: watch::Sender<Vec<PendingDrain>>,
     /// The ID of each entry in `pending`, in ascending order.
@@ -85,7 +84,7 @@ impl Driver {
             other_tasks: JoinSet::new(),
             pending: watch::Sender::default(),
             pending_ids: Vec::new(),
-            last_path: Default::default(),
+            datagrams: datagrams::Client::new(),
         };
         let (pending, runtime) =
             (driver.pending.subscribe(), Builder::new_current_thread().enable_all().build()?);
@@ -115,6 +114,10 @@ impl Driver {
                 Some(ended) = self.requests_to_peers.join_next() => self.handle_task(ended),
                 Some(ended) = self.other_tasks.join_next() => self.handle_task(ended),
                 Some(()) = OptionFuture::from(timeout) => {}
+                answers = self.datagrams.exchange(), if is_busy => {
+                    let now = Instant::now();
+                    answers.iter().for_each(|(id, it)| self.gate.handle_peer_answer(*id, Some(it), now));
+                }
                 // These are read below in any case, so an idle gate need not wake for them.
                 Ok(()) = committed.changed(), if is_busy => {}
                 Ok(()) = slices.changed(), if is_busy => {}
@@ -206,12 +209,8 @@ impl Driver {
             Action::AnswerPeer(id, answer) => {
                 _ = self.waiting_peers.remove(&id).map(|reply| reply.send(answer));
             }
-            Action::AskPeer(id, node, ip, questions) => {
+            Action::AskPeer(id, node, ip, path) => {
                 let address = SocketAddr::new(ip, self.parts.port);
-                if !Arc::ptr_eq(&self.last_path.0, &questions) {
-                    self.last_path = (questions.clone(), protocol::path(&questions).into());
-                }
-                let path = self.last_path.1.clone();
                 self.requests_to_peers.spawn(async move {
                     let answer = peers::ask(&node, address, &path).await;
                     let log =
@@ -219,7 +218,13 @@ impl Driver {
                     Input::PeerAnswer(id, answer.inspect_err(log).ok())
                 });
             }
-            Action::CancelPeerRequests => self.requests_to_peers.abort_all(),
+            Action::SendDatagram(id, ip, query) => {
+                self.datagrams.enqueue(id, SocketAddr::new(ip, self.parts.port), query);
+            }
+            Action::CancelPeerRequests => {
+                self.requests_to_peers.abort_all();
+                self.datagrams.cancel();
+            }
             Action::LookUpNode(node) => {
                 let (client, runtime) = self.api.clone().expect("peers come from the API server");
                 let look_up = async move {
@@ -271,7 +276,7 @@ impl Driver {
                 "drained"
             }
             Outcome::Unconfirmed => {
-                let reason = "no Service lists it as terminating";
+                let reason = release.reason.as_deref().unwrap_or_default();
                 info!(?waited, "{subject} is released unconfirmed, because {reason}");
                 "unconfirmed"
             }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -43,6 +44,19 @@ pub(super) struct Inputs {
     sender: mpsc::UnboundedSender<(Input, Instant)>,
     room_for_probes: Arc<Semaphore>,
     missed_probes: MissedProbes,
+    next_id: Arc<AtomicU64>,
+}
+
+/// Tells the gate when a request's task ends, also if its connection was closed.
+pub(super) struct OpenRequest<'a> {
+    pub(super) id: RequestId,
+    inputs: &'a Inputs,
+}
+
+impl Drop for OpenRequest<'_> {
+    fn drop(&mut self) {
+        self.inputs.send(Input::RequestClosed(self.id));
+    }
 }
 
 /// The gate's end of [`Inputs`].
@@ -59,12 +73,23 @@ impl Inputs {
         let ((sender, queue), missed_probes) = (mpsc::unbounded_channel(), MissedProbes::default());
         let receiver = InputReceiver { queue, missed_probes: missed_probes.clone() };
         let room_for_probes = Arc::new(Semaphore::new(MAX_QUEUED_PROBES));
-        (Self { sender, room_for_probes, missed_probes }, receiver)
+        (Self { sender, room_for_probes, missed_probes, next_id: Arc::default() }, receiver)
     }
 
     pub(super) fn send(&self, input: Input) {
         // It fails only if the thread has crashed, which ends the daemon.
         _ = self.sender.send((input, Instant::now()));
+    }
+
+    pub(super) fn open(&self) -> OpenRequest<'_> {
+        OpenRequest { id: RequestId(self.next_id.fetch_add(1, Ordering::Relaxed)), inputs: self }
+    }
+
+    /// Puts a peer's questions to the gate. `None` if its thread has crashed.
+    pub(super) async fn ask(&self, questions: Vec<Question>) -> Option<Answer> {
+        let (open, (sender, answer)) = (self.open(), oneshot::channel());
+        self.send(Input::PeerRequest(open.id, questions, sender));
+        answer.await.ok()
     }
 
     pub(super) fn send_probe(&self, probe: Probe) {

@@ -7,7 +7,7 @@ use anyhow::ensure;
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Api, ListParams};
-use sluice_drain::protocol::{self, Answer, LONG_POLL};
+use sluice_drain::protocol::{self, Answer, REQUEST_TIMEOUT};
 use sluice_drain::{Directory, MAX_PEER_REQUESTS, NodeStatus};
 use sluice_model::Name;
 use sluice_status::Diagnosis;
@@ -20,12 +20,10 @@ use crate::source::ApiSource;
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) async fn ask(node: &str, address: SocketAddr, path: &str) -> anyhow::Result<Answer> {
-    let reply = timeout(LONG_POLL + Duration::from_secs(1), http::get(address, path)).await??;
+    let reply = timeout(REQUEST_TIMEOUT, http::get(address, path)).await??;
     ensure!(reply.status().is_success(), "it answers {}", reply.status());
     let answer: Answer = serde_json::from_slice(reply.body())?;
-    // The address may have passed to another machine. A peer without a node name cannot be checked.
-    let is_expected = *answer.node == *node || node == address.ip().to_string();
-    ensure!(is_expected, "another node, {:?}, answers at its address", answer.node);
+    ensure!(answer.is_from(node), "another node, {:?}, answers at its address", answer.node);
     Ok(answer)
 }
 

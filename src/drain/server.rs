@@ -3,14 +3,12 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use ::http::{Method, StatusCode};
 use sluice_drain::protocol::{self, MAX_QUESTIONS};
-use sluice_drain::{DrainRequest, Outcome, Release, RequestId};
-use tokio::sync::{mpsc, oneshot, watch};
+use sluice_drain::{DrainRequest, Outcome, Release};
+use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tracing::{debug, warn};
 
@@ -27,16 +25,6 @@ pub(super) struct Routes {
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
     local_pods: LocalPods,
     port: u16,
-    next_id: Arc<AtomicU64>,
-}
-
-/// Tells the gate when a request's task ends, also if its connection was closed.
-struct OpenRequest<'a>(RequestId, &'a Inputs);
-
-impl Drop for OpenRequest<'_> {
-    fn drop(&mut self) {
-        self.1.send(Input::RequestClosed(self.0));
-    }
 }
 
 impl Handler for Routes {
@@ -47,6 +35,13 @@ impl Handler for Routes {
     /// this path is answered without waiting, so nobody can use the path to fill the port.
     fn is_evicted_last(request: &Request) -> bool {
         request.uri.path() == DRAIN_PATH
+    }
+
+    /// A hook must not be closed for a flood while its request waits to be read.
+    fn is_privileged(&self, info: ConnectInfo) -> bool {
+        is_redirected(info)
+            || self.addresses.borrow().contains(&info.peer.ip())
+            || info.peer.ip().is_loopback()
     }
 
     async fn answer(&self, request: Request, info: ConnectInfo) -> Response {
@@ -69,18 +64,11 @@ impl Routes {
         local_pods: LocalPods,
         port: u16,
     ) -> Self {
-        Self { inputs, addresses, local_pods, port, next_id: Arc::default() }
-    }
-
-    fn open(&self) -> OpenRequest<'_> {
-        OpenRequest(RequestId(self.next_id.fetch_add(1, Ordering::Relaxed)), &self.inputs)
+        Self { inputs, addresses, local_pods, port }
     }
 
     async fn answer_drain(&self, query: &str, info: ConnectInfo) -> Option<Response> {
-        // Only the node's own connections are redirected. With `route_localnet`, a neighbour can
-        // reach a loopback address as well.
-        let is_redirected = info.local.ip().is_loopback() && !info.original.ip().is_loopback();
-        if is_redirected || interfaces::is_own(&self.addresses, info.peer.ip()) {
+        if is_redirected(info) || interfaces::is_own(&self.addresses, info.peer.ip()) {
             self.answer_node(query, info.original.ip()).await
         } else {
             self.answer_pod(query, info.peer.ip()).await
@@ -134,8 +122,8 @@ impl Routes {
     async fn hold(&self, request: DrainRequest) -> Option<Release> {
         debug!(address = %request.address, "holding a preStop hook");
         let (open, started, (sender, mut replies)) =
-            (self.open(), Instant::now(), mpsc::unbounded_channel());
-        self.inputs.send(Input::DrainRequest(open.0, request, sender));
+            (self.inputs.open(), Instant::now(), mpsc::unbounded_channel());
+        self.inputs.send(Input::DrainRequest(open.id, request, sender));
         loop {
             let remainder = match replies.recv().await? {
                 HookReply::Release(release) => return Some(release),
@@ -147,7 +135,7 @@ impl Routes {
                     ..release
                 });
             }
-            self.inputs.send(Input::ForwardFailed(open.0));
+            self.inputs.send(Input::ForwardFailed(open.id));
         }
     }
 
@@ -176,11 +164,16 @@ impl Routes {
                 format!("give up to {MAX_QUESTIONS} of q=VERSION,NAMESPACE/SERVICE,ADDRESS:PORT\n");
             return Some(http::text(StatusCode::BAD_REQUEST, usage));
         };
-        let (open, (sender, answer)) = (self.open(), oneshot::channel());
-        self.inputs.send(Input::PeerRequest(open.0, questions, sender));
-        let body = serde_json::to_vec(&answer.await.ok()?).expect("every key is a string");
+        let answer = self.inputs.ask(questions).await?;
+        let body = serde_json::to_vec(&answer).expect("every key is a string");
         Some(http::json(StatusCode::OK, body))
     }
+}
+
+/// Only the node's own connections are redirected. With `route_localnet`, a neighbour can reach a
+/// loopback address as well.
+fn is_redirected(info: ConnectInfo) -> bool {
+    info.local.ip().is_loopback() && !info.original.ip().is_loopback()
 }
 
 fn refuse(status: StatusCode, reason: impl Display) -> Response {

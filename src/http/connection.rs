@@ -49,8 +49,12 @@ pub(super) async fn serve<H: Handler>(
 ) {
     // `None` until the first request.
     let (activity, mut activities) = watch::channel(None);
-    let begin = |next| {
-        permit.begin(next);
+    let least = if handler.is_privileged(info) { Activity::Privileged } else { Activity::Idle };
+    if least > Activity::Idle {
+        permit.begin(least);
+    }
+    let begin = |next: Activity| {
+        permit.begin(next.max(least));
         activity.send_replace(Some(next));
     };
     let service = service_fn(|request: hyper::Request<Incoming>| {

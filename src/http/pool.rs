@@ -16,6 +16,8 @@ pub(super) enum Activity {
     Idle,
     /// Waiting for our handler.
     Busy,
+    /// Either, for a client that the handler prefers.
+    Privileged,
     /// Waiting for our handler, which has asked that the connection be evicted last.
     Held,
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use sluice_model::{Backend, Destination, Pod};
 
-use crate::protocol::{Answer, NodeName, Question};
+use crate::protocol::{Answer, NodeName};
 use crate::request::{DrainRequest, Release};
 use crate::wakeups::Topic;
 
@@ -28,9 +28,12 @@ pub enum Action {
     Forward(RequestId, DrainRequest),
     /// Answer a peer's request.
     AnswerPeer(RequestId, Answer),
-    /// Send questions to a node at this address, for `handle_peer_answer`.
-    AskPeer(RequestId, NodeName, IpAddr, Arc<[Question]>),
-    /// Abort every [`Self::AskPeer`] that is under way.
+    /// Get this path from a node at this address, for `handle_peer_answer`.
+    AskPeer(RequestId, NodeName, IpAddr, Arc<str>),
+    /// Send a [request](crate::protocol::datagram::request) with this text to this address. If an
+    /// answer comes, it is for `handle_peer_answer`.
+    SendDatagram(RequestId, IpAddr, Arc<str>),
+    /// Abort every [`Self::AskPeer`] and [`Self::SendDatagram`] that is under way.
     CancelPeerRequests,
     /// Read a Node from the API server, for `handle_node_status`.
     LookUpNode(NodeName),

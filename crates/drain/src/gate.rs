@@ -32,6 +32,8 @@ pub struct Config {
     pub peers: Option<Name>,
     /// `--drain-unprobed-wait`.
     pub unprobed_wait: Duration,
+    /// How many HTTP requests to peers may be under way at once.
+    pub max_peer_requests: usize,
 }
 
 /// One node's drain gate. It holds this node's hooks, and answers the questions of other nodes.
@@ -61,10 +63,11 @@ pub struct DrainGate {
 
 impl DrainGate {
     /// A gate that has seen no commit.
-    pub fn new(Config { node_name, peers, unprobed_wait }: Config, now: Instant) -> Self {
+    pub fn new(config: Config, now: Instant) -> Self {
+        let Config { node_name, peers, unprobed_wait, max_peer_requests } = config;
         let seen = Observations {
             node: NodeState::default(),
-            peers: Peers::new(peers, node_name.clone()),
+            peers: Peers::new(peers, node_name.clone(), max_peer_requests),
             probers: Probers::new(unprobed_wait, now),
             arrivals: Arrivals::default(),
         };
@@ -199,7 +202,8 @@ impl DrainGate {
         self.input(now).peers.handle_update(update, now);
     }
 
-    /// The result of [`Action::AskPeer`]; `None` if the request failed.
+    /// The result of [`Action::AskPeer`], which is `None` if the request failed, or the answer to an
+    /// [`Action::SendDatagram`].
     pub fn handle_peer_answer(&mut self, id: RequestId, answer: Option<&Answer>, now: Instant) {
         self.input(now).peers.handle_answer(id, answer, now);
     }
@@ -310,7 +314,7 @@ impl DrainGate {
         // If the port is still this instance's, a forwarded hook comes back to it.
         let may_forward = self.has_successor && hook.request.forwards < MAX_FORWARDS;
         if may_forward && !pass.is_before(forward_at) {
-            let remainder = hook.remainder(&self.seen.node, pass.now);
+            let remainder = hook.remainder(&self.seen, pass.now);
             self.actions.push_back(Action::Forward(id, remainder));
             (hook.forward_at, hook.blockers) = (None, vec![Blocker::Forwarded]);
             self.changed_hooks.insert(id);
@@ -319,7 +323,9 @@ impl DrainGate {
         let (outcome, blockers) = match hook.check(&self.seen, pass) {
             _ if pass.must_read_arrivals => return true,
             Ok(outcome) => (outcome, Vec::new()),
-            Err(blockers) if pass.is_before(hook.started + hook.timeout()) => {
+            Err(blockers)
+                if pass.is_before(hook.started + hook.timeout(&self.seen.probers, pass.now)) =>
+            {
                 self.changed_hooks.extend((hook.blockers != blockers).then_some(id));
                 hook.blockers = blockers;
                 self.actions.extend(hook.begin_count().map(|it| Action::CountConnections(id, it)));
@@ -329,7 +335,8 @@ impl DrainGate {
         };
         let held_by = blockers.iter().map(ToString::to_string).collect();
         let waited_seconds = (pass.now - hook.started).as_secs_f64();
-        let release = Release { outcome, held_by, waited_seconds };
+        let reason = (outcome == Outcome::Unconfirmed).then(|| hook.doubt());
+        let release = Release { outcome, reason, held_by, waited_seconds };
         self.actions.push_back(Action::Release(id, hook.request.address, hook.pod.take(), release));
         hook.withdraw_questions(&mut self.seen.peers);
         self.hooks.remove(&id);

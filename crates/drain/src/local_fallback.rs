@@ -38,8 +38,13 @@ pub(crate) struct Arrivals {
 }
 
 impl TerminatingFallback {
-    /// `None` if `backend` is not one in `plan`.
-    pub(crate) fn of(plan: &SelectedPlan, backend: Backend, since: Instant) -> Option<Self> {
+    /// `None` if `backend` is not one in `plan`. `earlier` is what it was under the plan before.
+    pub(crate) fn of(
+        plan: &SelectedPlan,
+        backend: Backend,
+        earlier: Option<&Self>,
+        now: Instant,
+    ) -> Option<Self> {
         let ports = plan.ports(Family::of(backend.address));
         let frontends: Vec<_> = (ports.iter())
             .filter(|it| it.local.basis == Basis::Terminating && it.local.contains(backend))
@@ -50,16 +55,20 @@ impl TerminatingFallback {
         let health_passes = plan.service.health_check_port.is_some()
             && ports.iter().any(|it| it.local.basis == Basis::Ready);
         let cloud_wait = plan.cloud_detection_time().filter(|_| !frontends.iter().all(is_internal));
+        // A load balancer's time begins only when the health port fails.
+        let since =
+            earlier.filter(|it| health_passes || !it.health_passes).map_or(now, |it| it.since);
         (!frontends.is_empty()).then_some(Self { since, frontends, health_passes, cloud_wait })
     }
 
-    pub(crate) fn since(&self) -> Instant {
-        self.since
-    }
-
-    /// The time before which the cloud's load balancer holds it.
-    pub(crate) fn cloud_deadline(&self) -> Option<Instant> {
-        Some(self.since + self.cloud_wait?)
+    /// On a cloud, the time until which its load balancer may hold it.
+    pub(crate) fn cloud_deadline(
+        &self,
+        service: &Name,
+        probers: &Probers,
+        now: Instant,
+    ) -> Option<Instant> {
+        Some(self.since + self.cloud_wait?.max(probers.longest_wait(service, now)))
     }
 
     /// Whether all who send to it can have been told to stop. A load balancer that does not probe
@@ -71,7 +80,7 @@ impl TerminatingFallback {
         pass: &mut Pass,
     ) -> bool {
         !self.frontends.iter().any(is_internal)
-            && probers.verdict(service, pass) != Verdict::Unprobed
+            && probers.verdict(service, pass) == Verdict::AllFailed
     }
 
     /// The first thing that the endpoint still waits for.

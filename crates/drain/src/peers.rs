@@ -1,10 +1,14 @@
 //! Asks the other nodes whether they have stopped choosing an endpoint. Nothing is sent while no
 //! question is open.
+//!
+//! HTTP asks a limited number of nodes at once. While more than that have yet to confirm, all of them
+//! are sent a datagram first, and HTTP is left with those that do not answer it.
 
 mod directory;
 mod questions;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use sluice_model::Name;
@@ -12,20 +16,24 @@ use sluice_model::Name;
 use self::directory::MAX_VANISHED;
 pub use self::directory::{Directory, PeerUpdate};
 pub(crate) use self::questions::QuestionId;
-use self::questions::{Batch, Questions};
+use self::questions::{Batch, Questions, Transport};
 use crate::action::{Action, Pass, RequestId};
 use crate::blocker::{Blocker, PeerProblem};
-use crate::protocol::{Answer, MAX_BATCH, NodeName, Question};
+use crate::protocol::{Answer, NodeName, Question, REQUEST_TIMEOUT};
 
-/// How many requests to peers may be under way at once.
+/// The usual [`Config::max_peer_requests`](crate::Config::max_peer_requests).
 pub const MAX_PEER_REQUESTS: usize = 128;
 /// The wait before a round over the peers, which lets the questions of one rollout share requests.
 /// A round's work grows with the peers, so each thousand of them adds as much again.
 const ROUND_DELAY: Duration = Duration::from_millis(10);
+/// HTTP leaves a question to the datagrams for so many times that wait.
+const DATAGRAM_HEAD_START: u32 = 5;
 /// The least time between two requests to a peer that fails or confirms nothing.
 const RETRY: Duration = Duration::from_millis(200);
 /// Most peers confirm within this time, so that their Nodes are never looked up.
 const LOOK_UP_AFTER: Duration = Duration::from_millis(200);
+/// So many Nodes are looked up at once, as after the loss of a zone or a large scale-down.
+const MAX_LOOK_UPS: usize = 16;
 /// While many nodes have yet to confirm, the names in a message are refreshed this often.
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 /// How many nodes a message names.
@@ -49,15 +57,20 @@ pub(crate) struct Peers {
     pub(crate) directory: Directory,
     last_id: u64,
     questions: Questions,
+    max_requests: usize,
+    /// Those over HTTP.
     requests: HashMap<RequestId, Request>,
+    /// The oldest first.
+    datagrams: BTreeMap<RequestId, Request>,
     backoffs: HashMap<NodeName, Backoff>,
-    /// The nodes that the current round has yet to ask, the last first.
+    /// The nodes that the current round over HTTP has yet to ask, the last first.
     round: Vec<usize>,
     next_round: Option<Instant>,
+    next_datagram_round: Option<Instant>,
     /// The Nodes that have been looked up, and until when the result is believed.
     statuses: HashMap<NodeName, (NodeStatus, Instant)>,
     status_expiries: BTreeSet<(Instant, NodeName)>,
-    is_looking_up: bool,
+    look_ups: HashSet<NodeName>,
     next_look_up: Option<Instant>,
     last_confirmation: Option<Instant>,
     /// When the hooks are next told that the result of [`Self::blocker`] may have changed.
@@ -78,8 +91,8 @@ struct Backoff {
 }
 
 impl Peers {
-    pub(crate) fn new(service: Option<Name>, own: NodeName) -> Self {
-        Self { service, directory: Directory::new(own), ..Self::default() }
+    pub(crate) fn new(service: Option<Name>, own: NodeName, max_requests: usize) -> Self {
+        Self { service, max_requests, directory: Directory::new(own), ..Self::default() }
     }
 
     /// The question is asked until it is withdrawn.
@@ -138,7 +151,9 @@ impl Peers {
     }
 
     pub(crate) fn handle_answer(&mut self, id: RequestId, answer: Option<&Answer>, now: Instant) {
-        let Some(Request { node, batch, sent }) = self.requests.remove(&id) else { return };
+        let request = self.requests.remove(&id).or_else(|| self.datagrams.remove(&id));
+        let Some(Request { node, batch, sent }) = request else { return };
+        let answer = answer.filter(|it| it.is_from(self.questions.name(node)));
         let confirmed = answer.map_or(&[][..], |it| &it.confirmed);
         // These reports last only as long as the question, and are never passed on. So a node that
         // has left sluice for good is forgotten once those who saw it leave have restarted.
@@ -159,6 +174,10 @@ impl Peers {
         }
         if progress.must_ask_again {
             self.schedule_round(now, now);
+        } else if (1..=self.max_requests).contains(&progress.fewest_remaining) {
+            // The datagrams may have left few enough nodes for HTTP.
+            let at = now + self.round_delay();
+            advance_to(&mut self.next_round, at);
         }
         // Only a node that has been looked up can be exempt.
         let may_be_complete = progress.fewest_remaining <= MAX_NAMED + self.statuses.len();
@@ -181,8 +200,9 @@ impl Peers {
         if let Some((_, earlier)) = self.statuses.insert(node.clone(), (status, until)) {
             self.status_expiries.remove(&(earlier, node.clone()));
         }
+        self.look_ups.remove(&node);
         self.status_expiries.insert((until, node));
-        (self.is_looking_up, self.next_report) = (false, Some(now));
+        self.next_report = Some(now);
     }
 
     /// Whether the hooks should call [`Self::blocker`] again. Call this first in each pass.
@@ -204,80 +224,138 @@ impl Peers {
         has_changed
     }
 
-    /// Starts the requests and the look-up that are due.
+    /// Starts the requests and the look-ups that are due.
     pub(crate) fn advance(&mut self, pass: &mut Pass, actions: &mut VecDeque<Action>) {
         if self.questions.is_empty() {
-            actions.extend((!self.requests.is_empty()).then_some(Action::CancelPeerRequests));
-            (self.questions, self.requests, self.backoffs, self.round) = Default::default();
-            (self.next_round, self.next_look_up, self.next_report) = Default::default();
+            let is_asking = !self.requests.is_empty() || !self.datagrams.is_empty();
+            actions.extend(is_asking.then_some(Action::CancelPeerRequests));
+            (self.questions, self.requests, self.datagrams) = Default::default();
+            (self.backoffs, self.round, self.next_round, self.next_datagram_round) =
+                Default::default();
+            (self.next_look_up, self.next_report) = Default::default();
             return;
         }
-        if self.round.is_empty() && self.next_round.take_if(|at| *at <= pass.now).is_some() {
-            self.round = self.questions.unconfirmed();
-        }
-        while self.requests.len() < MAX_PEER_REQUESTS
-            && let Some(node) = self.round.pop()
-        {
-            actions.extend(self.request(node, pass.now));
-        }
+        self.send_datagrams(pass, actions);
+        self.send_requests(pass.now, actions);
         // An unfinished round goes on with the next answer. One that is overdue starts shortly.
         if self.round.is_empty() && self.next_round.is_some_and(|at| !pass.is_before(at)) {
             pass.is_before(pass.now + ROUND_DELAY);
         }
-        if self.next_look_up.take_if(|at| *at <= pass.now).is_some() && !self.is_looking_up {
-            let node = self.node_to_look_up(pass.now);
-            self.is_looking_up = node.is_some();
-            actions.extend(node.map(Action::LookUpNode));
+        if self.next_look_up.take_if(|at| *at <= pass.now).is_some() {
+            for node in self.nodes_to_look_up(pass.now) {
+                if self.look_ups.len() < MAX_LOOK_UPS && self.look_ups.insert(node.clone()) {
+                    actions.push_back(Action::LookUpNode(node));
+                }
+            }
         }
         let expiry = self.status_expiries.first().map(|(until, _)| *until);
-        for at in [self.next_look_up, self.next_report, expiry].into_iter().flatten() {
-            pass.is_before(at);
+        let timers = [self.next_datagram_round, self.next_look_up, self.next_report, expiry];
+        timers.into_iter().flatten().for_each(|at| _ = pass.is_before(at));
+    }
+
+    fn send_datagrams(&mut self, pass: &mut Pass, actions: &mut VecDeque<Action>) {
+        let now = pass.now;
+        // An unanswered datagram says nothing of the node, whose UDP port may be closed.
+        while let Some(oldest) = self.datagrams.first_entry()
+            && !pass.is_before(oldest.get().sent + REQUEST_TIMEOUT)
+        {
+            let Request { node, batch, .. } = oldest.remove();
+            self.questions.end_request(node, &batch, &[], &[]);
+            self.schedule_round(now, now);
+        }
+        if self.next_datagram_round.take_if(|at| *at <= now).is_none() {
+            return;
+        }
+        for node in self.questions.unconfirmed(|_, remaining| remaining > self.max_requests) {
+            let Some(address) = self.address_if_due(node, now) else { continue };
+            for batch in self.questions.begin_requests(node, Transport::Datagram) {
+                let id = self.next_request_id();
+                actions.push_back(Action::SendDatagram(id, address, batch.text.clone()));
+                self.datagrams.insert(id, Request { node, batch, sent: now });
+            }
         }
     }
 
-    /// One Ready node is enough to hold a question, so only the first is looked up.
-    fn node_to_look_up(&mut self, now: Instant) -> Option<NodeName> {
+    fn send_requests(&mut self, now: Instant, actions: &mut VecDeque<Action>) {
+        if self.round.is_empty() && self.next_round.take_if(|at| *at <= now).is_some() {
+            let head_start = self.round_delay() * DATAGRAM_HEAD_START;
+            self.round = self.questions.unconfirmed(|since, remaining| {
+                let must_wait = remaining > self.max_requests && now < since + head_start;
+                if must_wait {
+                    advance_to(&mut self.next_round, since + head_start);
+                }
+                !must_wait
+            });
+        }
+        while self.requests.len() < self.max_requests
+            && let Some(node) = self.round.pop()
+        {
+            let Some(address) = self.address_if_due(node, now) else { continue };
+            for batch in self.questions.begin_requests(node, Transport::Http) {
+                if batch.is_full() {
+                    self.schedule_round(now, now);
+                }
+                let (id, name) = (self.next_request_id(), self.questions.name(node).clone());
+                actions.push_back(Action::AskPeer(id, name, address, batch.text.clone()));
+                self.requests.insert(id, Request { node, batch, sent: now });
+            }
+        }
+    }
+
+    /// One Ready node is enough to hold a question, so at first only one is looked up. Once one has
+    /// been found to be gone, so are those after it that have failed or vanished.
+    fn nodes_to_look_up(&mut self, now: Instant) -> Vec<NodeName> {
         // A round over thousands of nodes takes a while, although none of them is late.
-        let stalls_at = self.last_confirmation.filter(|_| !self.round.is_empty());
+        let is_in_round = !self.round.is_empty() || !self.datagrams.is_empty();
+        let stalls_at = self.last_confirmation.filter(|_| is_in_round);
         let stalls_at = stalls_at.map_or(now, |at| at + LOOK_UP_AFTER);
+        let has_vanished = |node: &NodeName| self.directory.addresses(node).is_empty();
         for (id, since) in self.questions.iter() {
-            let Some(node) = self.questions.awaited(id).next() else { continue };
-            let has_problem =
-                self.backoffs.contains_key(node) || self.directory.addresses(node).is_empty();
+            let mut awaited = self.questions.awaited(id);
+            let Some(first) = awaited.next() else { continue };
+            let has_problem = self.backoffs.contains_key(first) || has_vanished(first);
             let due = (since + LOOK_UP_AFTER).max(if has_problem { now } else { stalls_at });
             if now < due {
                 advance_to(&mut self.next_look_up, due);
-            } else if !self.statuses.contains_key(node) {
-                return Some(node.clone());
+            } else if !self.statuses.contains_key(first) {
+                let is_one_gone = self.statuses.values().any(|it| it.0 != NodeStatus::Ready);
+                let may_be_gone = |node: &&NodeName| {
+                    let has_failed = self.backoffs.get(*node).is_some_and(|it| it.has_failed);
+                    (has_failed || has_vanished(node)) && !self.statuses.contains_key(*node)
+                };
+                let others = awaited.take(if is_one_gone { MAX_LOOK_UPS } else { 0 });
+                return [first].into_iter().chain(others.filter(may_be_gone)).cloned().collect();
             }
         }
-        None
+        Vec::new()
     }
 
-    fn request(&mut self, node: usize, now: Instant) -> Option<Action> {
-        let name = self.questions.name(node).clone();
+    /// `None` if `node` has no address, or is to be asked later.
+    fn address_if_due(&mut self, node: usize, now: Instant) -> Option<IpAddr> {
+        let name = self.questions.name(node);
         let (until, failures) =
-            self.backoffs.get(&name).map_or((now, 0), |it| (it.until, it.failures));
-        let addresses = self.directory.addresses(&name);
+            self.backoffs.get(name).map_or((now, 0), |it| (it.until, it.failures));
+        let addresses = self.directory.addresses(name);
         let address = addresses[failures.checked_rem(addresses.len())?];
         if now < until {
             self.schedule_round(until, now);
-            return None;
         }
-        let batch = self.questions.begin_request(node)?;
-        let questions = batch.questions.clone();
-        if questions.len() == MAX_BATCH {
-            self.schedule_round(now, now);
-        }
+        (until <= now).then_some(address)
+    }
+
+    fn next_request_id(&mut self) -> RequestId {
         self.last_id += 1;
-        let id = RequestId(self.last_id);
-        self.requests.insert(id, Request { node, batch, sent: now });
-        Some(Action::AskPeer(id, name, address, questions))
+        RequestId(self.last_id)
     }
 
     fn schedule_round(&mut self, earliest: Instant, now: Instant) {
-        let thousands = u32::try_from(self.directory.nodes().len() / 1000).unwrap_or(0);
-        advance_to(&mut self.next_round, earliest.max(now + ROUND_DELAY * (1 + thousands)));
+        let at = earliest.max(now + self.round_delay());
+        advance_to(&mut self.next_round, at);
+        advance_to(&mut self.next_datagram_round, at);
+    }
+
+    fn round_delay(&self) -> Duration {
+        ROUND_DELAY * (1 + u32::try_from(self.directory.nodes().len() / 1000).unwrap_or(0))
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sluice_model::{Commit, Name, Origin};
+use sluice_model::{Commit, Family, Host, Name, Origin, PodMatch};
 
 use crate::action::Pass;
 
@@ -42,6 +43,8 @@ pub(crate) struct Probers {
     pub(crate) own_addresses: BTreeSet<IpAddr>,
     /// Since when this instance has been the one that answers probes.
     took_over: Instant,
+    /// That of the last commit.
+    host: Option<Arc<Host>>,
     services: HashMap<Name, Sources>,
 }
 
@@ -76,10 +79,12 @@ struct Source {
 
 impl Probers {
     pub(crate) fn new(unprobed_wait: Duration, took_over: Instant) -> Self {
-        Self { unprobed_wait, own_addresses: BTreeSet::new(), took_over, services: HashMap::new() }
+        let (own_addresses, host, services) = Default::default();
+        Self { unprobed_wait, own_addresses, took_over, host, services }
     }
 
     pub(crate) fn apply(&mut self, commit: &Commit, now: Instant) {
+        self.host = Some(commit.host.clone());
         for change in &commit.changes {
             match change.new.as_ref().and_then(|it| it.service.health_check_port) {
                 Some(_) => _ = self.services.entry(change.name.clone()).or_default(),
@@ -93,7 +98,34 @@ impl Probers {
     }
 
     pub(crate) fn record(&mut self, Probe { service, source, passed }: Probe, now: Instant) {
-        self.services.entry(service).or_default().record(source, passed, now);
+        if !self.is_pod(source) {
+            self.services.entry(service).or_default().record(source, passed, now);
+        }
+    }
+
+    /// A pod that polls the port, such as a monitor, says nothing about the load balancer.
+    fn is_pod(&self, source: IpAddr) -> bool {
+        let Some(host) = &self.host else { return false };
+        let stack = &host.stacks[Family::of(source)];
+        let cluster = match &stack.pods {
+            Some(PodMatch::Source(ranges)) => &ranges[..],
+            _ => &[],
+        };
+        cluster.iter().chain(&stack.pod_cidrs).any(|range| range.contains(&source))
+    }
+
+    /// The longest that the load balancers which probe now can hold a pod, once the port fails.
+    pub(crate) fn longest_wait(&self, service: &Name, now: Instant) -> Duration {
+        let sources = self.services.get(service).into_iter().flat_map(|it| &it.known);
+        let balancers = sources.filter(|&(&address, it)| {
+            !self.is_own(address) && it.is_established() && now < it.expires(self.unprobed_wait)
+        });
+        // The first probe that fails may be an interval away.
+        balancers.filter_map(|(_, it)| it.interval()).max().unwrap_or_default() * (INTERVALS + 1)
+    }
+
+    fn is_own(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.own_addresses.contains(&address)
     }
 
     /// Any source may have sent the probes that were not recorded, and they may have passed.
@@ -102,7 +134,7 @@ impl Probers {
     }
 
     pub(crate) fn verdict(&self, service: &Name, pass: &mut Pass) -> Verdict {
-        let is_own = |ip: IpAddr| ip.is_loopback() || self.own_addresses.contains(&ip);
+        let is_own = |address| self.is_own(address);
         let sources = self.services.get(service);
         sources.map_or(Verdict::Unprobed, |it| it.verdict(is_own, self.unprobed_wait, pass))
     }

@@ -1,4 +1,4 @@
-//! The peer protocol, version 1: one read-only route.
+//! The peer protocol. Version 1 is one read-only route, and version 2 the same in a [`datagram`].
 //!
 //! `GET /peer/v1/drained?q=VERSION,NAMESPACE/SERVICE,ADDRESS:PORT&q=…` is answered with the node's
 //! name and the indexes of the questions that it confirms, as soon as it confirms one, or after
@@ -7,8 +7,10 @@
 //! Questions beyond the 64th follow as `more=VERSION,NAMESPACE/SERVICE,ADDRESS:PORT,PORT,…`, one for
 //! each port. A peer that ignores `more` confirms none of them, and is asked them again.
 
+pub mod datagram;
+
 use std::fmt::{self, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +27,8 @@ pub const MAX_BATCH: usize = 1024;
 const MAX_PATH_BYTES: usize = 15_000;
 /// How long a request waits for its first confirmation.
 pub const LONG_POLL: Duration = Duration::from_secs(2);
+/// How long the asking node waits for an answer.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The name of a peer's Node, or its address if its endpoint has no `nodeName`.
 pub type NodeName = Arc<str>;
@@ -69,26 +73,43 @@ pub struct Answer {
     pub vanished: Vec<NodeName>,
 }
 
+impl Answer {
+    /// Whether it is the answer of `node`, whose address may have passed to another machine. A peer
+    /// that is known only by its address cannot be checked.
+    pub fn is_from(&self, node: &str) -> bool {
+        *self.node == *node || node.parse::<IpAddr>().is_ok()
+    }
+}
+
 /// The path and query of a request. It has as many of the questions as fit, from the first on.
 pub fn path(questions: &[Question]) -> String {
     let (first, more) = questions.split_at(questions.len().min(MAX_QUESTIONS));
     let pairs = first.iter().map(|it| ("q", it.to_string()));
     let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
     let mut path = format!("{PATH}?{query}");
+    append_more(&mut path, more, MAX_PATH_BYTES);
+    path
+}
+
+/// Appends as many of the questions as keep `query` within `max_bytes`, and returns their number.
+fn append_more(query: &mut String, questions: &[Question], max_bytes: usize) -> usize {
     let is_same_pod = |a: &Question, b: &Question| {
         (a.version, &a.service, a.backend.address) == (b.version, &b.service, b.backend.address)
     };
-    for ports in more.chunk_by(is_same_pod) {
-        let fitting = path.len();
-        path.push_str("&more=");
-        path.extend(form_urlencoded::byte_serialize(ports[0].to_string().as_bytes()));
-        ports[1..].iter().for_each(|it| _ = write!(path, ",{}", it.backend.port));
-        if path.len() > MAX_PATH_BYTES {
-            path.truncate(fitting);
-            break;
+    for (index, question) in questions.iter().enumerate() {
+        let fitting = query.len();
+        if questions[..index].last().is_some_and(|it| is_same_pod(it, question)) {
+            _ = write!(query, ",{}", question.backend.port);
+        } else {
+            query.push_str("&more=");
+            query.extend(form_urlencoded::byte_serialize(question.to_string().as_bytes()));
+        }
+        if query.len() > max_bytes {
+            query.truncate(fitting);
+            return index;
         }
     }
-    path
+    questions.len()
 }
 
 /// The questions in a request; `None` if one is malformed, or if there are too many.

@@ -51,6 +51,8 @@ struct Connections {
 struct Endpoint {
     usage: EndpointUsage,
     fallback: Option<TerminatingFallback>,
+    /// How long the cloud's load balancer holds it if it becomes one.
+    cloud_wait: Option<Duration>,
     /// The peers are asked for as long as this node does not choose it under the Cluster policy.
     question: Option<QuestionId>,
     /// The commit whose UDP cleanup it waits for.
@@ -157,10 +159,21 @@ impl DrainState {
     }
 
     /// How long it may be held.
-    pub(crate) fn timeout(&self) -> Duration {
-        let deadlines =
-            self.endpoints.values().filter_map(|it| it.fallback.as_ref()?.cloud_deadline());
+    pub(crate) fn timeout(&self, probers: &Probers, now: Instant) -> Duration {
+        let deadlines = (self.endpoints.iter()).filter_map(|((service, _), it)| {
+            it.fallback.as_ref()?.cloud_deadline(service, probers, now)
+        });
         self.request.timeout(deadlines.max().map_or(Duration::ZERO, |it| it - self.started))
+    }
+
+    /// Why [`Self::check`] has returned [`Outcome::Unconfirmed`].
+    pub(crate) fn doubt(&self) -> String {
+        match self.endpoints.iter().find(|(_, it)| it.fallback.is_some()) {
+            Some(((service, _), _)) => format!(
+                "it is this node's last endpoint of Service {service}, whose traffic policy is Local, and no load balancer is known to have stopped sending; for outside clients, annotate the Service with sluice/local-overflow=true"
+            ),
+            None => "no Service lists it as terminating".into(),
+        }
     }
 
     /// The backends whose open connections are to be counted, if a count is due.
@@ -220,9 +233,10 @@ impl DrainState {
                 endpoint.question.take().into_iter().for_each(|it| peers.withdraw(it));
                 endpoint.udp_commit = None;
             }
-            let since = endpoint.fallback.as_ref().map_or(now, TerminatingFallback::since);
-            let written = plan.filter(|_| !is_refused);
-            endpoint.fallback = written.and_then(|it| TerminatingFallback::of(it, *backend, since));
+            let (written, earlier) = (plan.filter(|_| !is_refused), endpoint.fallback.take());
+            endpoint.fallback =
+                written.and_then(|it| TerminatingFallback::of(it, *backend, earlier.as_ref(), now));
+            endpoint.cloud_wait = plan.and_then(|it| it.cloud_detection_time());
             if is_refused || usage.live || usage.published || usage.cluster {
                 endpoint.question.take().into_iter().for_each(|it| peers.withdraw(it));
             } else if endpoint.question.is_none() {
@@ -239,13 +253,22 @@ impl DrainState {
 
     /// What is left of the request, for an instance that takes it over. The endpoints that the
     /// other instance could find by itself come last, since only so many fit.
-    pub(crate) fn remainder(&self, node: &NodeState, now: Instant) -> DrainRequest {
+    pub(crate) fn remainder(
+        &self,
+        Observations { node, probers, .. }: &Observations,
+        now: Instant,
+    ) -> DrainRequest {
         let mut endpoints = Vec::from_iter(&self.endpoints);
         endpoints.sort_by_key(|(_, it)| it.usage.live);
         let known = endpoints.into_iter().take(MAX_QUESTIONS).map(|((service, backend), _)| {
             Question { version: self.version(node), service: service.clone(), backend: *backend }
         });
-        self.request.after(now - self.started, self.timeout(), known.collect())
+        // The other instance begins the cloud's time anew, and cannot lengthen a given timeout.
+        let (waited, cloud_wait) =
+            (now - self.started, self.endpoints.values().filter_map(|it| it.cloud_wait).max());
+        let needed = cloud_wait.map_or(Duration::ZERO, |it| waited.max(self.request.settle) + it);
+        let timeout = self.timeout(probers, now).max(self.request.timeout(needed));
+        self.request.after(waited, timeout, known.collect())
     }
 
     pub(crate) fn withdraw_questions(&self, peers: &mut Peers) {

@@ -48,6 +48,9 @@ pub struct DrainRequest {
 pub struct Release {
     /// Why it is answered.
     pub outcome: Outcome,
+    /// Why it is unconfirmed, if it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     /// After a timeout, what it was waiting for.
     pub held_by: Vec<String>,
     /// How long it was held.

@@ -44,6 +44,11 @@ fn question(version: u64, host: u8) -> Question {
     Question { version, service: web(), backend: backend(host) }
 }
 
+/// The questions in a path, or in the query of a datagram.
+fn questions_in(text: &str) -> Vec<Question> {
+    protocol::parse(text.trim_start_matches(protocol::PATH).trim_start_matches('?')).unwrap()
+}
+
 /// Pod 1 is on this node, and the others are elsewhere.
 fn slice(service: &Name, port: &ServicePort, pods: &[(u8, Conditions)]) -> Slice {
     let endpoint = |&(host, conditions): &(u8, _)| {
@@ -100,8 +105,10 @@ impl Rig {
             ports: [port].into(),
             ..Service::default()
         };
+        let (node_name, max_peer_requests) = ("own".into(), MAX_PEER_REQUESTS);
+        let config = Config { node_name, peers, unprobed_wait, max_peer_requests };
         Self {
-            gate: DrainGate::new(Config { node_name: "own".into(), peers, unprobed_wait }, now),
+            gate: DrainGate::new(config, now),
             now,
             planner: Planner::new(&Routing::default()),
             service,
@@ -156,7 +163,7 @@ impl Rig {
 
     fn commit_all(&mut self, changed: Vec<(Name, Snapshot)>) {
         let revisions = self.planner.update(
-            &Routing::default(),
+            &Routing { drain_port: Some(PORT), ..Routing::default() },
             Some(&self.node),
             &[],
             changed,

@@ -24,6 +24,17 @@ impl Process {
         clock.and_then(ClockId::now).expect("read a process's CPU clock").into()
     }
 
+    /// The CPU time of its thread with this name.
+    pub fn thread_cpu_time(&self, name: &str) -> Duration {
+        let mut threads = fs::read_dir(format!("/proc/{}/task", self.id())).expect("list threads");
+        let nanoseconds = threads.find_map(|thread| {
+            let read = |file| fs::read_to_string(thread.as_ref().ok()?.path().join(file)).ok();
+            read("comm").filter(|it| it.trim_end() == name)?;
+            read("schedstat")?.split(' ').next()?.parse().ok()
+        });
+        Duration::from_nanos(nanoseconds.expect("a thread of that name"))
+    }
+
     /// Its memory.
     pub fn memory(&self) -> Memory {
         let status =

@@ -22,6 +22,10 @@ impl Handler for Echo {
         request.uri == "/held"
     }
 
+    fn is_privileged(&self, info: ConnectInfo) -> bool {
+        info.peer.ip().is_loopback()
+    }
+
     async fn answer(&self, request: Request, info: ConnectInfo) -> Response {
         if request.uri == "/slow" || request.uri == "/held" {
             self.0.wait().await;
@@ -45,10 +49,14 @@ impl Port {
     }
 
     async fn connect(&self, first_bytes: &str) -> Client {
+        self.connect_from("192.0.2.1:1", first_bytes).await
+    }
+
+    async fn connect_from(&self, peer: &str, first_bytes: &str) -> Client {
         let (client, server) = duplex(4 * HEAD_BYTES);
         let mut client = Client(client);
         client.send(first_bytes).await;
-        let [peer, local] = ["192.0.2.1:1", "192.0.2.2:2"].map(|end| end.parse().unwrap());
+        let [peer, local] = [peer, "192.0.2.2:2"].map(|end| end.parse().unwrap());
         let permit = timeout(DEADLINE, self.pool.admit()).await.expect("a permit");
         let (echo, closing) = (Echo(self.slow.clone()), self.closing.clone());
         tokio::spawn(serve(
@@ -144,6 +152,19 @@ async fn the_longest_idle_connection_makes_room() {
     regular.expect_answer().await;
     port.slow.wait().await;
     busy.expect_answer().await;
+}
+
+#[tokio::test]
+async fn a_privileged_client_that_has_not_been_read_yet_outlasts_a_flood() {
+    let port = Port::new(2, PATIENT);
+    let mut privileged = port.connect_from("127.0.0.1:1", "GET / HT").await;
+    let mut flood = Vec::new();
+    for _ in 0..5 {
+        flood.push(port.connect(GET).await);
+        flood.last_mut().unwrap().expect_answer().await;
+    }
+    privileged.send("TP/1.1\r\n\r\n").await;
+    privileged.expect_answer().await;
 }
 
 #[tokio::test]

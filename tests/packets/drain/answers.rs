@@ -64,13 +64,16 @@ fn behind_a_balancer_that_follows_serving_only_local_overflow_saves_a_rollout() 
         old.stop();
         let traffic = early.unwrap_or_else(start);
         traffic.iter().for_each(|it| it.wait_for_more(50));
-        if overflows {
-            // The route stays with the first node: moving it would reset the connections in flight.
-            rig.apply(&web, &[new.ready()]);
-            traffic.iter().for_each(|it| it.wait_for_more(50));
-        }
         for tally in traffic.map(|it| it.stop()) {
             assert_eq!(tally.failures() == 0, overflows, "{tally:?}");
+        }
+
+        // The balancer moves on. That resets the connections that are open, so there are none.
+        rig.apply(&web, &[new.ready()]);
+        rig.lab().send_service_traffic_to(&web, second);
+        for family in [V4, V6] {
+            let answer = sluice_lab::Outcome::answered(new.name(), client.ip(family));
+            assert_eq!(client.send(probe(family)), answer);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::json;
 use sluice_lab::Family::V4;
@@ -173,16 +173,44 @@ impl Crowd {
     }
 }
 
-/// With `--nocapture` it prints the figures of `docs/peer-protocol.md`.
-#[test]
-fn two_hundred_peers_are_asked_in_batches_and_only_while_a_hook_waits() {
-    let rig = Rig::<1>::new();
-    let crowd = Crowd::serve(&rig.lab().client);
-    rig.node().route(CLIENTS.net(V4), rig.lab().client.ip(V4));
+/// Adds 200 peers, whose addresses lead to `host`. Having no names, they may be answered for.
+fn list_crowd<const N: usize>(rig: &Rig<N>, host: &Host) {
+    rig.node().route(CLIENTS.net(V4), host.ip(V4));
     let peer = |number| Endpoint::new(CLIENTS.pair(number), "").with(json!({"nodeName": null}));
     let peers = Vec::from_iter((1..=Crowd::SIZE as u32).map(peer));
-    rig.api().apply(&[rig.peers().slice("crowd", V4, &peers)]);
-    let [proxy] = rig.start();
+    rig.api().apply(&[rig.peers().slice(&format!("crowd-{}", rig.node().name()), V4, &peers)]);
+}
+
+#[test]
+fn two_hundred_peers_confirm_by_datagram_and_only_once_they_have_caught_up() {
+    let rig = Rig::<2>::new();
+    let peer = &rig.nodes[1];
+    peer.iproute(&format!("route replace local {} dev lo", CLIENTS.net(V4)));
+    list_crowd(&rig, peer);
+    let _own = rig.sluice(0).start();
+    let _lagging = rig.sluice(1).args(["--min-sync-period=1h", "--sync-period=1h"]).start();
+    let pod = replaced_pod(&rig);
+    let hook = rig.hold(&pod, "");
+    rig.wait_until_held_by(&pod, &format!("node {} has not caught up", CLIENTS.nth(V4, 1)));
+    let _successor = rig.sluice(1).start();
+    assert_outcome(hook, "drained");
+
+    peer.nft(&format!(
+        "table ip closed {{ chain in {{ type filter hook input priority 0; \
+         ip daddr {} tcp dport {DRAIN_PORT} reject with tcp reset; }}; }}",
+        CLIENTS.net(V4)
+    ));
+    let ask = || rig.hook(&pod, "timeout=2s").join().unwrap();
+    wait_for("the successor to answer datagrams", ask, |it| it.json()["outcome"] == "drained");
+}
+
+/// They stand for peers whose UDP port is closed, or whose release has none.
+#[test]
+fn two_hundred_peers_that_answer_only_http_are_asked_in_batches_while_a_hook_waits() {
+    let rig = Rig::<1>::new();
+    let crowd = Crowd::serve(&rig.lab().client);
+    list_crowd(&rig, &rig.lab().client);
+    let _proxy = rig.start();
     let (web, staying) = (rig.service(0).only(V4), rig.pod(0, 100));
 
     for count in [1, 20] {
@@ -195,12 +223,9 @@ fn two_hundred_peers_are_asked_in_batches_and_only_while_a_hook_waits() {
         wait_for_value(rig.node(), "sluice_drain_held", count);
         assert_eq!(crowd.requests.load(SeqCst), 0);
 
-        let (started, cpu) = (Instant::now(), proxy.cpu_time());
         rig.api().set_endpoints(&web, &ending);
         hooks.into_iter().for_each(|hook| _ = assert_outcome(hook, "drained"));
-        let (took, cpu) = (started.elapsed(), proxy.cpu_time() - cpu);
         let [requests, most] = [&crowd.requests, &crowd.most_open].map(|it| it.swap(0, SeqCst));
-        println!("{count} hooks: {requests} requests, {most} at once, {took:?}, {cpu:?} of CPU");
         let batches = (count as usize).div_ceil(2);
         assert!((Crowd::SIZE..=Crowd::SIZE * batches).contains(&requests), "{requests}");
         assert!(most <= 128, "{most} requests at once");

@@ -9,16 +9,32 @@ use std::time::Instant;
 
 use fixedbitset::FixedBitSet;
 
-use crate::protocol::{MAX_BATCH, NodeName, Question};
+use crate::protocol::{self, MAX_BATCH, NodeName, Question, datagram};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct QuestionId(pub(super) u64);
 
+/// A node can be asked the same question in both ways at once.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Transport {
+    Http,
+    Datagram,
+}
+
 /// The questions of one request. Most requests of a round have the same ones, and share them.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct Batch {
+    transport: Transport,
     ids: Arc<[QuestionId]>,
-    pub(super) questions: Arc<[Question]>,
+    /// The path of an HTTP request, or the query of a datagram.
+    pub(super) text: Arc<str>,
+}
+
+impl Batch {
+    /// Whether further questions may have been left out.
+    pub(super) fn is_full(&self) -> bool {
+        self.ids.len() == MAX_BATCH
+    }
 }
 
 /// A node's number holds until there is no open question.
@@ -31,7 +47,8 @@ pub(super) struct Questions {
     listed: FixedBitSet,
     /// The nodes that are deleted or not Ready.
     exempt: FixedBitSet,
-    last_batch: Batch,
+    /// By transport, the questions that the last node was asked, and their batches.
+    last_batches: [(Vec<QuestionId>, Vec<Batch>); 2],
 }
 
 struct OpenQuestion {
@@ -40,8 +57,8 @@ struct OpenQuestion {
     unconfirmed: FixedBitSet,
     /// The size of `unconfirmed`.
     remaining: usize,
-    /// The nodes that a request is putting the question to.
-    asked: FixedBitSet,
+    /// By transport, the nodes that a request is putting the question to.
+    asked: [FixedBitSet; 2],
 }
 
 impl OpenQuestion {
@@ -79,7 +96,7 @@ impl Questions {
 
     /// Every listed node has to confirm it.
     pub(super) fn insert(&mut self, id: QuestionId, question: Question, since: Instant) {
-        let (unconfirmed, asked) = (self.listed.clone(), FixedBitSet::new());
+        let (unconfirmed, asked) = (self.listed.clone(), Default::default());
         let remaining = unconfirmed.count_ones(..);
         self.open.insert(id, OpenQuestion { question, since, unconfirmed, remaining, asked });
     }
@@ -110,32 +127,55 @@ impl Questions {
         self.open.iter().map(|(id, open)| (*id, open.since))
     }
 
-    /// The nodes that have not confirmed some question, the last first.
-    pub(super) fn unconfirmed(&self) -> Vec<usize> {
+    /// The nodes that have not confirmed one of the questions for which `is_wanted` holds, the last
+    /// first. It is given when the question was opened, and how many nodes have yet to confirm it.
+    pub(super) fn unconfirmed(
+        &self,
+        mut is_wanted: impl FnMut(Instant, usize) -> bool,
+    ) -> Vec<usize> {
         let mut nodes = FixedBitSet::new();
-        self.open.values().for_each(|it| nodes.union_with(&it.unconfirmed));
+        let wanted = self.open.values().filter(|it| is_wanted(it.since, it.remaining));
+        wanted.for_each(|it| nodes.union_with(&it.unconfirmed));
         nodes.ones().rev().collect()
     }
 
-    /// The questions to put to `node`, if there are any. Pass the batch to [`Self::end_request`].
-    pub(super) fn begin_request(&mut self, node: usize) -> Option<Batch> {
+    /// The requests to send to `node`, of which HTTP needs at most one. Pass each to
+    /// [`Self::end_request`].
+    pub(super) fn begin_requests(&mut self, node: usize, transport: Transport) -> Vec<Batch> {
         if self.exempt.contains(node) {
-            return None;
+            return Vec::new();
         }
+        let by = transport as usize;
         let unasked = (self.open.iter_mut())
-            .filter(|(_, it)| it.unconfirmed.contains(node) && !it.asked.contains(node));
+            .filter(|(_, it)| it.unconfirmed.contains(node) && !it.asked[by].contains(node));
         let ids = Vec::from_iter(unasked.take(MAX_BATCH).map(|(id, open)| {
-            set(&mut open.asked, node, true);
+            set(&mut open.asked[by], node, true);
             *id
         }));
         if ids.is_empty() {
-            return None;
+            return Vec::new();
         }
-        if *self.last_batch.ids != *ids {
-            let questions = ids.iter().map(|id| self.open[id].question.clone()).collect();
-            self.last_batch = Batch { ids: ids.into(), questions };
+        if self.last_batches[by].0 != ids {
+            self.last_batches[by] = (ids.clone(), self.batches(&ids, transport));
         }
-        Some(self.last_batch.clone())
+        self.last_batches[by].1.clone()
+    }
+
+    fn batches(&self, ids: &[QuestionId], transport: Transport) -> Vec<Batch> {
+        let questions = Vec::from_iter(ids.iter().map(|id| self.open[id].question.clone()));
+        let (mut batches, mut start) = (Vec::new(), 0);
+        while start < ids.len() {
+            let (text, count) = match transport {
+                Transport::Http => (protocol::path(&questions), ids.len()),
+                Transport::Datagram => datagram::query(&questions[start..]),
+            };
+            // A question that fits no datagram is left to HTTP.
+            let end = start + count.max(1);
+            let batch = Batch { transport, ids: ids[start..end].into(), text: text.into() };
+            batches.extend((count > 0).then_some(batch));
+            start = end;
+        }
+        batches
     }
 
     /// `confirmed` has indexes into `batch`, and `reported` the further nodes that have to confirm.
@@ -155,7 +195,7 @@ impl Questions {
             while all.next_if(|it| it.0 < id).is_some() {}
             let Some((_, open)) = all.next_if(|it| it.0 == id) else { continue };
             reported.iter().for_each(|&it| open.set_unconfirmed(it, true));
-            set(&mut open.asked, node, false);
+            set(&mut open.asked[batch.transport as usize], node, false);
             if is_confirmed {
                 open.set_unconfirmed(node, false);
             }

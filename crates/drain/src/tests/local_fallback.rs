@@ -57,6 +57,21 @@ fn probes_that_were_missed_may_have_passed() {
     rig.input(|gate, now| gate.handle_missed_probes(web(), now));
     rig.probe(14, false);
     rig.assert_held(&held(Unprobed));
+    rig.probe(1, false);
+    rig.assert_released(Unconfirmed, 15_000);
+}
+
+#[test]
+fn a_pod_that_polls_the_health_port_is_no_load_balancer() {
+    let mut rig = Rig::external_local();
+    rig.node.pod_cidrs = ["10.0.0.0/24".parse().unwrap()].into();
+    rig.commit_all(Vec::new());
+    rig.commit(REPLACED);
+    rig.hook("");
+    rig.probe(15, false);
+    rig.assert_released(Unconfirmed, 15_000);
+    let reason = rig.releases[&HOOK].reason.as_ref().unwrap();
+    assert!(reason.contains("default/web") && reason.contains("sluice/local-overflow"), "{reason}");
 }
 
 #[test]
@@ -89,18 +104,26 @@ fn without_probes_from_outside_the_unprobed_wait_applies() {
 }
 
 #[test]
-fn a_health_port_that_passes_for_another_port_holds_the_pod() {
+fn a_health_port_that_passes_for_another_port_holds_the_pod_and_the_clouds_time() {
     let mut rig = Rig::external_local();
+    rig.node.provider = Some(CloudProvider::Azure);
     let main = rig.service.ports[0].clone();
     let admin = ServicePort { name: "admin".into(), port: NonZeroU16::MAX, ..main.clone() };
-    let mut ready_here = slice(&web(), &admin, &[(3, READY)]);
-    ready_here.endpoints[0].node = Place::Here;
-    let slices = [slice(&web(), &main, REPLACED).into(), ready_here.into()].into();
-    let service = Some(Service { ports: [main, admin].into(), ..rig.service.clone() }.into());
-    rig.commit_all(vec![(web(), Snapshot { service, slices })]);
+    let commit = |rig: &mut Rig, conditions| {
+        let mut here = slice(&web(), &admin, &[(3, conditions)]);
+        here.endpoints[0].node = Place::Here;
+        let slices = [slice(&web(), &main, REPLACED).into(), here.into()].into();
+        let ports = [main.clone(), admin.clone()].into();
+        let service = Some(Service { ports, ..rig.service.clone() }.into());
+        rig.commit_all(vec![(web(), Snapshot { service, slices })]);
+    };
+    commit(&mut rig, READY);
     rig.hook("");
     rig.probe(20, true);
     rig.assert_held(&held(HealthPasses));
+    commit(&mut rig, ENDING);
+    rig.probe(15, false);
+    rig.assert_released(Drained, 35_000);
 }
 
 #[test]
@@ -149,6 +172,40 @@ fn probes_lengthen_the_wait_for_a_cloud_and_a_given_timeout_ends_it() {
     rig.probe(14, true);
     rig.probe(4, false);
     rig.assert_released(Drained, 18_000);
+}
+
+#[test]
+fn on_a_cloud_the_default_timeout_leaves_room_for_a_checker_with_its_own_address() {
+    let mut rig = Rig::external_local();
+    rig.node.provider = Some(CloudProvider::Gce);
+    let probe_every_8_s = |rig: &mut Rig, times, passed| {
+        for _ in 0..times {
+            rig.probe(1, passed);
+            rig.wait(7000);
+        }
+    };
+    rig.commit(BOTH_READY);
+    probe_every_8_s(&mut rig, 4, true);
+    rig.commit(REPLACED);
+    rig.hook("");
+    probe_every_8_s(&mut rig, 4, false);
+    rig.assert_released(Drained, 32_000);
+}
+
+#[test]
+fn a_successor_gets_the_time_to_wait_for_the_cloud_again() {
+    for (pods, query, seconds) in
+        [(REPLACED, "", 71), (BOTH_READY, "", 71), (REPLACED, "timeout=20s", 11)]
+    {
+        let mut rig = Rig::external_local();
+        rig.node.provider = Some(CloudProvider::Aws);
+        rig.commit(pods);
+        rig.hook(query);
+        rig.wait(9000);
+        rig.input(|gate, now| gate.handle_successor(true, now));
+        let [Action::Forward(_, remainder)] = &rig.actions[..] else { panic!("{:?}", rig.actions) };
+        assert_eq!(remainder.timeout(Duration::ZERO).as_secs(), seconds);
+    }
 }
 
 #[test]

@@ -33,7 +33,7 @@ impl Rig {
         answer: Option<(&[usize], &[&str])>,
     ) -> (IpAddr, Vec<Question>) {
         let is_wanted = |it: &mut Action| matches!(it, Action::AskPeer(_, to, ..) if **to == *node);
-        let Some(Action::AskPeer(id, node, address, questions)) =
+        let Some(Action::AskPeer(id, node, address, path)) =
             self.actions.extract_if(.., is_wanted).next()
         else {
             panic!("{node} is not being asked");
@@ -44,7 +44,7 @@ impl Rig {
             vanished: vanished.iter().map(|&it| it.into()).collect(),
         });
         self.input(|gate, now| gate.handle_peer_answer(id, answer.as_ref(), now));
-        (address, questions.to_vec())
+        (address, questions_in(&path))
     }
 
     #[track_caller]
@@ -54,8 +54,8 @@ impl Rig {
 
     #[track_caller]
     fn look_up(&mut self, node: &str, status: NodeStatus) {
-        let look_ups = self.actions.extract_if(.., |it| matches!(it, Action::LookUpNode(_)));
-        assert_eq!(Vec::from_iter(look_ups), [Action::LookUpNode(node.into())]);
+        let look_ups = self.actions.extract_if(.., |it| *it == Action::LookUpNode(node.into()));
+        assert_eq!(look_ups.count(), 1, "{node}");
         self.input(|gate, now| gate.handle_node_status(node.into(), status, now));
     }
 }
@@ -140,10 +140,84 @@ fn the_peers_must_be_known_and_their_watch_current() {
     rig.assert_released(Drained, 10);
 }
 
+impl Rig {
+    /// Like [`Self::asking`], with the nodes 100 to 299.
+    fn asking_many() -> Self {
+        let names = Vec::from_iter((100..300).map(|it| it.to_string()));
+        Self::asking(&Vec::from_iter(names.iter().map(String::as_str)))
+    }
+
+    /// The IDs and texts of all actions so far, which must be datagrams, by the order of their nodes.
+    #[track_caller]
+    fn take_datagrams(&mut self) -> Vec<(RequestId, Arc<str>)> {
+        let datagram = |action| match action {
+            Action::SendDatagram(id, _, query) => (id, query),
+            other => panic!("{other:?}"),
+        };
+        self.take_actions().into_iter().rev().map(datagram).collect()
+    }
+
+    fn confirm_datagram(&mut self, id: RequestId, node: usize) {
+        let answer = Answer { node: node.to_string().into(), confirmed: vec![0], vanished: vec![] };
+        self.input(|gate, now| gate.handle_peer_answer(id, Some(&answer), now));
+    }
+}
+
+#[test]
+fn many_nodes_are_asked_by_datagram_and_those_that_remain_over_http() {
+    let mut rig = Rig::asking_many();
+    let datagrams = rig.take_datagrams();
+    assert_eq!((datagrams.len(), questions_in(&datagrams[0].1)), (200, vec![question(1, 1)]));
+    // The first is lost, and the second has reached another node.
+    rig.confirm_datagram(datagrams[1].0, 299);
+    (2..200).for_each(|index| rig.confirm_datagram(datagrams[index].0, 100 + index));
+    rig.assert_held(&held(&[("100", Lagging), ("101", Unreachable)]));
+    rig.wait(10);
+    rig.confirm("100");
+    assert_eq!(rig.actions, []);
+    rig.wait(190);
+    rig.confirm("101");
+    rig.assert_released(Drained, 210);
+}
+
+#[test]
+fn the_questions_of_many_hooks_are_sent_in_one_round_of_datagrams() {
+    let mut rig = Rig::asking_many();
+    rig.take_datagrams();
+    for id in (1..=500).map(RequestId) {
+        let request = DrainRequest::parse("", ip(1)).unwrap();
+        rig.input(|gate, now| gate.handle_drain_request(id, request, now));
+    }
+    rig.wait(10);
+    let counts = Vec::from_iter(rig.take_datagrams().iter().map(|it| questions_in(&it.1).len()));
+    assert_eq!(counts.iter().sum::<usize>(), 200 * 500);
+    assert!(counts.len() <= 200 * 2, "{} datagrams", counts.len());
+}
+
+#[test]
+fn many_departed_nodes_are_looked_up_side_by_side() {
+    let mut rig = Rig::asking_many();
+    rig.list_peers(&["own"]);
+    rig.take_actions();
+    rig.wait(190);
+    let mut rounds = Vec::new();
+    while let actions = rig.take_actions()
+        && !rig.gate.is_idle()
+    {
+        rounds.push(actions.len());
+        for action in actions {
+            let Action::LookUpNode(node) = action else { panic!("{action:?}") };
+            rig.input(|gate, now| gate.handle_node_status(node, NodeStatus::Deleted, now));
+        }
+    }
+    assert_eq!(rounds, [&[1][..], &[16; 12], &[7]].concat());
+}
+
 #[test]
 fn requests_are_bounded_and_end_with_the_last_caller() {
-    let names = Vec::from_iter((100..300).map(|it| it.to_string()));
-    let mut rig = Rig::asking(&Vec::from_iter(names.iter().map(String::as_str)));
+    let mut rig = Rig::asking_many();
+    rig.take_datagrams();
+    rig.wait(40);
     assert_eq!(rig.actions.len(), MAX_PEER_REQUESTS);
     rig.confirm("100");
     assert_eq!(rig.take_actions().len(), MAX_PEER_REQUESTS);

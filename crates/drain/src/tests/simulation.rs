@@ -55,8 +55,9 @@ struct Prober {
     failures: u32,
 }
 
-/// A request to a peer: the asking node, the tick at which its instance started, and its ID.
-type Caller = (usize, u64, RequestId);
+/// A request to a peer: the asking node, the tick at which its instance started, its ID, and whether
+/// it is a datagram.
+type Caller = (usize, u64, RequestId, bool);
 
 enum Event {
     Hook(PodNumber),
@@ -149,7 +150,8 @@ impl Simulation {
                     self.send_hook(pod, "timeout=1h&settle=1h");
                 }
                 Event::MarkTerminating(pod) => self.api.mark_terminating(pod),
-                Event::Answer((node, started, id), answer) => {
+                Event::Answer((.., true), None) => {}
+                Event::Answer((node, started, id, _), answer) => {
                     if let Some(it) =
                         self.nodes[node].instance.as_mut().filter(|it| it.started == started)
                     {
@@ -207,9 +209,14 @@ impl Simulation {
                     gate.handle_node_status(name, status, now);
                 }
                 Some(Action::SyncSlices(_)) => instance.must_sync = true,
-                Some(Action::AskPeer(id, name, _, questions)) => {
-                    let caller = (node, instance.started, id);
-                    self.ask(caller, name.parse().unwrap(), &questions);
+                Some(Action::AskPeer(id, name, _, path)) => {
+                    let caller = (node, instance.started, id, false);
+                    self.ask(caller, name.parse().unwrap(), &path);
+                }
+                Some(Action::SendDatagram(id, IpAddr::V4(to), query)) => {
+                    let (caller, peer) = ((node, instance.started, id, true), to.octets()[3]);
+                    // One in three is lost, and as many arrive twice.
+                    (0..self.rng.u8(..3)).for_each(|_| self.ask(caller, peer.into(), &query));
                 }
                 Some(Action::AnswerPeer(id, answer)) => {
                     let caller = instance.callers.remove(&id).unwrap();
@@ -224,13 +231,13 @@ impl Simulation {
         }
     }
 
-    fn ask(&mut self, caller: Caller, peer: usize, questions: &[Question]) {
+    fn ask(&mut self, caller: Caller, peer: usize, text: &str) {
         let (now, peer) = (self.now(), &mut self.nodes[peer]);
         match &mut peer.instance {
             Some(instance) if peer.is_silent <= self.tick => {
                 let id = RequestId(self.rng.u64(256..));
                 instance.callers.insert(id, caller);
-                instance.gate.handle_peer_request(id, questions.to_vec(), now);
+                instance.gate.handle_peer_request(id, questions_in(text), now);
             }
             _ => self.schedule(3 * SECOND, Event::Answer(caller, None)),
         }

@@ -66,7 +66,10 @@ impl Shared {
         let (version, mut items) = match parameter::<usize>(query, "continue") {
             Some(token) => state.continuations[token].clone(),
             None => {
-                let items = state.objects.iter().filter(|((of, _), _)| of == resource);
+                let items = state
+                    .objects
+                    .iter()
+                    .filter(|((of, _), it)| of == resource && is_selected(it, query));
                 (state.version, Vec::from_iter(items.map(|(_, it)| it.clone())))
             }
         };
@@ -125,11 +128,17 @@ impl Shared {
             let new = Vec::from_iter(new.iter().filter(|event| event.1 == resource).cloned());
             from = state.version;
             drop(state);
-            for (_, _, event, object) in new {
+            for (_, _, event, object) in new.into_iter().filter(|it| is_selected(&it.3, query)) {
                 writeln!(out, r#"{{"type":"{event}","object":{object}}}"#)?;
             }
         }
     }
+}
+
+fn is_selected(object: &str, query: &str) -> bool {
+    let selector = parameter::<String>(query, "labelSelector").unwrap_or_default();
+    let service = selector.split_once("service-name%3D").map(|(_, name)| name);
+    service.is_none_or(|name| object.contains(&format!(r#"service-name":"{name}""#)))
 }
 
 fn begin(out: &mut impl Write, code: u16) -> io::Result<()> {

@@ -70,7 +70,9 @@ impl Simulation {
         let is_unlisted =
             |node: &usize| (0..2).all(|it| !api.peers(it, peer_writes).contains(node));
         let unprobed_wait = Duration::from_secs(15);
-        let config = Config { node_name: node_name(node), peers: Some(web()), unprobed_wait };
+        // With a low limit, six nodes are a large cluster.
+        let (node_name, max_peer_requests) = (node_name(node), self.rng.usize(1..=2 * NODES));
+        let config = Config { node_name, peers: Some(web()), unprobed_wait, max_peer_requests };
         let mut instance = Instance {
             gate: DrainGate::new(config, now),
             started: self.tick,

@@ -1,0 +1,170 @@
+//! What a drain costs in a large cluster: `cargo bench --bench drain`. Under `cargo test` it runs at a
+//! tiny size, and its figures mean nothing.
+//!
+//! One sluice holds the hooks, and a second one answers at the addresses of all the other nodes. Both
+//! watch a stand-in for the API server, in which 100 pods of one Service end each second.
+
+use std::env;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use sluice_lab::Family::V4;
+use sluice_lab::addresses::{CLIENTS, PODS};
+use sluice_lab::{
+    DRAIN_PORT, Endpoint, Host, Lab, Node, Protocol, Service, Source, StubApi, wait_for,
+};
+
+const SLICE_SIZE: usize = 100;
+/// 100 pods end each second in the cluster.
+const POD_INTERVAL: Duration = Duration::from_millis(10);
+const METRICS_PORT: u16 = 10249;
+
+#[derive(Clone, Copy)]
+struct Scenario {
+    name: &'static str,
+    nodes: u32,
+    endpoints: u32,
+    ports: u16,
+    /// How many pods of the asking node end, one in every two intervals.
+    hooks: u32,
+    /// Whether the peers' UDP port can be reached.
+    has_udp: bool,
+}
+
+struct Figures {
+    /// From the write that marks a pod terminating until its hook is answered.
+    slowest_hook: Duration,
+    datagrams: u32,
+    connections: u32,
+    /// That of the thread `drain`, on the asking node and on the answering one.
+    cpu: [Duration; 2],
+}
+
+fn main() {
+    let (nodes, endpoints, hooks, rounds) = match env::args().any(|it| it == "--bench") {
+        true => (5000, 5000, 50, 5),
+        false => (150, 200, 4, 1),
+    };
+    let one = Scenario { name: "One pod", nodes, endpoints, ports: 1, hooks: 1, has_udp: true };
+    let drain = Scenario { name: "Node drain", ports: 10, hooks, ..one };
+    let closed = Scenario { name: "One pod, UDP closed", has_udp: false, ..one };
+    println!("Medians of {rounds} rounds. In brackets is the longest time.\n");
+    println!(
+        "| Scenario | Nodes | Slowest hook | Datagrams | Connections | CPU of the asking node | CPU of \
+         each other node |\n|---|---|---|---|---|---|---|"
+    );
+    for scenario in [one, Scenario { nodes: 2, ..drain }, drain, closed] {
+        let mut figures = Vec::from_iter((0..rounds).map(|_| measure(scenario)));
+        figures.sort_by_key(|it| it.slowest_hook);
+        let (Figures { slowest_hook, datagrams, connections, cpu: [asker, peers] }, longest) =
+            (&figures[rounds / 2], figures[rounds - 1].slowest_hook);
+        let (Scenario { name, nodes, .. }, peer) = (scenario, *peers / (scenario.nodes - 1));
+        println!(
+            "| {name} | {nodes} | {slowest_hook:.0?} ({longest:.0?}) | {datagrams} | {connections} \
+             | {asker:.0?} | {peer:.0?} |"
+        );
+    }
+}
+
+fn measure(scenario: Scenario) -> Figures {
+    let lab = Lab::new();
+    let (api, [asker, peer]) = (StubApi::start(&lab), &lab.nodes);
+    list_peers(&api, &lab, scenario);
+    let mut web = Service::new("web", 1).only(V4).protocols(&[Protocol::Tcp]);
+    for index in 1..scenario.ports {
+        web = web.port(&format!("port-{index}"), Protocol::Tcp, 1000 + index, 9000 + index);
+    }
+    let remote = |it| Endpoint::new(PODS.pair(30_000 + it), "elsewhere");
+    let local = |it| Endpoint::new(asker.pod_cidrs().pair(2 + it), asker.name());
+    let remote = Vec::from_iter((0..scenario.endpoints).map(remote));
+    let mut local = Vec::from_iter((0..scenario.hooks).map(local));
+    let slices = Vec::from_iter(remote.chunks(SLICE_SIZE));
+    let slice = |index, pods: &[Endpoint]| web.slice(&format!("remote-{index}"), V4, pods);
+    api.apply(&Vec::from_iter(slices.iter().enumerate().map(|(index, it)| slice(index, it))));
+    api.apply(&[web.object(), web.slice("local", V4, &local)]);
+    let proxies =
+        [asker, peer].map(|it| it.sluice(&api).arg("--drain-peers=default/sluice").start());
+
+    let is_over = AtomicBool::new(false);
+    let end_remote_pods = || {
+        let started = Instant::now();
+        // The last pod of each slice stays ready.
+        for count in (0..slices.len() * (SLICE_SIZE - 1)).take_while(|_| !is_over.load(Relaxed)) {
+            let (index, ended) = (count % slices.len(), count / slices.len());
+            let mut pods = slices[index].to_vec();
+            pods[..=ended].iter_mut().for_each(|it| *it = it.terminating());
+            api.apply(&[slice(index, &pods)]);
+            thread::sleep((POD_INTERVAL * (count as u32 + 1)).saturating_sub(started.elapsed()));
+        }
+    };
+    let cpu = || proxies.each_ref().map(|it| it.thread_cpu_time("drain"));
+    let (slowest_hook, before) = thread::scope(|scope| {
+        let hooks = Vec::from_iter(local.iter().map(|pod| {
+            let address = pod.ips[0];
+            scope.spawn(move || {
+                let reply = asker.get((address, DRAIN_PORT).into(), "/drain").expect("an answer");
+                assert_eq!(reply.json()["outcome"], "drained", "{reply:?}");
+                Instant::now()
+            })
+        }));
+        wait_until_held(asker, scenario.hooks);
+        let before = cpu();
+        scope.spawn(end_remote_pods);
+        let marked = Vec::from_iter((0..local.len()).map(|index| {
+            thread::sleep(2 * POD_INTERVAL);
+            local[index] = local[index].terminating();
+            api.apply(&[web.slice("local", V4, &local)]);
+            Instant::now()
+        }));
+        let times = hooks.into_iter().zip(marked).map(|(it, at)| it.join().expect("a hook") - at);
+        let slowest = times.max().expect("a hook");
+        is_over.store(true, Relaxed);
+        (slowest, before)
+    });
+    let after = cpu();
+    Figures {
+        slowest_hook,
+        datagrams: count(peer, "datagrams"),
+        connections: count(peer, "connections"),
+        cpu: [0, 1].map(|it| after[it] - before[it]),
+    }
+}
+
+/// The other nodes have no names, so that one sluice may answer for them all.
+fn list_peers(api: &StubApi, lab: &Lab, scenario: Scenario) {
+    let [asker, peer] = &lab.nodes;
+    peer.iproute(&format!("route replace local {} dev lo", CLIENTS.net(V4)));
+    asker.iproute(&format!("route replace {} via {}", CLIENTS.net(V4), peer.ip(V4)));
+    let verdict = if scenario.has_udp { "accept" } else { "drop" };
+    peer.nft(&format!(
+        "table ip requests {{
+            counter datagrams {{}}
+            counter connections {{}}
+            chain in {{
+                type filter hook input priority 0
+                udp dport {DRAIN_PORT} counter name datagrams {verdict}
+                tcp dport {DRAIN_PORT} tcp flags == syn counter name connections
+            }}
+        }}"
+    ));
+    let other = |it| Endpoint::new(CLIENTS.pair(it), "").with(json!({"nodeName": null}));
+    let (others, service) =
+        (Vec::from_iter((1..scenario.nodes).map(other)), Service::new("sluice", 0));
+    let slices = others.chunks(SLICE_SIZE).enumerate();
+    api.apply(&Vec::from_iter(slices.map(|(index, it)| service.slice(&index.to_string(), V4, it))));
+    api.apply(&lab.nodes.each_ref().map(Node::object));
+}
+
+fn wait_until_held(node: &Host, hooks: u32) {
+    let metrics = || node.get((V4.loopback(), METRICS_PORT).into(), "/metrics").expect("metrics");
+    let line = format!("sluice_drain_held {hooks}");
+    wait_for("the hooks to be held", metrics, |it| it.body.lines().any(|it| it == line));
+}
+
+fn count(node: &Host, counter: &str) -> u32 {
+    let listing = node.nft(&format!("list counter ip requests {counter}"));
+    let mut words = listing.split_whitespace().skip_while(|it| *it != "packets");
+    words.nth(1).and_then(|it| it.parse().ok()).expect("a count")
+}
