@@ -1,20 +1,24 @@
 //! What a drain costs in a large cluster: `cargo bench --bench drain`. Under `cargo test` it runs at a
 //! tiny size, and its figures mean nothing.
 //!
-//! One sluice holds the hooks, and a second one answers at the addresses of all the other nodes. Both
-//! watch a stand-in for the API server, in which 100 pods of one Service end each second.
+//! One sluice holds the hooks, and a second one is its peer. Both watch a stand-in for the API server,
+//! in which 100 pods of one Service end each second. Two threads stand for all the other nodes.
 
 use std::env;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{setsockopt, sockopt};
 use serde_json::json;
 use sluice_lab::Family::V4;
 use sluice_lab::addresses::{CLIENTS, PODS};
 use sluice_lab::{
     DRAIN_PORT, Endpoint, Host, Lab, Node, Protocol, Service, Source, StubApi, wait_for,
 };
+use socket2::SockRef;
 
 const SLICE_SIZE: usize = 100;
 /// 100 pods end each second in the cluster.
@@ -36,8 +40,8 @@ struct Scenario {
 struct Figures {
     /// From the write that marks a pod terminating until its hook is answered.
     slowest_hook: Duration,
-    datagrams: u32,
-    connections: u32,
+    datagrams: usize,
+    connections: usize,
     /// That of the thread `drain`, on the asking node and on the answering one.
     cpu: [Duration; 2],
 }
@@ -53,14 +57,14 @@ fn main() {
     println!("Medians of {rounds} rounds. In brackets is the longest time.\n");
     println!(
         "| Scenario | Nodes | Slowest hook | Datagrams | Connections | CPU of the asking node | CPU of \
-         each other node |\n|---|---|---|---|---|---|---|"
+         another |\n|---|---|---|---|---|---|---|"
     );
     for scenario in [one, Scenario { nodes: 2, ..drain }, drain, closed] {
         let mut figures = Vec::from_iter((0..rounds).map(|_| measure(scenario)));
         figures.sort_by_key(|it| it.slowest_hook);
-        let (Figures { slowest_hook, datagrams, connections, cpu: [asker, peers] }, longest) =
+        let (Figures { slowest_hook, datagrams, connections, cpu: [asker, peer] }, longest) =
             (&figures[rounds / 2], figures[rounds - 1].slowest_hook);
-        let (Scenario { name, nodes, .. }, peer) = (scenario, *peers / (scenario.nodes - 1));
+        let Scenario { name, nodes, .. } = scenario;
         println!(
             "| {name} | {nodes} | {slowest_hook:.0?} ({longest:.0?}) | {datagrams} | {connections} \
              | {asker:.0?} | {peer:.0?} |"
@@ -71,7 +75,8 @@ fn main() {
 fn measure(scenario: Scenario) -> Figures {
     let lab = Lab::new();
     let (api, [asker, peer]) = (StubApi::start(&lab), &lab.nodes);
-    list_peers(&api, &lab, scenario);
+    list_peers(&api, &lab, scenario.nodes);
+    let crowd = Crowd::open(&lab.client);
     let mut web = Service::new("web", 1).only(V4).protocols(&[Protocol::Tcp]);
     for index in 1..scenario.ports {
         web = web.port(&format!("port-{index}"), Protocol::Tcp, 1000 + index, 9000 + index);
@@ -100,7 +105,9 @@ fn measure(scenario: Scenario) -> Figures {
         }
     };
     let cpu = || proxies.each_ref().map(|it| it.thread_cpu_time("drain"));
-    let (slowest_hook, before) = thread::scope(|scope| {
+    thread::scope(|scope| {
+        let datagrams = scope.spawn(|| crowd.answer_datagrams(scenario.has_udp));
+        let connections = scope.spawn(|| crowd.answer_connections());
         let hooks = Vec::from_iter(local.iter().map(|pod| {
             let address = pod.ips[0];
             scope.spawn(move || {
@@ -119,52 +126,78 @@ fn measure(scenario: Scenario) -> Figures {
             Instant::now()
         }));
         let times = hooks.into_iter().zip(marked).map(|(it, at)| it.join().expect("a hook") - at);
-        let slowest = times.max().expect("a hook");
+        let (slowest_hook, after) = (times.max().expect("a hook"), cpu());
         is_over.store(true, Relaxed);
-        (slowest, before)
-    });
-    let after = cpu();
-    Figures {
-        slowest_hook,
-        datagrams: count(peer, "datagrams"),
-        connections: count(peer, "connections"),
-        cpu: [0, 1].map(|it| after[it] - before[it]),
-    }
+        crowd.close();
+        let [datagrams, connections] =
+            [datagrams, connections].map(|it| it.join().expect("the crowd"));
+        Figures {
+            slowest_hook,
+            datagrams,
+            connections,
+            cpu: [0, 1].map(|it| after[it] - before[it]),
+        }
+    })
 }
 
-/// The other nodes have no names, so that one sluice may answer for them all.
-fn list_peers(api: &StubApi, lab: &Lab, scenario: Scenario) {
-    let [asker, peer] = &lab.nodes;
-    peer.iproute(&format!("route replace local {} dev lo", CLIENTS.net(V4)));
-    asker.iproute(&format!("route replace {} via {}", CLIENTS.net(V4), peer.ip(V4)));
-    let verdict = if scenario.has_udp { "accept" } else { "drop" };
-    peer.nft(&format!(
-        "table ip requests {{
-            counter datagrams {{}}
-            counter connections {{}}
-            chain in {{
-                type filter hook input priority 0
-                udp dport {DRAIN_PORT} counter name datagrams {verdict}
-                tcp dport {DRAIN_PORT} tcp flags == syn counter name connections
-            }}
-        }}"
-    ));
+/// The nodes of the crowd have no names, so that one host may answer for them all.
+fn list_peers(api: &StubApi, lab: &Lab, nodes: u32) {
+    let service = Service::new("sluice", 0).only(V4);
     let other = |it| Endpoint::new(CLIENTS.pair(it), "").with(json!({"nodeName": null}));
-    let (others, service) =
-        (Vec::from_iter((1..scenario.nodes).map(other)), Service::new("sluice", 0));
+    let others = Vec::from_iter((2..nodes).map(other));
     let slices = others.chunks(SLICE_SIZE).enumerate();
     api.apply(&Vec::from_iter(slices.map(|(index, it)| service.slice(&index.to_string(), V4, it))));
+    api.apply(&service.peer_slices(&lab.nodes));
     api.apply(&lab.nodes.each_ref().map(Node::object));
+}
+
+/// Nodes that confirm every question at once. Each method returns how many requests have come.
+struct Crowd(UdpSocket, TcpListener);
+
+impl Crowd {
+    fn open(host: &Host) -> Self {
+        let address = (V4.unspecified(), DRAIN_PORT);
+        let bind =
+            || UdpSocket::bind(address).and_then(|it| Ok(Self(it, TcpListener::bind(address)?)));
+        let crowd = host.netns().run(bind).expect("listen");
+        // Without root, a burst may overflow the socket.
+        _ = setsockopt(&crowd.0, sockopt::RcvBufForce, &(32 << 20));
+        SockRef::from(&crowd.1).listen(1024).expect("listen");
+        crowd
+    }
+
+    fn answer_datagrams(&self, is_open: bool) -> usize {
+        let (mut request, mut count) = ([0; 1200], 0);
+        while let Ok((1.., asker)) = self.0.recv_from(&mut request) {
+            let id = &request["/peer/v2/drained?id=".len()..][..16];
+            let answer =
+                [br#"{"id":""#, id, br#"","node":"crowd","confirmed":[[0,255]]}"#].concat();
+            if is_open {
+                self.0.send_to(&answer, asker).expect("answer");
+            }
+            count += 1;
+        }
+        count
+    }
+
+    fn answer_connections(&self) -> usize {
+        let body = json!({"node": "crowd", "confirmed": Vec::from_iter(0..512)});
+        let (answer, mut request) = (format!("HTTP/1.0 200 OK\r\n\r\n{body}"), [0; 16_384]);
+        let streams = self.1.incoming().map_while(Result::ok);
+        streams
+            .map(|mut it| it.read(&mut request).and_then(|_| it.write_all(answer.as_bytes())))
+            .count()
+    }
+
+    /// This wakes both threads, although the kernel reports an error for the UDP socket.
+    fn close(&self) {
+        _ = SockRef::from(&self.0).shutdown(Shutdown::Read);
+        _ = SockRef::from(&self.1).shutdown(Shutdown::Read);
+    }
 }
 
 fn wait_until_held(node: &Host, hooks: u32) {
     let metrics = || node.get((V4.loopback(), METRICS_PORT).into(), "/metrics").expect("metrics");
     let line = format!("sluice_drain_held {hooks}");
     wait_for("the hooks to be held", metrics, |it| it.body.lines().any(|it| it == line));
-}
-
-fn count(node: &Host, counter: &str) -> u32 {
-    let listing = node.nft(&format!("list counter ip requests {counter}"));
-    let mut words = listing.split_whitespace().skip_while(|it| *it != "packets");
-    words.nth(1).and_then(|it| it.parse().ok()).expect("a count")
 }

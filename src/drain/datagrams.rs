@@ -61,6 +61,10 @@ impl Client {
         self.queue.push_back((id, to, query));
     }
 
+    pub(super) fn has_sent_all(&self) -> bool {
+        self.queue.is_empty()
+    }
+
     pub(super) fn cancel(&mut self) {
         self.queue = VecDeque::new();
     }

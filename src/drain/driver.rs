@@ -135,6 +135,9 @@ impl Driver {
             for service in inputs.take_missed_probes() {
                 self.gate.handle_missed_probes(service, now);
             }
+            if self.datagrams.has_sent_all() {
+                self.gate.handle_datagrams_sent(now);
+            }
             self.gate.handle_udp_cleanup(*udp_cleaned.borrow(), now);
             // This comes after the commits and the cleanup, so that neither hides it.
             if let Some(sequence) = self.writing_stopped_at() {

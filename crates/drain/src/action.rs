@@ -31,7 +31,7 @@ pub enum Action {
     /// Get this path from a node at this address, for `handle_peer_answer`.
     AskPeer(RequestId, NodeName, IpAddr, Arc<str>),
     /// Send a [request](crate::protocol::datagram::request) with this text to this address. If an
-    /// answer comes, it is for `handle_peer_answer`.
+    /// answer comes, it is for `handle_peer_answer`. After the last, call `handle_datagrams_sent`.
     SendDatagram(RequestId, IpAddr, Arc<str>),
     /// Abort every [`Self::AskPeer`] and [`Self::SendDatagram`] that is under way.
     CancelPeerRequests,

@@ -208,6 +208,11 @@ impl DrainGate {
         self.input(now).peers.handle_answer(id, answer, now);
     }
 
+    /// Every [`Action::SendDatagram`] so far has been carried out.
+    pub fn handle_datagrams_sent(&mut self, now: Instant) {
+        self.input(now).peers.is_sending_datagrams = false;
+    }
+
     /// The result of [`Action::LookUpNode`].
     pub fn handle_node_status(&mut self, node: NodeName, status: NodeStatus, now: Instant) {
         self.input(now).peers.handle_node_status(node, status, now);

@@ -27,7 +27,7 @@ pub const MAX_PEER_REQUESTS: usize = 128;
 /// A round's work grows with the peers, so each thousand of them adds as much again.
 const ROUND_DELAY: Duration = Duration::from_millis(10);
 /// HTTP leaves a question to the datagrams for so many times that wait.
-const DATAGRAM_HEAD_START: u32 = 5;
+const DATAGRAM_HEAD_START: u32 = 8;
 /// The least time between two requests to a peer that fails or confirms nothing.
 const RETRY: Duration = Duration::from_millis(200);
 /// Most peers confirm within this time, so that their Nodes are never looked up.
@@ -67,6 +67,9 @@ pub(crate) struct Peers {
     round: Vec<usize>,
     next_round: Option<Instant>,
     next_datagram_round: Option<Instant>,
+    /// A round of datagrams waits for the one before, so that questions share more of them the
+    /// longer a round takes.
+    pub(crate) is_sending_datagrams: bool,
     /// The Nodes that have been looked up, and until when the result is believed.
     statuses: HashMap<NodeName, (NodeStatus, Instant)>,
     status_expiries: BTreeSet<(Instant, NodeName)>,
@@ -232,7 +235,7 @@ impl Peers {
             (self.questions, self.requests, self.datagrams) = Default::default();
             (self.backoffs, self.round, self.next_round, self.next_datagram_round) =
                 Default::default();
-            (self.next_look_up, self.next_report) = Default::default();
+            (self.is_sending_datagrams, self.next_look_up, self.next_report) = Default::default();
             return;
         }
         self.send_datagrams(pass, actions);
@@ -263,7 +266,8 @@ impl Peers {
             self.questions.end_request(node, &batch, &[], &[]);
             self.schedule_round(now, now);
         }
-        if self.next_datagram_round.take_if(|at| *at <= now).is_none() {
+        if self.is_sending_datagrams || self.next_datagram_round.take_if(|at| *at <= now).is_none()
+        {
             return;
         }
         for node in self.questions.unconfirmed(|_, remaining| remaining > self.max_requests) {
@@ -272,6 +276,7 @@ impl Peers {
                 let id = self.next_request_id();
                 actions.push_back(Action::SendDatagram(id, address, batch.text.clone()));
                 self.datagrams.insert(id, Request { node, batch, sent: now });
+                self.is_sending_datagrams = true;
             }
         }
     }

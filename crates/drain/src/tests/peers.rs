@@ -181,14 +181,16 @@ fn many_nodes_are_asked_by_datagram_and_those_that_remain_over_http() {
 }
 
 #[test]
-fn the_questions_of_many_hooks_are_sent_in_one_round_of_datagrams() {
+fn the_questions_of_many_hooks_are_sent_in_one_round_of_datagrams_after_the_last() {
     let mut rig = Rig::asking_many();
     rig.take_datagrams();
     for id in (1..=500).map(RequestId) {
         let request = DrainRequest::parse("", ip(1)).unwrap();
         rig.input(|gate, now| gate.handle_drain_request(id, request, now));
     }
-    rig.wait(10);
+    rig.wait(20);
+    assert_eq!(rig.actions, []);
+    rig.input(DrainGate::handle_datagrams_sent);
     let counts = Vec::from_iter(rig.take_datagrams().iter().map(|it| questions_in(&it.1).len()));
     assert_eq!(counts.iter().sum::<usize>(), 200 * 500);
     assert!(counts.len() <= 200 * 2, "{} datagrams", counts.len());
@@ -217,7 +219,7 @@ fn many_departed_nodes_are_looked_up_side_by_side() {
 fn requests_are_bounded_and_end_with_the_last_caller() {
     let mut rig = Rig::asking_many();
     rig.take_datagrams();
-    rig.wait(40);
+    rig.wait(70);
     assert_eq!(rig.actions.len(), MAX_PEER_REQUESTS);
     rig.confirm("100");
     assert_eq!(rig.take_actions().len(), MAX_PEER_REQUESTS);

@@ -215,6 +215,7 @@ impl Simulation {
                 }
                 Some(Action::SendDatagram(id, IpAddr::V4(to), query)) => {
                     let (caller, peer) = ((node, instance.started, id, true), to.octets()[3]);
+                    instance.gate.handle_datagrams_sent(now);
                     // One in three is lost, and as many arrive twice.
                     (0..self.rng.u8(..3)).for_each(|_| self.ask(caller, peer.into(), &query));
                 }
