@@ -1,8 +1,9 @@
 //! What a drain costs in a large cluster: `cargo bench --bench drain`. Under `cargo test` it runs at a
 //! tiny size, and its figures mean nothing.
 //!
-//! One sluice holds the hooks, and a second one is its peer. Both watch a stand-in for the API server,
-//! in which 100 pods of one Service end each second. Two threads stand for all the other nodes.
+//! One sluice holds the hooks. It watches a stand-in for the API server, in which 100 pods of one
+//! Service end each second. A cluster of two nodes has a second sluice. In a larger one two threads
+//! stand for all the other nodes, since a second sluice would take half of a small machine.
 
 use std::env;
 use std::io::{Read, Write};
@@ -42,8 +43,8 @@ struct Figures {
     slowest_hook: Duration,
     datagrams: usize,
     connections: usize,
-    /// That of the thread `drain`, on the asking node and on the answering one.
-    cpu: [Duration; 2],
+    /// That of the thread `drain` of each sluice.
+    cpu: Vec<Duration>,
 }
 
 fn main() {
@@ -56,26 +57,29 @@ fn main() {
     let closed = Scenario { name: "One pod, UDP closed", has_udp: false, ..one };
     println!("Medians of {rounds} rounds. In brackets is the longest time.\n");
     println!(
-        "| Scenario | Nodes | Slowest hook | Datagrams | Connections | CPU of the asking node | CPU of \
-         another |\n|---|---|---|---|---|---|---|"
+        "| Scenario | Nodes | Slowest hook | Datagrams | Connections | CPU of each gate |\n\
+         |---|---|---|---|---|---|"
     );
     for scenario in [one, Scenario { nodes: 2, ..drain }, drain, closed] {
         let mut figures = Vec::from_iter((0..rounds).map(|_| measure(scenario)));
         figures.sort_by_key(|it| it.slowest_hook);
-        let (Figures { slowest_hook, datagrams, connections, cpu: [asker, peer] }, longest) =
+        let (Figures { slowest_hook, datagrams, connections, cpu }, longest) =
             (&figures[rounds / 2], figures[rounds - 1].slowest_hook);
+        let [slowest_hook, longest] = [*slowest_hook, longest].map(|it| it.as_millis());
         let Scenario { name, nodes, .. } = scenario;
+        let cpu = Vec::from_iter(cpu.iter().map(|it| format!("{} ms", it.as_millis()))).join(", ");
         println!(
-            "| {name} | {nodes} | {slowest_hook:.0?} ({longest:.0?}) | {datagrams} | {connections} \
-             | {asker:.0?} | {peer:.0?} |"
+            "| {name} | {nodes} | {slowest_hook} ms ({longest} ms) | {datagrams} | {connections} \
+             | {cpu} |"
         );
     }
 }
 
 fn measure(scenario: Scenario) -> Figures {
     let lab = Lab::new();
-    let (api, [asker, peer]) = (StubApi::start(&lab), &lab.nodes);
-    list_peers(&api, &lab, scenario.nodes);
+    let (api, asker) = (StubApi::start(&lab), &lab.nodes[0]);
+    let real = if scenario.nodes == 2 { &lab.nodes[..] } else { &lab.nodes[..1] };
+    list_peers(&api, real, scenario.nodes);
     let crowd = Crowd::open(&lab.client);
     let mut web = Service::new("web", 1).only(V4).protocols(&[Protocol::Tcp]);
     for index in 1..scenario.ports {
@@ -89,8 +93,8 @@ fn measure(scenario: Scenario) -> Figures {
     let slice = |index, pods: &[Endpoint]| web.slice(&format!("remote-{index}"), V4, pods);
     api.apply(&Vec::from_iter(slices.iter().enumerate().map(|(index, it)| slice(index, it))));
     api.apply(&[web.object(), web.slice("local", V4, &local)]);
-    let proxies =
-        [asker, peer].map(|it| it.sluice(&api).arg("--drain-peers=default/sluice").start());
+    let start = |node: &Node| node.sluice(&api).arg("--drain-peers=default/sluice").start();
+    let proxies = Vec::from_iter(real.iter().map(start));
 
     let is_over = AtomicBool::new(false);
     let end_remote_pods = || {
@@ -104,7 +108,7 @@ fn measure(scenario: Scenario) -> Figures {
             thread::sleep((POD_INTERVAL * (count as u32 + 1)).saturating_sub(started.elapsed()));
         }
     };
-    let cpu = || proxies.each_ref().map(|it| it.thread_cpu_time("drain"));
+    let cpu = || Vec::from_iter(proxies.iter().map(|it| it.thread_cpu_time("drain")));
     thread::scope(|scope| {
         let datagrams = scope.spawn(|| crowd.answer_datagrams(scenario.has_udp));
         let connections = scope.spawn(|| crowd.answer_connections());
@@ -135,20 +139,20 @@ fn measure(scenario: Scenario) -> Figures {
             slowest_hook,
             datagrams,
             connections,
-            cpu: [0, 1].map(|it| after[it] - before[it]),
+            cpu: after.iter().zip(before).map(|(after, before)| *after - before).collect(),
         }
     })
 }
 
 /// The nodes of the crowd have no names, so that one host may answer for them all.
-fn list_peers(api: &StubApi, lab: &Lab, nodes: u32) {
+fn list_peers(api: &StubApi, real: &[Node], nodes: u32) {
     let service = Service::new("sluice", 0).only(V4);
     let other = |it| Endpoint::new(CLIENTS.pair(it), "").with(json!({"nodeName": null}));
-    let others = Vec::from_iter((2..nodes).map(other));
+    let others = Vec::from_iter((real.len() as u32..nodes).map(other));
     let slices = others.chunks(SLICE_SIZE).enumerate();
     api.apply(&Vec::from_iter(slices.map(|(index, it)| service.slice(&index.to_string(), V4, it))));
-    api.apply(&service.peer_slices(&lab.nodes));
-    api.apply(&lab.nodes.each_ref().map(Node::object));
+    api.apply(&service.peer_slices(real));
+    api.apply(&Vec::from_iter(real.iter().map(Node::object)));
 }
 
 /// Nodes that confirm every question at once. Each method returns how many requests have come.

@@ -26,8 +26,8 @@ pub const MAX_PEER_REQUESTS: usize = 128;
 /// The wait before a round over the peers, which lets the questions of one rollout share requests.
 /// A round's work grows with the peers, so each thousand of them adds as much again.
 const ROUND_DELAY: Duration = Duration::from_millis(10);
-/// HTTP leaves a question to the datagrams for so many times that wait.
-const DATAGRAM_HEAD_START: u32 = 8;
+/// HTTP takes a question over when datagrams have not advanced it for so many times that wait.
+const DATAGRAM_PATIENCE: u32 = 8;
 /// The least time between two requests to a peer that fails or confirms nothing.
 const RETRY: Duration = Duration::from_millis(200);
 /// Most peers confirm within this time, so that their Nodes are never looked up.
@@ -163,7 +163,7 @@ impl Peers {
         let vanished = answer.iter().flat_map(|it| it.vanished.iter().take(MAX_VANISHED));
         let vanished = vanished.filter(|it| !self.directory.contains(it));
         let vanished = Vec::from_iter(vanished.map(|it| self.questions.number(it)));
-        let progress = self.questions.end_request(node, &batch, confirmed, &vanished);
+        let progress = self.questions.end_request(node, &batch, confirmed, &vanished, now);
 
         let name = self.questions.name(node);
         let earlier_failures = self.backoffs.remove(name).map_or(0, |it| it.failures);
@@ -263,7 +263,7 @@ impl Peers {
             && !pass.is_before(oldest.get().sent + REQUEST_TIMEOUT)
         {
             let Request { node, batch, .. } = oldest.remove();
-            self.questions.end_request(node, &batch, &[], &[]);
+            self.questions.end_request(node, &batch, &[], &[], now);
             self.schedule_round(now, now);
         }
         if self.is_sending_datagrams || self.next_datagram_round.take_if(|at| *at <= now).is_none()
@@ -283,11 +283,11 @@ impl Peers {
 
     fn send_requests(&mut self, now: Instant, actions: &mut VecDeque<Action>) {
         if self.round.is_empty() && self.next_round.take_if(|at| *at <= now).is_some() {
-            let head_start = self.round_delay() * DATAGRAM_HEAD_START;
-            self.round = self.questions.unconfirmed(|since, remaining| {
-                let must_wait = remaining > self.max_requests && now < since + head_start;
+            let patience = self.round_delay() * DATAGRAM_PATIENCE;
+            self.round = self.questions.unconfirmed(|progressed, remaining| {
+                let must_wait = remaining > self.max_requests && now < progressed + patience;
                 if must_wait {
-                    advance_to(&mut self.next_round, since + head_start);
+                    advance_to(&mut self.next_round, progressed + patience);
                 }
                 !must_wait
             });

@@ -54,6 +54,8 @@ pub(super) struct Questions {
 struct OpenQuestion {
     question: Question,
     since: Instant,
+    /// When a datagram last confirmed it, or else when it was opened.
+    progressed: Instant,
     unconfirmed: FixedBitSet,
     /// The size of `unconfirmed`.
     remaining: usize,
@@ -98,7 +100,10 @@ impl Questions {
     pub(super) fn insert(&mut self, id: QuestionId, question: Question, since: Instant) {
         let (unconfirmed, asked) = (self.listed.clone(), Default::default());
         let remaining = unconfirmed.count_ones(..);
-        self.open.insert(id, OpenQuestion { question, since, unconfirmed, remaining, asked });
+        self.open.insert(
+            id,
+            OpenQuestion { question, since, progressed: since, unconfirmed, remaining, asked },
+        );
     }
 
     pub(super) fn remove(&mut self, id: QuestionId) {
@@ -128,13 +133,13 @@ impl Questions {
     }
 
     /// The nodes that have not confirmed one of the questions for which `is_wanted` holds, the last
-    /// first. It is given when the question was opened, and how many nodes have yet to confirm it.
+    /// first. It is given when datagrams last made progress, and how many nodes have yet to confirm.
     pub(super) fn unconfirmed(
         &self,
         mut is_wanted: impl FnMut(Instant, usize) -> bool,
     ) -> Vec<usize> {
         let mut nodes = FixedBitSet::new();
-        let wanted = self.open.values().filter(|it| is_wanted(it.since, it.remaining));
+        let wanted = self.open.values().filter(|it| is_wanted(it.progressed, it.remaining));
         wanted.for_each(|it| nodes.union_with(&it.unconfirmed));
         nodes.ones().rev().collect()
     }
@@ -185,6 +190,7 @@ impl Questions {
         batch: &Batch,
         confirmed: &[usize],
         reported: &[usize],
+        now: Instant,
     ) -> Progress {
         let mut is_confirmed = vec![false; batch.ids.len()];
         confirmed.iter().for_each(|&index| _ = is_confirmed.get_mut(index).map(|it| *it = true));
@@ -198,6 +204,9 @@ impl Questions {
             set(&mut open.asked[batch.transport as usize], node, false);
             if is_confirmed {
                 open.set_unconfirmed(node, false);
+                if batch.transport == Transport::Datagram {
+                    open.progressed = now;
+                }
             }
             progress.must_ask_again |= open.unconfirmed.contains(node);
             progress.fewest_remaining = progress.fewest_remaining.min(open.remaining);
