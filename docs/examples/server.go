@@ -18,7 +18,7 @@ import (
 
 const (
 	stopTimeout   = 28 * time.Second // Just under the pod's terminationGracePeriodSeconds.
-	gateTimeout   = 20 * time.Second
+	gateTimeout   = 20 * time.Second // A cloud's load balancer may need more, under a Local policy.
 	fallbackSleep = 5 * time.Second // For when the gate cannot be asked.
 	handshakeTime = 250 * time.Millisecond
 )

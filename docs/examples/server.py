@@ -15,7 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 # All in seconds.
 STOP_TIMEOUT = 28  # Just under the pod's terminationGracePeriodSeconds.
-GATE_TIMEOUT = 20
+GATE_TIMEOUT = 20  # A cloud's load balancer may need more, under a Local policy.
 FALLBACK_SLEEP = 5  # For when the gate cannot be asked.
 HANDSHAKE_TIME = 0.25
 
