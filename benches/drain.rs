@@ -172,7 +172,7 @@ impl Crowd {
 
     fn answer_datagrams(&self, is_open: bool) -> usize {
         let (mut request, mut count) = ([0; 1200], 0);
-        while let Ok((1.., asker)) = self.0.recv_from(&mut request) {
+        while let Ok((2.., asker)) = self.0.recv_from(&mut request) {
             let id = &request["/peer/v2/drained?id=".len()..][..16];
             let answer =
                 [br#"{"id":""#, id, br#"","node":"crowd","confirmed":[[0,255]]}"#].concat();
@@ -193,10 +193,10 @@ impl Crowd {
             .count()
     }
 
-    /// This wakes both threads, although the kernel reports an error for the UDP socket.
+    /// Ends both threads.
     fn close(&self) {
-        _ = SockRef::from(&self.0).shutdown(Shutdown::Read);
-        _ = SockRef::from(&self.1).shutdown(Shutdown::Read);
+        self.0.send_to(b".", (V4.loopback(), DRAIN_PORT)).expect("send to itself");
+        SockRef::from(&self.1).shutdown(Shutdown::Read).expect("stop listening");
     }
 }
 
