@@ -310,7 +310,6 @@ fn a_service_refused_after_a_restart_keeps_its_old_rules_until_it_is_accepted_or
         site.manifests.apply_service(service, &[one.ready()]);
     }
     let old = site.sluice().start();
-    // From the endpoint itself, which needs its hairpin.
     let traffic = one.traffic(Probe::new(Protocol::Tcp, mended.cluster_ip(Family::V4)));
     old.kill();
 
@@ -335,18 +334,14 @@ fn a_service_refused_after_a_restart_keeps_its_old_rules_until_it_is_accepted_or
     let tally = traffic.stop();
     assert_eq!((tally.failures(), tally.pods()), (0, vec!["one"]), "{tally:?}");
 
-    // Its hairpin and its slots. As a client it stays pinned.
-    let address = one.ip(Family::V4);
-    let leftovers = [format!("{address} . {address}"), format!(": {address} . ")];
-    assert!(leftovers.iter().all(|it| node.nft("list ruleset").contains(it)));
+    // As a client it stays pinned, so only its slots count.
+    let has_slot = || node.nft("list ruleset").contains(&format!(": {} . ", one.ip(Family::V4)));
+    assert!(has_slot());
     site.manifests.delete_service(&deleted);
     site.apply(&mended.objects(&[two.ready()]));
     wait_for_value(node, REFUSED, 0);
     assert_reaches(node, &mended, "two");
-    for leftover in leftovers {
-        let is_there = || node.nft("list ruleset").contains(&leftover);
-        wait_for_eq(&format!("whether the tables have `{leftover}`"), is_there, false);
-    }
+    wait_for_eq("whether the old pod has a slot", has_slot, false);
     assert!(!node.nft("list ruleset").contains("to-delete"));
     assert!(!proxy.log().contains("cannot"), "{}", proxy.log());
 }

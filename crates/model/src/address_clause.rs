@@ -66,7 +66,7 @@ impl Stage {
     /// The clauses of this stage, in order.
     pub fn clauses(self, host: &Host, family: Family) -> Vec<AddressClause> {
         let stack = &host.stacks[family];
-        let service_cidrs = stack.service_cidrs.iter().copied();
+        let service_cidrs = stack.service_cidrs.iter().copied().filter(|_| host.drops_unallocated);
         let clause = |addresses, action| AddressClause {
             addresses,
             tcp_port: host.drain_port.filter(|_| action == AddressAction::Redirect),

@@ -17,6 +17,8 @@ pub struct Routing {
     pub nodeport_addresses: NodePortAddresses,
     /// Stands in for the Node's primary address of the same family.
     pub node_ip: Option<IpAddr>,
+    /// Drop traffic to the addresses of the ServiceCIDRs that no Service has.
+    pub drops_unallocated: bool,
     /// Masquerade all traffic to ClusterIPs.
     pub masquerade_all: bool,
     /// The bit of the packet mark that asks for masquerade.
@@ -37,6 +39,7 @@ impl Default for Routing {
             pod_detection: PodDetection::ClusterCidr(PerFamily::default()),
             nodeport_addresses: NodePortAddresses { primary: true, ..NodePortAddresses::default() },
             node_ip: None,
+            drops_unallocated: true,
             masquerade_all: false,
             masquerade_bit: MarkBit(14),
             drain_port: None,
@@ -145,6 +148,8 @@ impl NodePortScope {
 /// [`Routing`], resolved against the Node and the ServiceCIDRs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Host {
+    /// Drop traffic to the addresses of the ServiceCIDRs that no Service has.
+    pub drops_unallocated: bool,
     /// The cloud that the node runs in.
     pub provider: Option<CloudProvider>,
     /// The node's zone.
@@ -201,6 +206,7 @@ impl Host {
             }
         });
         Self {
+            drops_unallocated: routing.drops_unallocated,
             provider: node.provider,
             zone: node.zone.clone(),
             masquerade_all: routing.masquerade_all,

@@ -124,7 +124,9 @@ impl<'a> Lookup<'a> {
             return (Cause::Delegated, Some(name), reason);
         }
         let service_cidrs = &self.host.stacks[Family::of(address)].service_cidrs;
-        if let Some(range) = service_cidrs.iter().find(|range| range.contains(&address)) {
+        if let Some(range) = service_cidrs.iter().find(|range| range.contains(&address))
+            && self.host.drops_unallocated
+        {
             let reason = format!("in the ServiceCIDR {range}, but no Service's ClusterIP");
             return (Cause::Unallocated, None, reason);
         }

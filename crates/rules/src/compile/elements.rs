@@ -120,9 +120,8 @@ impl FrontendElements {
     /// The shared addresses on which the frontend may rely.
     pub(crate) fn shared(&self, to: Destination) -> impl Iterator<Item = SharedAddress> {
         let endpoints = self.slots.iter().flatten().map(|(_, backend)| backend.address);
-        (endpoints
-            .flat_map(|address| [SharedAddress::Hairpin(address), SharedAddress::Local(address)]))
-        .chain([SharedAddress::ClusterIp(to.address)])
+        (endpoints.flat_map(|it| [SharedAddress::Affinity(it), SharedAddress::Local(it)]))
+            .chain([SharedAddress::ClusterIp(to.address)])
     }
 
     /// Old ranges are deleted before new ones are added, because the kernel refuses an overlap.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use sluice_model::{Backend, Candidate, Destination, Family, Place, Plan, PortPlan};
+use sluice_model::{Backend, Destination, Family, Place, Plan, PortPlan};
 use sluice_netfilter::nft::Element;
 
 use crate::layout::failover::FailoverSet;
@@ -14,10 +14,13 @@ use crate::layout::set::Set;
 pub(crate) enum SharedAddress {
     ClusterIp(IpAddr),
     Delegated(IpAddr),
-    Hairpin(IpAddr),
     Local(IpAddr),
+    /// An endpoint to which clients may be pinned.
+    Affinity(IpAddr),
     /// The address, protocol and port of an endpoint.
     OnTrial(Destination),
+    /// The table itself needs these, whatever its Services.
+    EqualOctets(u8),
 }
 
 impl SharedAddress {
@@ -25,11 +28,13 @@ impl SharedAddress {
     /// of state writes no element.
     pub(crate) fn of(plan: &Plan, family: Family, ports: &[PortPlan]) -> Vec<Self> {
         let own = if plan.service.delegated { Self::Delegated } else { Self::ClusterIp };
+        let (is_gated, has_affinity) =
+            (plan.host().drain_port.is_some(), plan.service.affinity.is_some());
         let mut all: Vec<_> = (ports.iter().flat_map(|port| &port.candidates))
-            .filter(|candidate| candidate.node != Place::Elsewhere)
-            .flat_map(|&Candidate { backend: Backend { address, .. }, node, .. }| {
-                let is_gated = node == Place::Here && plan.host().drain_port.is_some();
-                [Self::Hairpin(address)].into_iter().chain(is_gated.then_some(Self::Local(address)))
+            .flat_map(|it| {
+                let local =
+                    (is_gated && it.node == Place::Here).then_some(Self::Local(it.backend.address));
+                local.into_iter().chain(has_affinity.then_some(Self::Affinity(it.backend.address)))
             })
             .chain(plan.service.cluster_ips[family].map(own))
             .chain(ports.iter().flat_map(|it| {
@@ -49,7 +54,8 @@ impl SharedAddress {
         let (set, key) = match self {
             Self::ClusterIp(address) => (Set::ClusterIps, key(address)),
             Self::Delegated(address) => (Set::DelegatedIps, key(address)),
-            Self::Hairpin(address) => (Set::Hairpins, key(address).address(address)),
+            Self::EqualOctets(it) => (Set::EqualOctets, Packer::default().octet(it).octet(it)),
+            Self::Affinity(address) => (Set::AffinityEndpoints, key(address)),
             Self::Local(address) => (Set::LocalEndpoints, key(address)),
             Self::OnTrial(endpoint) => {
                 (Set::Failover(FailoverSet::OnTrial), Packer::frontend(endpoint))

@@ -19,6 +19,8 @@ const LAYOUT: &str = "layout-2";
 /// Just ahead of kube-proxy's -100 and 100, so that rules it has left behind cannot act first.
 const BEFORE_DNAT: i32 = -105;
 const BEFORE_SNAT: i32 = 95;
+/// The earliest that NAT chains can have. They end at the first translation, whoever makes it.
+const FIRST_NAT: i32 = -199;
 /// Ahead of the programs that may change the connection's mark.
 const AFTER_CONNTRACK: i32 = -195;
 /// Where a new connection has its endpoint, and ahead of the filters that may drop it.
@@ -47,7 +49,9 @@ pub(crate) enum Chain {
     Services,
     Prerouting,
     Output,
-    Input,
+    /// Record pins, for endpoints on the node's own addresses and for all others.
+    AffinityInput,
+    AffinityPostrouting,
     Postrouting,
     /// Resets dead connections, as their packets arrive and as the node sends them.
     ResetPrerouting,
@@ -56,14 +60,15 @@ pub(crate) enum Chain {
 
 impl Chain {
     /// The chains that every table has.
-    pub(crate) const FIXED: [Self; 8] = [
+    pub(crate) const FIXED: [Self; 9] = [
         Self::Layout,
         Self::Affinity,
         Self::NodePorts,
         Self::Services,
         Self::Prerouting,
         Self::Output,
-        Self::Input,
+        Self::AffinityInput,
+        Self::AffinityPostrouting,
         Self::Postrouting,
     ];
 
@@ -113,7 +118,8 @@ impl Chain {
             Self::Services => "services".into(),
             Self::Prerouting => "prerouting".into(),
             Self::Output => "output".into(),
-            Self::Input => "input".into(),
+            Self::AffinityInput => "affinity-input".into(),
+            Self::AffinityPostrouting => "affinity-postrouting".into(),
             Self::Postrouting => "postrouting".into(),
             Self::ResetPrerouting => "reset-prerouting".into(),
             Self::ResetOutput => "reset-output".into(),
@@ -124,7 +130,8 @@ impl Chain {
         let (point, priority) = match self {
             Self::Prerouting => (HookPoint::Prerouting, BEFORE_DNAT),
             Self::Output => (HookPoint::Output, BEFORE_DNAT),
-            Self::Input => (HookPoint::Input, BEFORE_SNAT),
+            Self::AffinityInput => (HookPoint::Input, FIRST_NAT),
+            Self::AffinityPostrouting => (HookPoint::Postrouting, FIRST_NAT),
             Self::Postrouting => (HookPoint::Postrouting, BEFORE_SNAT),
             Self::ResetPrerouting => (HookPoint::Prerouting, AFTER_CONNTRACK),
             Self::ResetOutput => (HookPoint::Output, AFTER_CONNTRACK),

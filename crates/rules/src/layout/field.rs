@@ -51,6 +51,7 @@ pub(crate) struct Field {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Selector {
     Payload { header: Header, name: &'static str, offset: PerFamily<u32> },
+    Octet { offset: u32 },
     Meta { text: &'static str, json: MetaKey, key: u32 },
     Ct { direction: Option<Direction>, name: &'static str, key: PerFamily<u32> },
     FibType { text: &'static str, json: FibFlag, flag: u32 },
@@ -148,6 +149,15 @@ impl Field {
         if self == META_L4PROTO && family == Family::V4 { IP_PROTOCOL } else { self }
     }
 
+    /// The octets of a field of the IP header, from the last to the first.
+    pub(crate) fn octets(self, family: Family) -> impl Iterator<Item = Self> {
+        let Source::Payload { base: PayloadBase::Network, offset, length } = self.source(family)
+        else {
+            unreachable!("{self:?} is not in the IP header");
+        };
+        (offset..offset + length).rev().map(octet)
+    }
+
     /// What the kernel loads for this field.
     pub(crate) fn source(self, family: Family) -> Source {
         match self.selector {
@@ -159,6 +169,9 @@ impl Field {
                 offset: offset[family],
                 length: self.data_type.info(family).length,
             },
+            Selector::Octet { offset } => {
+                Source::Payload { base: PayloadBase::Network, offset, length: 1 }
+            }
             Selector::Meta { key, .. } => Source::Meta(key),
             Selector::Ct { direction, key, .. } => Source::Ct(key[family], direction),
             Selector::FibType { flag, .. } => Source::FibType(flag),
@@ -170,6 +183,11 @@ impl Field {
 /// A random number below `modulus`.
 pub(crate) const fn numgen(modulus: u32) -> Field {
     Field { selector: Selector::Numgen { modulus }, data_type: Integer }
+}
+
+/// The octet at `offset` in the IP header.
+pub(crate) const fn octet(offset: u32) -> Field {
+    Field { selector: Selector::Octet { offset }, data_type: Byte }
 }
 
 const fn ip(name: &'static str, v4: u32, v6: u32, data_type: DataType) -> Field {

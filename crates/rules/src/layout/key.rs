@@ -113,7 +113,11 @@ impl Packer {
     pub(crate) fn frontend(to: Destination) -> Self {
         let start =
             if to.is_node_port() { Self::default() } else { Self::default().address(to.address) };
-        start.field(&[to.protocol.number(), 0, 0, 0]).port(to.port)
+        start.octet(to.protocol.number()).port(to.port)
+    }
+
+    pub(crate) fn octet(self, octet: u8) -> Self {
+        self.field(&[octet, 0, 0, 0])
     }
 
     pub(crate) fn backend(backend: Backend) -> Self {
@@ -152,8 +156,12 @@ impl Unpacker<'_> {
     }
 
     pub(crate) fn protocol(&mut self) -> Option<Protocol> {
-        let [number, 0, 0, 0] = self.take()? else { return None };
-        Protocol::from_number(number)
+        Protocol::from_number(self.octet()?)
+    }
+
+    pub(crate) fn octet(&mut self) -> Option<u8> {
+        let [octet, 0, 0, 0] = self.take()? else { return None };
+        Some(octet)
     }
 
     pub(crate) fn port(&mut self) -> Option<u16> {

@@ -10,10 +10,10 @@ mod route;
 use sluice_model::{Family, Host};
 
 pub use self::base::DEAD_FLOW_MARK;
-use self::common::{count_refusal, source_ranges};
+use self::common::{count_refusal, reject, source_ranges};
 use super::chain::Chain;
 use super::key::FrontendKey;
-use super::statement::{DROP, Rule, Statement};
+use super::statement::{DROP, Rule};
 
 impl Chain {
     pub(crate) fn rules(&self, host: &Host, family: Family) -> Vec<Rule> {
@@ -23,8 +23,8 @@ impl Chain {
             &Self::Pick(keyed_by, scope, class) => route::pick(keyed_by, scope, class, host),
             &Self::PickPinned(keyed_by, scope) => affinity::pick_pinned(keyed_by, scope),
             Self::NoEndpoints => {
-                let reject = count_refusal(host, &FrontendKey::BOTH, vec![Statement::Reject]);
-                [source_ranges(host), reject].concat()
+                let refusals = reject(&[]).map(|it| count_refusal(host, &FrontendKey::BOTH, it));
+                [source_ranges(host), refusals.concat()].concat()
             }
             Self::NoLocalEndpoints => count_refusal(host, &[FrontendKey::Address], vec![DROP]),
             &Self::Route(route, choice) => route::rules(route, choice, host, family),
@@ -35,7 +35,7 @@ impl Chain {
             Self::Services => base::services(host, family),
             Self::Prerouting => base::prerouting(host, family),
             Self::Output => base::output(host, family),
-            Self::Input => base::input(),
+            Self::AffinityInput | Self::AffinityPostrouting => base::record_pins(),
             Self::Postrouting => base::postrouting(host, family),
             Self::ResetPrerouting | Self::ResetOutput => base::reset_dead_flows(),
         }

@@ -6,7 +6,7 @@ use sluice_model::{Family, Host};
 use sluice_netfilter::nft::{self, Name, SetData};
 
 use super::failover::FailoverSet;
-use super::field::{CT_PROTOCOL, Field, IP_DADDR, IP_SADDR, TH_DPORT, numgen};
+use super::field::{CT_PROTOCOL, Field, IP_DADDR, IP_SADDR, TH_DPORT, numgen, octet};
 use super::key::{BACKEND, Data, FrontendKey, PortId, Scope};
 use super::pin::PIN;
 use super::user_data;
@@ -40,6 +40,8 @@ pub(crate) enum Set {
     Pinned(FrontendKey, Scope),
     /// Frontend to the chain that records a client's pin.
     Affinity(FrontendKey),
+    /// The addresses of those frontends' endpoints, which spare other connections that look-up.
+    AffinityEndpoints,
     /// The frontends that have source ranges.
     Restricted,
     /// Their source ranges.
@@ -48,8 +50,8 @@ pub(crate) enum Set {
     ClusterIps,
     /// The ClusterIPs that another proxy routes.
     DelegatedIps,
-    /// Each endpoint that may be on this node, as source and destination.
-    Hairpins,
+    /// Each octet, twice. A rule has no other way to compare two fields of a packet.
+    EqualOctets,
     /// Each endpoint that is on this node, if the drain gate is on.
     LocalEndpoints,
     /// The frontends that recently had a connection under a Local policy. Rules fill this set.
@@ -89,12 +91,13 @@ impl Set {
     /// The sets that [`fixed`](Self::fixed) gives under any settings.
     pub(crate) fn known() -> Vec<Self> {
         let mut sets = vec![
+            Self::AffinityEndpoints,
             Self::Restricted,
             Self::AllowedSources(RangeCopy::First),
             Self::AllowedSources(RangeCopy::Second),
             Self::ClusterIps,
             Self::DelegatedIps,
-            Self::Hairpins,
+            Self::EqualOctets,
             Self::LocalEndpoints,
         ];
         for keyed_by in FrontendKey::BOTH {
@@ -134,12 +137,13 @@ impl Set {
             Self::Counters(NodePort, CounterKind::New) => "nodeport-connections",
             Self::Counters(Address, CounterKind::Rejected) => "address-rejections",
             Self::Counters(NodePort, CounterKind::Rejected) => "nodeport-rejections",
+            Self::AffinityEndpoints => "affinity-endpoints",
             Self::Restricted => "restricted",
             Self::AllowedSources(RangeCopy::First) => "allowed-sources",
             Self::AllowedSources(RangeCopy::Second) => "allowed-sources-copy",
             Self::ClusterIps => "cluster-ips",
             Self::DelegatedIps => "delegated-ips",
-            Self::Hairpins => "hairpins",
+            Self::EqualOctets => "equal-octets",
             Self::LocalEndpoints => "local-endpoints",
             Self::Failover(set) => set.name(),
             Self::Clients(port) => return format!("{CLIENTS}{}", port.identifier()).into(),
@@ -162,10 +166,13 @@ impl Set {
             Self::AllowedSources(_) => {
                 vec![IP_DADDR, CT_PROTOCOL, TH_DPORT, IP_SADDR]
             }
-            Self::ClusterIps | Self::DelegatedIps | Self::LocalEndpoints => {
+            Self::ClusterIps
+            | Self::DelegatedIps
+            | Self::LocalEndpoints
+            | Self::AffinityEndpoints => {
                 vec![IP_DADDR]
             }
-            Self::Hairpins => vec![IP_SADDR, IP_DADDR],
+            Self::EqualOctets => vec![octet(0), octet(1)],
             Self::Failover(set) => set.key(),
             Self::Clients(_) => vec![IP_SADDR],
         }
@@ -183,12 +190,13 @@ impl Set {
     }
 
     /// Whether `nft` must be told the expressions, not just their types. It has no name for the
-    /// type of a slot, and otherwise translates to a port only after a test of the protocol.
+    /// type of a slot or an octet, and otherwise translates to a port only after a test of the protocol.
     pub(crate) fn needs_typeof(&self) -> bool {
         matches!(
             self,
             Self::Backends(..)
                 | Self::Pinned(..)
+                | Self::EqualOctets
                 | Self::Failover(FailoverSet::Alternatives(..) | FailoverSet::Attempts)
         )
     }

@@ -62,6 +62,7 @@ fn field(field: &Field, family: Family) -> Vec<u8> {
     // `nft` identifies a payload field by its own numbers for the header and the field.
     match field.selector {
         Selector::Meta { key, .. } => expression(META, &numbered(&[key])),
+        Selector::Octet { offset } => expression(PAYLOAD, &numbered(&[0, 0, 2, 8 * offset, 8])),
         Selector::Numgen { modulus } => expression(NUMGEN, &numbered(&[1, modulus, 0])),
         _ if *field == IP_DADDR && family == Family::V4 => {
             expression(PAYLOAD, &numbered(&[12, 12]))

@@ -61,6 +61,7 @@ pub(super) fn constants(
         DataType::Address => from.address().map(|it| Constant::Prefix(it.into())),
         DataType::InetProto => from.protocol().map(Constant::Protocol),
         DataType::InetService => from.port().map(|it| Constant::Number(it.into())),
+        DataType::Byte => from.octet().map(|it| Constant::Number(it.into())),
         _ => from.number().map(Constant::Number),
     };
     let read_range = |field| match (read(field, &mut first)?, read(field, &mut last)) {

@@ -198,10 +198,10 @@ impl KernelTable {
             (Set::ClusterIps, _) => self.add_shared(SharedAddress::ClusterIp(key.address()?)),
             (Set::DelegatedIps, _) => self.add_shared(SharedAddress::Delegated(key.address()?)),
             (Set::LocalEndpoints, _) => self.add_shared(SharedAddress::Local(key.address()?)),
-            (Set::Hairpins, _) => {
-                self.add_shared(SharedAddress::Hairpin(
-                    key.address().filter(|&it| key.address() == Some(it))?,
-                ));
+            (Set::AffinityEndpoints, _) => self.add_shared(SharedAddress::Affinity(key.address()?)),
+            (Set::EqualOctets, _) => {
+                let octet = key.octet().filter(|&it| key.octet() == Some(it))?;
+                self.add_shared(SharedAddress::EqualOctets(octet));
             }
             _ => return None,
         }

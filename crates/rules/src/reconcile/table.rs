@@ -130,10 +130,10 @@ impl Table {
             (ports, shared)
         });
         let gained = new_shared.iter().filter(|it| old_shared.binary_search(it).is_err());
-        // A hairpin element must exist before its endpoint can be chosen. A ClusterIP must be added
+        // An endpoint's clients must be pinned as soon as it can be chosen. A ClusterIP must be added
         // after its frontends, or it would refuse connections in between.
         let (before, after): (Vec<_>, _) =
-            gained.partition(|it| matches!(it, SharedAddress::Hairpin(_)));
+            gained.partition(|it| matches!(it, SharedAddress::Affinity(_)));
         before.into_iter().for_each(|shared| self.add_shared(shared, step));
         let mut kept = Vec::new();
         for (plan, port) in new.iter().flat_map(|plan| new_ports.iter().map(move |it| (plan, it))) {
@@ -181,7 +181,7 @@ impl Table {
         self.chains.retain(|chain, users| *users > 0 || is_waiting(chain));
     }
 
-    fn add_shared(&mut self, shared: SharedAddress, step: &mut Step) {
+    pub(super) fn add_shared(&mut self, shared: SharedAddress, step: &mut Step) {
         if count_up(self.shared.entry(shared).or_default())
             && !self.unclaimed.shared.remove(&shared)
         {

@@ -11,6 +11,7 @@ use super::kernel_table::KernelTable;
 use super::step::Step;
 use super::table::{Table, count_up};
 use crate::compile::elements::{Edit, FrontendElements};
+use crate::compile::shared::SharedAddress;
 use crate::layout::chain::Chain;
 use crate::layout::set::Set;
 use crate::layout::table::table;
@@ -40,6 +41,7 @@ impl Table {
         }
         let mut ours = Self::empty(family, host);
         ours.unclaimed = found;
+        (0..=u8::MAX).for_each(|it| ours.add_shared(SharedAddress::EqualOctets(it), step));
         for chain in Chain::fixed(&ours.host).filter(Chain::is_called_by_pickers) {
             ours.ensure_chain(&chain, step);
         }

@@ -8,13 +8,13 @@ use sluice_model::{
 };
 use sluice_netfilter::nft::Compare;
 
-use super::common::{IS_TRANSLATED, LOCAL, count, masquerade_bit};
+use super::common::{IS_TRANSLATED, LOCAL, count, masquerade_bit, reject};
 use crate::layout::chain::Chain;
 use crate::layout::field::*;
 use crate::layout::key::FrontendKey;
 use crate::layout::set::{CounterKind, Set};
 use crate::layout::statement::Statement::*;
-use crate::layout::statement::{BitOperator, Constant, DROP, Rule, jump};
+use crate::layout::statement::{BitOperator, Constant, DROP, Rule, concat, jump};
 
 /// The conntrack mark of a connection that is to be reset. It is a whole value and not a bit, so
 /// that the marks of other programs cannot be mistaken for it.
@@ -28,11 +28,22 @@ pub(super) fn prerouting(host: &Host, family: Family) -> Vec<Rule> {
 
 pub(super) fn output(host: &Host, family: Family) -> Vec<Rule> {
     let stage = |stage| address_rules(stage, host, family);
-    [stage(Stage::BeforeLookup), vec![vec![jump(Chain::Services)]], stage(Stage::Sent)].concat()
+    let look_up =
+        masquerade_cluster_ips(host, family).into_iter().chain([vec![jump(Chain::Services)]]);
+    [stage(Stage::BeforeLookup), look_up.collect(), stage(Stage::Sent)].concat()
 }
 
-pub(super) fn input() -> Vec<Rule> {
-    vec![vec![IS_TRANSLATED, jump(Chain::Affinity)]]
+/// A node that holds the ClusterIPs, as IPVS leaves it, sends from the one that it connects to, and no
+/// reply finds its way back there. Where pods are detected, all its connections are masqueraded anyway.
+fn masquerade_cluster_ips(host: &Host, family: Family) -> Option<Rule> {
+    let is_from_cluster_ip = MatchSet(IP_SADDR.into(), Compare::Is, Set::ClusterIps);
+    let mark = Assign(META_MARK, masquerade_bit(host, BitOperator::Or));
+    (host.stacks[family].pods.is_none() && !host.masquerade_all)
+        .then(|| vec![is_from_cluster_ip, Set::ClusterIps.contains(), mark])
+}
+
+pub(super) fn record_pins() -> Vec<Rule> {
+    vec![vec![Set::AffinityEndpoints.contains(), IS_TRANSLATED, jump(Chain::Affinity)]]
 }
 
 pub(super) fn postrouting(host: &Host, family: Family) -> Vec<Rule> {
@@ -40,12 +51,17 @@ pub(super) fn postrouting(host: &Host, family: Family) -> Vec<Rule> {
     let unmark = Assign(META_MARK, masquerade_bit(host, BitOperator::Xor));
     address_rules(Stage::Leaving, host, family)
         .into_iter()
-        .chain([
-            vec![IS_TRANSLATED, jump(Chain::Affinity)],
-            vec![marked, unmark, Masquerade],
-            vec![IS_TRANSLATED, Set::Hairpins.contains(), Masquerade],
-        ])
+        .chain([vec![marked, unmark, Masquerade], hairpin(family)])
         .collect()
+}
+
+/// Masquerades a pod that a Service has sent to itself. The addresses are compared in the packet, so
+/// this holds whichever node the slices name. Most connections differ in the first octet tested.
+fn hairpin(family: Family) -> Rule {
+    let pairs = IP_SADDR.octets(family).zip(IP_DADDR.octets(family));
+    let equal =
+        pairs.map(|(from, to)| MatchSet(concat(&[from, to]), Compare::Is, Set::EqualOctets));
+    equal.chain([IS_TRANSLATED, Masquerade]).collect()
 }
 
 /// The direction is tested because the reset itself passes these chains, as a reply.
@@ -86,7 +102,7 @@ fn to_node_ports(stack: &Stack, family: Family) -> Vec<Rule> {
 
 /// Translates the model's clauses for the connections that are not for a frontend.
 fn address_rules(stage: Stage, host: &Host, family: Family) -> Vec<Rule> {
-    let rule = |clause: AddressClause| {
+    let rules = |clause: AddressClause| {
         let port = clause.tcp_port.map(|port| TCP_DPORT.is(Constant::Number(port.get().into())));
         let addresses = match clause.addresses {
             Addresses::LocalEndpoints => vec![Set::LocalEndpoints.contains()],
@@ -96,12 +112,12 @@ fn address_rules(stage: Stage, host: &Host, family: Family) -> Vec<Rule> {
             Addresses::Delegated(range) => vec![IP_DADDR.is(range), Set::DelegatedIps.contains()],
         };
         let not_to_node = clause.except_node_addresses.then(|| FIB_DADDR_TYPE.is_not(LOCAL));
-        let action = match clause.action {
-            AddressAction::Redirect => Redirect,
-            AddressAction::Reject => Reject,
-            AddressAction::Drop => DROP,
-        };
-        port.into_iter().chain(addresses).chain(not_to_node).chain([action]).collect()
+        let tests = Vec::from_iter(port.into_iter().chain(addresses).chain(not_to_node));
+        match clause.action {
+            AddressAction::Redirect => vec![[tests, vec![Redirect]].concat()],
+            AddressAction::Reject => reject(&tests).into(),
+            AddressAction::Drop => vec![[tests, vec![DROP]].concat()],
+        }
     };
-    stage.clauses(host, family).into_iter().map(rule).collect()
+    stage.clauses(host, family).into_iter().flat_map(rules).collect()
 }

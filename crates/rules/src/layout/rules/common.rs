@@ -1,8 +1,8 @@
 //! Statements and rules that several chains use.
 
-use sluice_model::Host;
+use sluice_model::{Host, Protocol};
 
-use crate::layout::field::{CT_STATUS, META_MARK};
+use crate::layout::field::{CT_STATUS, META_L4PROTO, META_MARK};
 use crate::layout::key::FrontendKey;
 use crate::layout::pin::PIN;
 use crate::layout::set::{CounterKind, RangeCopy, Set};
@@ -22,6 +22,16 @@ pub(super) fn clear_pin() -> Statement {
 /// The packet's mark, combined with the bit that asks for masquerade.
 pub(super) fn masquerade_bit(host: &Host, operator: BitOperator) -> Expression {
     Expression::Bitwise(META_MARK, operator, Constant::Hex(host.masquerade_bit.mask()))
+}
+
+/// The rules that refuse a packet for which `tests` hold. TCP gets a reset, because the kernel limits
+/// the rate of ICMP errors, and a client that gets none hangs.
+pub(super) fn reject(tests: &[Statement]) -> [Rule; 2] {
+    let is_tcp = META_L4PROTO.is(Constant::Protocol(Protocol::Tcp));
+    [
+        [&[is_tcp], tests, &[Statement::RejectWithReset]].concat(),
+        [tests, &[Statement::Reject]].concat(),
+    ]
 }
 
 /// Drops the clients that a frontend's source ranges do not allow.

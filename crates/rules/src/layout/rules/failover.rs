@@ -25,8 +25,9 @@ use crate::layout::statement::{self, ACCEPT, BitOperator, DROP, Expression, Rule
 const REPORTS_PER_ENDPOINT: Rate = Rate(100);
 const REPORTS_PER_RULE: Rate = Rate(1000);
 
-/// One in so many answered handshakes records its client, since each record slows a handshake by 1%.
-const SERVED_SAMPLE: u32 = 8;
+/// One in so many answered handshakes records its client, since each record slows a handshake by 2%.
+/// The client's first sequence number serves as the random number.
+const SERVED_SAMPLE: u32 = 16;
 
 const REPLY: Constant = Symbol("reply", 1);
 const IS_NEW: Statement = MatchFlags(CT_STATE, Symbol("new", 0x8));
@@ -59,7 +60,11 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
         TcpAnswer => vec![
             vec![record_answer()],
             // A sample will do for an endpoint that is busy. Other connections have been recorded.
-            vec![is_segment(), numgen(SERVED_SAMPLE).is(Number(0)), refresh(Served)],
+            vec![
+                is_segment(),
+                TCP_ACKSEQ.masked_is(Number(SERVED_SAMPLE - 1), Number(0)),
+                refresh(Served),
+            ],
             // `nft` leaves the protocol out when it lists this rule, and then reads it from the flag.
             vec![is_segment(), MatchFlags(TCP_FLAGS, SYN), load_first_endpoint(), goto(TcpForget)],
         ],

@@ -124,6 +124,10 @@ fn field(field: &Field, family: Family) -> Json {
             let protocol = header_name(header, family).into();
             Named::Payload(Payload::PayloadField(PayloadField { protocol, field: name.into() }))
         }
+        Selector::Octet { offset } => {
+            let raw = expr::PayloadRaw { base: expr::PayloadBase::NH, offset: 8 * offset, len: 8 };
+            Named::Payload(Payload::PayloadRaw(raw))
+        }
         Selector::Meta { json, .. } => Named::Meta(Meta { key: json }),
         Selector::Ct { direction, name, .. } => {
             let dir = direction.map(|it| match it {

@@ -89,6 +89,7 @@ pub(crate) fn expression(of: &Expression, family: Family) -> String {
 pub(crate) fn field(field: &Field, family: Family) -> String {
     match field.selector {
         Selector::Payload { header, name, .. } => format!("{} {name}", header_name(header, family)),
+        Selector::Octet { offset } => format!("@nh,{},8", 8 * offset),
         Selector::Meta { text, .. } => text.to_owned(),
         Selector::Ct { direction, name, .. } => {
             let direction = match direction {
