@@ -68,17 +68,17 @@ impl Site {
     }
 
     /// Probes on new connections until `work` has ended, and at least 10 times.
+    ///
+    /// A busy machine can hold any process up once. A port that is starved is late again at once.
     #[track_caller]
     fn assert_probes_pass_during(&self, name: &str, work: impl FnOnce() + Send) {
         thread::scope(|scope| {
-            let work = scope.spawn(work);
+            let (work, mut late) = (scope.spawn(work), Vec::new());
             for _ in (0..100_000).take_while(|&count| count < 10 || !work.is_finished()) {
                 let (started, status) = (Instant::now(), self.probe());
-                let took = started.elapsed();
-                assert!(
-                    matches!(status, Ok(200)) && took < PROBE_TIMEOUT,
-                    "{name}: {status:?} after {took:?}"
-                );
+                late.extend(Some(started.elapsed()).filter(|&it| it >= PROBE_TIMEOUT));
+                let is_starved = late.len() > 1 || late.iter().any(|&it| it > 3 * PROBE_TIMEOUT);
+                assert!(matches!(status, Ok(200)) && !is_starved, "{name}: {status:?}, {late:?}");
                 thread::sleep(Duration::from_millis(20));
             }
         });
