@@ -26,13 +26,15 @@ use crate::telemetry::logging;
 /// Runs what the command line asks for.
 pub fn main() -> ExitCode {
     memory::configure();
-    match run(Arguments::parse()) {
+    let code = match run(Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             logging::fatal(&error);
             ExitCode::FAILURE
         }
-    }
+    };
+    logging::flush();
+    code
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<()> {
@@ -54,6 +56,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
     };
     match action {
         Action::Run => {
+            logging::write_in_background()?;
             let (settings, configuration) = start()?;
             block_on(daemon::run(settings, configuration))
         }

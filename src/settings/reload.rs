@@ -111,6 +111,7 @@ impl Reloader {
         let mut arguments = env::args_os();
         let mut command = Command::new(env::current_exe()?);
         command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+        logging::flush();
         Err(command.exec()).context("cannot restart")
     }
 }

@@ -61,6 +61,8 @@ pub(crate) struct Metrics {
     watch_stale: Gauge,
     /// Since when the watch of the drain gate's peers has been stale.
     peers_stale_since: Mutex<Option<Instant>>,
+    /// Locked, so that two scrapes do not both add the same lines.
+    dropped_log_lines: Mutex<IntCounter>,
     repairs: IntCounter,
     objects_with_problems: IntGaugeVec,
     pub(crate) events: IntCounterVec,
@@ -200,6 +202,11 @@ impl Metrics {
                 "For how long changes in the API server may have been missed",
                 registry
             )?,
+            dropped_log_lines: Mutex::new(int_counter!(
+                "sluice_log_lines_dropped_total",
+                "Log lines that standard error did not take",
+                registry
+            )?),
             repairs: int_counter!(
                 "sluice_repairs_total",
                 "Syncs that undid another program's changes",

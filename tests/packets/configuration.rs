@@ -202,6 +202,7 @@ fn a_firewall_that_drops_by_default_is_named_in_a_json_log() {
     }
     let flags = ["--logging-format=json", "--oom-score-adj=900"];
     let proxy = node.sluice(&manifests).args(flags).start();
+    proxy.wait_for_log("the rules are in force");
     let log = proxy.log();
     let mut lines = log.lines().map(|line| serde_json::from_str::<Value>(line).expect(line));
     let warning = lines.find(|line| line["level"] == "WARN").expect(&log);

@@ -181,7 +181,9 @@ fn a_successor_whose_server_lags_lists_again_before_it_writes() {
     current.set_endpoints(&it.web, &[it.site.pods[1].ready()]);
     wait_for_eq("the pod", || it.pod(), Some("two".to_owned()));
 
-    let log = it.ready(it.sluice(&lagging).spawn()).log();
+    let new = it.ready(it.sluice(&lagging).spawn());
+    new.wait_for_log(IN_FORCE);
+    let log = new.log();
     let before = log.split(IN_FORCE).next().unwrap();
     // This server never catches up, so it is asked again before the claim and after the grant.
     assert_eq!(before.matches("listed kind=EndpointSlice").count(), 3, "{log}");

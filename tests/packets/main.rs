@@ -25,6 +25,7 @@ mod handover;
 mod health_ports;
 mod inspect;
 mod limits;
+mod logging;
 mod loopback;
 mod manifests;
 mod masquerade;

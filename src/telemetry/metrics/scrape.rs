@@ -7,15 +7,22 @@ use prometheus::TextEncoder;
 use sluice_model::{Cluster, Reason};
 
 use super::{Metrics, process};
+use crate::telemetry::logging;
 
 impl Metrics {
     /// `stale` is for how long changes in the API server may have been missed.
     pub(crate) fn render(&self, stale: Duration) -> prometheus::Result<String> {
         let peers = self.peers_stale_since.lock().map(|since| since.elapsed());
         self.watch_stale.set(stale.max(peers.unwrap_or_default()).as_secs_f64());
+        self.count_dropped_log_lines();
         let mut families = self.registry.gather();
         families.extend(process::gather(self.started)?);
         TextEncoder::new().encode_to_string(&families)
+    }
+
+    fn count_dropped_log_lines(&self) {
+        let counter = self.dropped_log_lines.lock();
+        counter.inc_by(logging::dropped_lines().saturating_sub(counter.get()));
     }
 
     /// The watch of the drain gate's peers has become stale, or current again.
