@@ -1,15 +1,17 @@
 //! Objects from an API server: a list and then a watch of each kind, all kinds at once.
 //!
-//! kube supplies TLS and credentials. Its watcher is not used, because that
+//! kube supplies the client. Its watcher is not used, because that
 //! builds whole objects, fails a list over one bad item, and can wait for ever on a silent server.
 
 mod connect;
 mod failure;
+mod kubeconfig;
 mod objects;
 mod peer_slices;
 mod reflector;
 mod request;
 mod retry;
+mod token;
 mod transport;
 
 use std::convert::Infallible;

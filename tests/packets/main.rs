@@ -8,6 +8,7 @@ mod bad_objects;
 mod balancers;
 mod churn;
 mod configuration;
+mod connecting;
 mod conntrack;
 mod controller;
 mod convergence;

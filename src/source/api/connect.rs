@@ -8,7 +8,6 @@ use http::header::{HeaderValue, USER_AGENT};
 use http::uri::{Scheme, Uri};
 use http::{Request, StatusCode};
 use kube::client::Body;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use parking_lot::Mutex;
 use sluice_status::Diagnosis;
@@ -16,14 +15,14 @@ use tokio::task::spawn_blocking;
 use tracing::debug;
 
 use super::failure::causes;
-use super::transport;
+use super::{kubeconfig, transport};
 
 pub(super) async fn configure(
     kubeconfig: Option<&Path>,
     master: Option<&Uri>,
 ) -> anyhow::Result<Config> {
     let mut config = match (kubeconfig, master) {
-        (Some(path), _) => from_file(path, master).await?,
+        (Some(path), _) => kubeconfig::load(path, master).await?,
         (None, Some(master)) => {
             // The pod's token is never sent in the clear.
             let secure = master.scheme() == Some(&Scheme::HTTPS);
@@ -56,49 +55,23 @@ pub(super) async fn configure(
     Ok(config)
 }
 
-async fn from_file(path: &Path, master: Option<&Uri>) -> anyhow::Result<Config> {
-    let unusable = |error: kube::config::KubeconfigError| {
-        // A parse error goes on to quote the file, which holds secrets.
-        let cause = error.to_string();
-        let cause = cause.lines().next().unwrap_or_default();
-        Diagnosis::new(
-            format!("cannot use the kubeconfig {}: {cause}", path.display()),
-            "pass --kubeconfig a file that works with kubectl, or in a pod unset it and \
-             clientConnection.kubeconfig to use the service account",
-        )
-    };
-    let mut file = Kubeconfig::read_from(path).map_err(unusable)?;
-    let mut names_proxy = false;
-    for cluster in file.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
-        names_proxy |= cluster.proxy_url.as_ref().is_some_and(|url| !url.is_empty());
-        if let Some(master) = master {
-            cluster.server = Some(master.to_string());
-        }
-    }
-    let options = KubeConfigOptions::default();
-    let mut config = Config::from_custom_kubeconfig(file, &options).await.map_err(unusable)?;
-    // kubeadm copies the host's proxy variables into the pod, with the server in NO_PROXY.
-    if !names_proxy && config.proxy_url.take().is_some() {
-        tracing::info!("the proxy in the environment is not used for the API server");
-    }
-    Ok(config)
-}
-
 pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
-    let server = &config.cluster_url;
     if config.proxy_url.is_some() {
-        let problem = format!("cannot reach {server} by a proxy");
+        let problem = format!("cannot reach {} by a proxy", config.cluster_url);
         bail!(Diagnosis::new(problem, "remove the kubeconfig's proxy-url"));
     }
     transport::client(config).map_err(|error| {
+        if error.is::<Diagnosis>() {
+            return error;
+        }
         anyhow!(Diagnosis::new(
-            format!("cannot set up a client for {server}: {}", causes(&error)),
+            format!("cannot set up a client for {}: {}", config.cluster_url, causes(&*error)),
             "check the certificates, key and token that the kubeconfig or the service account supplies",
         ))
     })
 }
 
-/// A client that reads its credentials afresh after each 401. kube alone would read a token file
+/// A client that reads its credentials afresh after each 401. A token file would otherwise be read
 /// again only after a minute, and a certificate never.
 pub(super) fn renewing(first: Client, config: &Config, kubeconfig: Option<&Path>) -> Client {
     let current = Arc::new(Mutex::new(first));

@@ -1,14 +1,19 @@
 //! Connections to the API server: kube's own stack, but with TCP keepalives and without retries,
 //! which would hide an outage from the log and from our backoff.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use http::Request;
+use http::header::AUTHORIZATION;
 use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder};
+
+use super::token::BearerToken;
 
 /// Covers DNS and TLS too. The kernel repeats a SYN after 1, 3 and 7 seconds and then not until
 /// 15, so a longer wait would be late to notice that the server is back.
@@ -21,21 +26,35 @@ const KEEPALIVE: Duration = Duration::from_secs(3);
 const KEEPALIVE_PROBES: u32 = 3;
 const KEEPALIVE_RETRY: Duration = Duration::from_secs(1);
 
-pub(super) fn client(config: &Config) -> kube::Result<Client> {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_keepalive(Some(KEEPALIVE));
-    tcp.set_keepalive_interval(Some(KEEPALIVE_RETRY));
-    tcp.set_keepalive_retries(Some(KEEPALIVE_PROBES));
-    let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp)?);
+pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
+    let token = BearerToken::of(&config.auth_info)?.map(Arc::new);
+    let other_credentials = if token.is_none() { config.auth_layer()? } else { None };
+    let authorize = move |mut request: Request<Body>| {
+        if let Some(token) = &token {
+            request.headers_mut().insert(AUTHORIZATION, token.header(Instant::now()));
+        }
+        request
+    };
+
+    let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp())?);
     connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
     let http: legacy::Client<_, Body> =
         legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
+        .option_layer(other_credentials)
         .layer(config.extra_headers_layer()?)
+        .map_request(authorize)
         .map_err(BoxError::from)
         .service(http);
     Ok(Client::new(service, &config.default_namespace))
+}
+
+fn tcp() -> HttpConnector {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_keepalive(Some(KEEPALIVE));
+    tcp.set_keepalive_interval(Some(KEEPALIVE_RETRY));
+    tcp.set_keepalive_retries(Some(KEEPALIVE_PROBES));
+    tcp
 }
