@@ -11,6 +11,7 @@ mod peer_slices;
 mod reflector;
 mod request;
 mod retry;
+mod tls;
 mod token;
 mod transport;
 

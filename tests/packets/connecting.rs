@@ -3,6 +3,7 @@
 //! The cases share one API server. They run `--dry-run`, which connects as the daemon does.
 
 mod tokens;
+mod without_ca;
 
 use std::{cell::RefCell, fs, path::PathBuf};
 
@@ -17,6 +18,7 @@ fn sluice_connects_wherever_kube_proxy_does() {
     let cases = Cases { lab, cluster, dir, failures: RefCell::default() };
 
     tokens::check(&cases);
+    without_ca::check(&cases);
 
     let failures = cases.failures.take();
     assert!(failures.is_empty(), "{}", failures.join("\n"));

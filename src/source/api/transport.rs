@@ -4,8 +4,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use http::Request;
 use http::header::AUTHORIZATION;
+use http::uri::Scheme;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
@@ -13,6 +16,7 @@ use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder};
 
+use super::tls;
 use super::token::BearerToken;
 
 /// Covers DNS and TLS too. The kernel repeats a SYN after 1, 3 and 7 seconds and then not until
@@ -36,7 +40,7 @@ pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
         request
     };
 
-    let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp())?);
+    let mut connector = TimeoutConnector::new(connector(config)?);
     connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
     let http: legacy::Client<_, Body> =
         legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
@@ -48,6 +52,17 @@ pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
         .map_err(BoxError::from)
         .service(http);
     Ok(Client::new(service, &config.default_namespace))
+}
+
+fn connector(config: &Config) -> anyhow::Result<HttpsConnector<HttpConnector>> {
+    let uses_tls = config.cluster_url.scheme() == Some(&Scheme::HTTPS);
+    let tls = tls::client_config(config, uses_tls)?;
+    let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    if let Some(name) = &config.tls_server_name {
+        let name = name.clone().try_into().context("tls-server-name is not a host's name")?;
+        https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
+    }
+    Ok(https.enable_http1().wrap_connector(tcp()))
 }
 
 fn tcp() -> HttpConnector {
