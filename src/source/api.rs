@@ -8,6 +8,7 @@ mod failure;
 mod kubeconfig;
 mod objects;
 mod peer_slices;
+mod proxy;
 mod reflector;
 mod request;
 mod retry;

@@ -2,6 +2,8 @@
 //!
 //! The cases share one API server. They run `--dry-run`, which connects as the daemon does.
 
+mod proxies;
+mod proxy_server;
 mod tokens;
 mod without_ca;
 
@@ -19,6 +21,7 @@ fn sluice_connects_wherever_kube_proxy_does() {
 
     tokens::check(&cases);
     without_ca::check(&cases);
+    proxies::check(&cases);
 
     let failures = cases.failures.take();
     assert!(failures.is_empty(), "{}", failures.join("\n"));

@@ -90,8 +90,11 @@ impl Process {
         let label = format!("{} on {}", program.display(), host_name);
         die_with_parent(command.stderr(log.stdio()));
         // The machine's HTTP proxy cannot be reached from the lab.
-        for variable in ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"] {
-            command.env_remove(variable);
+        let variables = ["HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"];
+        for variable in variables.into_iter().flat_map(|it| [it.into(), it.to_lowercase()]) {
+            if command.get_envs().all(|(name, _)| name != variable.as_str()) {
+                command.env_remove(variable);
+            }
         }
 
         // PR_SET_PDEATHSIG fires when the parent *thread* ends, so each child gets its own thread.

@@ -15,6 +15,7 @@ use tokio::task::spawn_blocking;
 use tracing::debug;
 
 use super::failure::causes;
+use super::proxy::Proxy;
 use super::{kubeconfig, transport};
 
 pub(super) async fn configure(
@@ -56,11 +57,7 @@ pub(super) async fn configure(
 }
 
 pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
-    if config.proxy_url.is_some() {
-        let problem = format!("cannot reach {} by a proxy", config.cluster_url);
-        bail!(Diagnosis::new(problem, "remove the kubeconfig's proxy-url"));
-    }
-    transport::client(config).map_err(|error| {
+    transport::client(config, Proxy::choose(config)?).map_err(|error| {
         if error.is::<Diagnosis>() {
             return error;
         }
