@@ -2,6 +2,7 @@
 //!
 //! The cases share one API server. They run `--dry-run`, which connects as the daemon does.
 
+mod certificates;
 mod proxies;
 mod proxy_server;
 mod tokens;
@@ -16,12 +17,14 @@ use tempfile::TempDir;
 #[test]
 fn sluice_connects_wherever_kube_proxy_does() {
     let (lab, dir) = (Lab::new(), scratch_dir());
-    let cluster = ControlPlane::start(&lab);
+    let flags = certificates::issue_all(dir.path());
+    let cluster = ControlPlane::start_with(&lab, flags);
     let cases = Cases { lab, cluster, dir, failures: RefCell::default() };
 
     tokens::check(&cases);
     without_ca::check(&cases);
     proxies::check(&cases);
+    certificates::check(&cases);
 
     let failures = cases.failures.take();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
