@@ -1,5 +1,6 @@
 //! The TLS settings for the API server: kube's, with what client-go accepts beyond them.
 
+mod ecdsa;
 mod identity;
 
 use std::sync::Arc;
@@ -13,8 +14,7 @@ use sluice_status::Diagnosis;
 
 /// `is_used` says whether any connection will use TLS.
 pub(super) fn client_config(config: &Config, is_used: bool) -> anyhow::Result<ClientConfig> {
-    #[allow(deprecated, reason = "it lacks post-quantum algorithms, which no server demands")]
-    let provider = &rustls::crypto::ring::default_provider();
+    let provider = ecdsa::install_provider();
     let mut config = config.clone();
     let identity = identity::take(&mut config.auth_info, provider)?;
     if !is_used || config.accept_invalid_certs {
