@@ -92,3 +92,28 @@ fn describe(flow: &conntrack::Flow) -> Option<Flow> {
 fn backend(flow: &conntrack::Flow) -> Backend {
     Backend { address: flow.reply_source.ip(), port: flow.reply_source.port() }
 }
+
+#[cfg(test)]
+mod tests {
+    use sluice_lab::{Family::V4, Lab, POD_PORT};
+
+    use super::*;
+
+    /// This is how an offloaded entry is deleted on kernels that refuse the plain request.
+    #[test]
+    fn an_entry_can_be_ended_by_its_timeout() {
+        let lab = Lab::new();
+        let (node, pod) = (&lab.nodes[0], lab.nodes[0].pod("pod"));
+        node.nft("table ip t { chain c { type filter hook output priority 0; ct state new; }; }");
+        let to = pod.at(V4, POD_PORT);
+        let mut client = node.connect(sluice_lab::Protocol::Udp, to).unwrap();
+        assert_eq!(client.exchange().pod(), Some("pod"));
+        let from = client.socket().local_addr().unwrap().as_socket().unwrap();
+
+        let mut conntrack = node.netns().run(Connection::open).unwrap();
+        let flow = conntrack.find(Protocol::Udp.number(), from, to).unwrap().unwrap();
+        assert!(conntrack.expire(&flow).unwrap());
+        assert!(conntrack.find(Protocol::Udp.number(), from, to).unwrap().is_none());
+        assert!(!conntrack.expire(&flow).unwrap());
+    }
+}

@@ -10,7 +10,7 @@ use netlink_packet_core::NLM_F_ACK;
 use nix::errno::Errno;
 
 pub use self::flow::Flow;
-use self::flow::{MARK, PROTO_NUM, SEEN_REPLY, STATUS, TUPLE_ORIG, TUPLE_PROTO};
+use self::flow::{ANSWERED, MARK, PROTO_NUM, STATUS, TIMEOUT, TUPLE_ORIG, TUPLE_PROTO};
 use crate::socket::Socket;
 use crate::wire::{Header, Message, Writer};
 use crate::{Error, Family};
@@ -38,7 +38,7 @@ pub struct Filter {
     pub family: Option<Family>,
     /// Only the protocol with this number in the IP header.
     pub protocol: Option<u8>,
-    /// Only flows that have seen no reply.
+    /// Only flows that are not [answered](Flow::answered).
     pub only_unanswered: bool,
 }
 
@@ -55,7 +55,7 @@ impl Filter {
         }
         if self.only_unanswered {
             out.number(STATUS, 0);
-            out.number(STATUS_MASK, SEEN_REPLY);
+            out.number(STATUS_MASK, ANSWERED);
         }
     }
 
@@ -148,15 +148,30 @@ impl Connection {
     /// Deletes a flow, but not a later one with the same addresses. Returns `false` if it had
     /// ended.
     pub fn delete(&mut self, flow: &Flow) -> Result<bool, Error> {
-        self.address("delete a conntrack entry", DELETE, flow, None, |_| {})
+        match self.address("delete a conntrack entry", DELETE, flow, None, |_| {}) {
+            // Older kernels refuse to delete an entry that is offloaded.
+            Err(Error::Refused { errno: Errno::EBUSY, .. }) => self.expire(flow),
+            result => result,
+        }
+    }
+
+    /// Ends a flow by taking away the time that it has left. Returns `false` if it had ended.
+    pub fn expire(&mut self, flow: &Flow) -> Result<bool, Error> {
+        // The kernel removes an expired entry when a look-up meets it.
+        Ok(self.update("expire a conntrack entry", flow, (TIMEOUT, 0))?
+            && self.refresh(flow)?.is_none())
     }
 
     /// Replaces a flow's conntrack mark. Returns `false` if the flow had ended.
     pub fn mark(&mut self, flow: &Flow, mark: u32) -> Result<bool, Error> {
+        self.update("mark a conntrack entry", flow, (MARK, mark))
+    }
+
+    fn update(&mut self, request: &str, flow: &Flow, attribute: (u16, u32)) -> Result<bool, Error> {
         // An update ignores the id, so the entry is checked first. Without `NLM_F_CREATE`, an
         // update creates no entry.
         Ok(self.refresh(flow)?.is_some()
-            && self.address("mark a conntrack entry", NEW, flow, Some(mark), |_| {})?)
+            && self.address(request, NEW, flow, Some(attribute), |_| {})?)
     }
 
     /// Sends a request about one entry, and returns whether the entry exists.
@@ -165,7 +180,7 @@ impl Connection {
         request: &str,
         kind: u16,
         flow: &Flow,
-        mark: Option<u32>,
+        attribute: Option<(u16, u32)>,
         mut reply: impl FnMut(Message<'_>),
     ) -> Result<bool, Error> {
         let family = flow.family() as u8;
@@ -176,7 +191,7 @@ impl Connection {
         };
         let write = |out: &mut Writer| {
             flow.write_key(out);
-            mark.into_iter().for_each(|mark| out.number(MARK, mark));
+            attribute.into_iter().for_each(|(kind, value)| out.number(kind, value));
         };
         match self.0.exchange(request, header, write, each) {
             Err(Error::Refused { errno: Errno::ENOENT, .. }) => Ok(false),

@@ -12,6 +12,7 @@ pub(super) const TUPLE_ORIG: u16 = 1;
 const TUPLE_REPLY: u16 = 2;
 pub(super) const STATUS: u16 = 3;
 const PROTOINFO: u16 = 4;
+pub(super) const TIMEOUT: u16 = 7;
 pub(super) const MARK: u16 = 8;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
@@ -28,8 +29,14 @@ const PROTOINFO_TCP: u16 = 1;
 const PROTOINFO_SCTP: u16 = 3;
 const PROTOINFO_STATE: u16 = 1;
 
-/// `IPS_SEEN_REPLY`.
-pub(super) const SEEN_REPLY: u32 = 1 << 1;
+/// `IPS_*`.
+const SEEN_REPLY: u32 = 1 << 1;
+const OFFLOAD: u32 = 1 << 14;
+/// Replies that take a flowtable leave no trace in the entry, so an offloaded flow counts as answered.
+pub(super) const ANSWERED: u32 = SEEN_REPLY | OFFLOAD;
+
+/// `IPPROTO_TCP`.
+const TCP: u8 = 6;
 
 /// A tracked connection of a protocol with ports.
 ///
@@ -45,10 +52,12 @@ pub struct Flow {
     pub destination: SocketAddr,
     /// Where replies come from: the destination, after any translation.
     pub reply_source: SocketAddr,
-    /// Whether a reply has been seen.
+    /// Whether a reply has been seen, or the flow is offloaded.
     pub answered: bool,
     /// Whether it is a TCP or SCTP connection that has been accepted and has not ended.
     pub open: bool,
+    /// Whether a flowtable forwards its packets, past conntrack and the hooks.
+    pub offloaded: bool,
     key: Key,
 }
 
@@ -67,13 +76,18 @@ impl Flow {
     pub(super) fn read(entry: Attributes<'_>) -> Option<Self> {
         let (original, reply) = (entry.nested(TUPLE_ORIG)?, entry.nested(TUPLE_REPLY)?);
         let source = end(original, IP_V4_SRC, IP_V6_SRC, PROTO_SRC_PORT)?;
+        let protocol = *original.nested(TUPLE_PROTO)?.raw(PROTO_NUM)?.first()?;
+        let status = entry.number(STATUS)?;
+        let offloaded = status & OFFLOAD != 0;
         Some(Self {
-            protocol: *original.nested(TUPLE_PROTO)?.raw(PROTO_NUM)?.first()?,
+            protocol,
             source,
             destination: end(original, IP_V4_DST, IP_V6_DST, PROTO_DST_PORT)?,
             reply_source: end(reply, IP_V4_SRC, IP_V6_SRC, PROTO_SRC_PORT)?,
-            answered: entry.number(STATUS)? & SEEN_REPLY != 0,
-            open: is_open(entry),
+            answered: status & ANSWERED != 0,
+            // The kernel reports no state for an offloaded entry. A FIN or a reset ends the offload.
+            open: offloaded && protocol == TCP || is_open(entry),
+            offloaded,
             key: Key {
                 family: if source.is_ipv4() { Family::Ip } else { Family::Ip6 },
                 tuple: original.0.try_into().ok()?,
@@ -138,4 +152,43 @@ fn end(tuple: Attributes<'_>, v4: u16, v6: u16, port: u16) -> Option<SocketAddr>
 
 fn fixed<const N: usize>(attributes: Attributes<'_>, kind: u16) -> Option<[u8; N]> {
     attributes.raw(kind)?.try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UDP: u8 = 17;
+
+    /// An entry as `ctnetlink_fill_info` writes it. Few kernels that run tests have flowtables.
+    fn entry(protocol: u8, status: u32, tcp_state: Option<u8>) -> Flow {
+        let [client, server] = ["10.0.0.1:40000", "10.0.0.2:80"].map(|it| it.parse().unwrap());
+        let (mut out, mut reply) = (Writer::default(), Writer::default());
+        write_tuple(protocol, client, server, &mut out);
+        write_tuple(protocol, server, client, &mut reply);
+        out.raw(TUPLE_REPLY, Attributes(&reply.bytes).raw(TUPLE_ORIG).unwrap());
+        out.number(STATUS, status);
+        out.number(ID, 1);
+        if let Some(state) = tcp_state {
+            out.nest(PROTOINFO, |out| {
+                out.nest(PROTOINFO_TCP, |out| out.raw(PROTOINFO_STATE, &[state]))
+            });
+        }
+        Flow::read(Attributes(&out.bytes)).unwrap()
+    }
+
+    #[test]
+    fn an_offloaded_entry_is_answered_and_for_tcp_open() {
+        const TIME_WAIT: u8 = 7;
+        for (protocol, status, state, answered_and_open) in [
+            (TCP, SEEN_REPLY | OFFLOAD, None, (true, true)),
+            (TCP, OFFLOAD, None, (true, true)),
+            (UDP, OFFLOAD, None, (true, false)),
+            (TCP, SEEN_REPLY, Some(TIME_WAIT), (true, false)),
+            (UDP, 0, None, (false, false)),
+        ] {
+            let flow = entry(protocol, status, state);
+            assert_eq!((flow.answered, flow.open), answered_and_open, "{flow:?}");
+        }
+    }
 }
