@@ -147,7 +147,7 @@ fn list(
     (table, set): (nft::Table, &str),
     each: impl FnMut(nft::Element),
 ) -> Result<(), Error> {
-    match connection.read_elements(table, set, each) {
+    match connection.sample_elements(table, set, each) {
         Err(error) if error.errno() == Some(Errno::ENOENT) => Ok(()),
         result => result,
     }

@@ -53,7 +53,7 @@ fn full_sets(families: &[Family]) -> anyhow::Result<Vec<Finding>> {
             let Some(set) = found.sets.get(name) else { continue };
             let mut count = set.count().unwrap_or(0) as usize;
             if set.count().is_none() {
-                connection.read_elements(table, name, |_| count += 1)?;
+                connection.sample_elements(table, name, |_| count += 1)?;
             }
             if count >= NEARLY_FULL {
                 findings.push(Check::Failover.warning(

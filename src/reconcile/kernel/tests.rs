@@ -29,3 +29,31 @@ fn garbage_that_the_kernel_refuses_to_delete_is_deleted_by_a_later_call() {
     kernel.collect_garbage().unwrap();
     assert!(!kernel.has_garbage() && !node.nft("list table ip sluice").contains("unused"));
 }
+
+#[test]
+fn a_set_that_is_resized_while_it_is_read_yields_each_element_once() {
+    const ELEMENTS: u32 = 10_000;
+    let lab = Lab::new();
+    let node = &lab.nodes[0];
+    let add = |numbers: std::ops::Range<u32>| {
+        let list = Vec::from_iter(numbers.map(|it| it.to_string())).join(",");
+        node.nft(&format!("add element ip sluice numbers {{ {list} }}"));
+    };
+    node.nft("table ip sluice { set numbers { type mark; }; }");
+    add(0..ELEMENTS);
+
+    let mut connection = node.netns().run(Connection::open).unwrap();
+    let mut found = Vec::new();
+    let each = |element: sluice_netfilter::nft::Element| {
+        // Only growth makes the kernel resize a set at a moment of our choice.
+        if found.is_empty() {
+            add(ELEMENTS..3 * ELEMENTS);
+        }
+        found.push(u32::from_ne_bytes(element.key[..].try_into().unwrap()));
+    };
+    connection.read_elements(table(Family::V4), "numbers", each).unwrap();
+    let listed = found.len();
+    found.sort_unstable();
+    found.dedup();
+    assert_eq!([listed, found.len()], [3 * ELEMENTS as usize; 2]);
+}

@@ -45,11 +45,11 @@ impl Arrivals {
         let (mut listing, mut connection) = (Listing::default(), self.0.lock());
         for sets in watched {
             let now = Instant::now();
-            connection.read_elements(sets.table(), &sets.arrivals(), |element| {
+            connection.sample_elements(sets.table(), &sets.arrivals(), |element| {
                 let arrival = sets.arrival(&element);
                 listing.last.extend(arrival.and_then(|it| Some((it.to, now.checked_sub(it.age)?))));
             })?;
-            connection.read_elements(sets.table(), &sets.senders(), |element| {
+            connection.sample_elements(sets.table(), &sets.senders(), |element| {
                 listing.senders.extend(sets.sender(&element).map(|it| ((*sets, element.key), it)));
             })?;
         }

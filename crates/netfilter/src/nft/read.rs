@@ -1,6 +1,7 @@
 //! Reading a table back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, RandomState};
 
 use nix::errno::Errno;
 
@@ -15,6 +16,8 @@ use crate::wire::{Attributes, Message, Writer};
 
 /// How often a read is tried when commits to any table keep interrupting it.
 const ATTEMPTS: usize = 5;
+/// How often a set is listed while the kernel keeps resizing it. A resize takes milliseconds.
+const LISTINGS: u8 = 10;
 /// Each element that is looked up comes in a datagram of its own, and a stock receive buffer holds
 /// about 160 of those.
 const KEYS_AT_ONCE: usize = 64;
@@ -127,9 +130,41 @@ impl Connection {
         Ok(handle.map(u64::from_be_bytes))
     }
 
-    /// Passes on each element of a set. While the kernel is resizing the set, some may be missed or
-    /// come twice. The kernel starts over for each 32 KiB of its answer, so the time is quadratic.
+    /// Passes on each element of a set that only commits change, exactly once.
+    ///
+    /// The kernel resizes a hash set in the background, some time after a commit. That reorders the
+    /// elements under a [listing](Self::sample_elements), and no flag reports it. But the listing
+    /// still has as many items as the set, or more, so it is complete if it repeats none.
     pub fn read_elements(
+        &mut self,
+        table: Table,
+        set: &str,
+        mut each: impl FnMut(Element),
+    ) -> Result<(), Error> {
+        // A hash takes far less memory than the key. Among a million keys, the chance of a collision
+        // is 1 in 30 million.
+        let (hasher, mut last_listed_in) = (RandomState::new(), HashMap::new());
+        for listing in 0..LISTINGS {
+            let mut has_repeats = false;
+            self.sample_elements(table, set, |element| {
+                let key = hasher.hash_one((&element.key, &element.key_end));
+                match last_listed_in.insert(key, listing) {
+                    None => each(element),
+                    Some(last) => has_repeats |= last == listing,
+                }
+            })?;
+            if !has_repeats {
+                return Ok(());
+            }
+        }
+        let request = format!("list set {set:?} without reordering it");
+        Err(Error::Refused { request, errno: Errno::EAGAIN })
+    }
+
+    /// Lists a set once, which is all that can be done for one that packets change. Elements may be
+    /// missed or come twice: for each 32 KiB of its answer, the kernel starts over and skips as many
+    /// as it has sent. That also makes the time quadratic.
+    pub fn sample_elements(
         &mut self,
         table: Table,
         set: &str,

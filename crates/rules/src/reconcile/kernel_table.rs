@@ -129,7 +129,7 @@ impl KernelTable {
         }
     }
 
-    /// The kernel lists elements in no order, and sometimes lists one twice.
+    /// The kernel lists elements in no order, and a slot may have been both looked up and listed.
     pub(crate) fn sort_elements(&mut self) {
         for elements in self.frontends.values_mut() {
             for items in elements
