@@ -12,8 +12,8 @@ use std::time::Instant;
 
 use sluice_config::Settings;
 use sluice_model::{
-    Changes, Commit, Key, Kind, Name, Origin, Plan, Planner, Problem, Reason, Revision, Routing,
-    SliceVersions,
+    Changes, Commit, Destination, Key, Kind, Name, Origin, Plan, Planner, Problem, Reason,
+    Revision, Routing, SliceVersions,
 };
 use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
@@ -180,10 +180,10 @@ impl Reconciler {
             self.backlog.retry();
             self.backlog.rehearse(|_| true);
             let planned = self.backlog.committed(Instant::now());
-            self.publish(planned, false);
+            self.publish(planned, false, Vec::new());
             return true;
         }
-        let Synced { written, was_full, drift } = match self.write() {
+        let Synced { written, was_full, drift, removed_frontends } = match self.write() {
             Ok(synced) => synced,
             Err(error) => {
                 error!("cannot write the rules, and will try again: {error}");
@@ -200,7 +200,7 @@ impl Reconciler {
         if new_sysctls {
             sysctl::apply(&settings.conntrack);
         }
-        self.publish(committed, new_sysctls || was_full);
+        self.publish(committed, new_sysctls || was_full, removed_frontends);
         self.log(services, written, started);
         self.origin = Origin::Updated;
         memory::release_after(services);
@@ -261,7 +261,12 @@ impl Reconciler {
     }
 
     /// Everything that answers for the node learns of a change here.
-    fn publish(&mut self, revisions: Vec<Revision>, check_all_flows: bool) {
+    fn publish(
+        &mut self,
+        revisions: Vec<Revision>,
+        check_all_flows: bool,
+        removed_frontends: Vec<Destination>,
+    ) {
         self.sequence += 1;
         // Without the preserved Services, their flows would count as those of deleted ones.
         let all_plans = || {
@@ -277,6 +282,7 @@ impl Reconciler {
             refused: self.backlog.refused(),
             versions: self.versions,
             all_plans: check_all_flows.then(all_plans),
+            removed_frontends,
         });
         self.meter.commit(&commit);
         self.subscribers.iter().for_each(|subscriber| subscriber.on_commit(&commit));

@@ -69,7 +69,7 @@ impl Inputs {
             }
             if let Some(plans) = &commit.all_plans {
                 self.has_dropped_work = false;
-                criteria.stale.take_over(&commit.host, plans);
+                criteria.stale.take_over(&commit.host, plans, &commit.removed_frontends);
             }
         }
     }

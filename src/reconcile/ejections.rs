@@ -64,7 +64,7 @@ impl Reconciler {
             Ok(synced) => {
                 let committed = self.backlog.committed(Instant::now());
                 let (services, operations) = (committed.len(), synced.written.operations);
-                self.publish(committed, synced.was_full);
+                self.publish(committed, synced.was_full, synced.removed_frontends);
                 debug!(services, operations, took = ?started.elapsed(), "wrote the changes of failover");
             }
             Err(error) => {

@@ -4,11 +4,12 @@ mod drift;
 mod features;
 mod writer;
 
+use std::mem;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use nix::errno::Errno;
-use sluice_model::{Family, Host, Name, Plan, Revision};
+use sluice_model::{Destination, Family, Host, Name, Plan, Revision};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
 use sluice_rules::{KernelTable, Query, Ruleset, table};
@@ -33,6 +34,9 @@ pub(crate) struct Kernel {
     drift: Option<Drift>,
     /// The Services whose rules were left as the last reading found them.
     preserved: Vec<Name>,
+    /// The frontends that readings have found, until a sync succeeds. One that fails may already
+    /// have removed some.
+    found_frontends: Vec<Destination>,
 }
 
 /// A sync that has succeeded.
@@ -42,6 +46,8 @@ pub(crate) struct Synced {
     pub(crate) was_full: bool,
     /// Who had been at them since the sync before.
     pub(crate) drift: Option<Drift>,
+    /// The frontends that it found in them and removed.
+    pub(crate) removed_frontends: Vec<Destination>,
 }
 
 /// A sync that has failed. Some of it may be in force.
@@ -67,6 +73,7 @@ impl Kernel {
             ruleset: None,
             drift: None,
             preserved: Vec::new(),
+            found_frontends: Vec::new(),
         })
     }
 
@@ -132,7 +139,11 @@ impl Kernel {
         self.preserved = preserved;
         let was_full = self.ruleset.is_none();
         match self.write(host, revisions, plans) {
-            Ok(written) => Ok(Synced { written, was_full, drift: self.drift.take() }),
+            Ok(written) => {
+                let mut removed_frontends = mem::take(&mut self.found_frontends);
+                removed_frontends.retain(|&to| !self.ruleset.iter().any(|it| it.has_frontend(to)));
+                Ok(Synced { written, was_full, drift: self.drift.take(), removed_frontends })
+            }
             Err(error) => {
                 // Unless the tables were just read, a mismatch may be in what we take them to hold.
                 let refused = self.writer.take_refused();
@@ -193,6 +204,9 @@ impl Kernel {
                 self.audit();
                 self.drift = self.watch.take_drift().or(self.drift.take());
                 let mut found = self.read()?;
+                self.found_frontends.extend(found.iter().flat_map(KernelTable::frontends));
+                self.found_frontends.sort_unstable();
+                self.found_frontends.dedup();
                 for table in &mut found {
                     self.preserved.iter().for_each(|service| table.preserve(service));
                 }

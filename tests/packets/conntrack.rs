@@ -200,6 +200,34 @@ fn a_restart_deletes_only_the_flows_of_endpoints_that_went_meanwhile() {
 }
 
 #[test]
+fn a_restart_deletes_the_flows_of_a_service_that_was_deleted_meanwhile() {
+    let lab = Lab::new();
+    let node = &lab.nodes[0];
+    let [client, pod] = ["client", "pod"].map(|name| node.pod(name));
+    let services @ [_, deleted] =
+        &[("kept", 1), ("deleted", 2)].map(|(name, number)| Service::new(name, number).exposed());
+    let manifests = Manifests::new();
+    manifests.apply(&[node.object()]);
+    services.iter().for_each(|service| manifests.apply_service(service, &[pod.ready()]));
+    let proxy = node.sluice(&manifests).start();
+    let [kept_flows, mut deleted_flows] = services.each_ref().map(|service| {
+        let addresses = Family::ALL.map(|it| Frontend::ALL.map(|to| service.address(to, it, node)));
+        let mut flows = Vec::from_iter(addresses.as_flattened().iter().map(|&to| udp(&client, to)));
+        flows.iter_mut().for_each(|flow| wait_for_answer(flow, Some("pod")));
+        flows
+    });
+    proxy.kill();
+    proxy.wait();
+
+    manifests.delete(&[deleted.object()]);
+    let proxy = node.sluice(&manifests).arg("-v=4").start();
+    proxy.wait_for_log("swept conntrack");
+    let left = ["ipv4", "ipv6"].map(|family| source_ports(node, &format!("-p udp -f {family}")));
+    assert_eq!(&left[0] | &left[1], kept_flows.iter().map(port_of).collect());
+    assert_eq!(deleted_flows[0].exchange().pod(), None);
+}
+
+#[test]
 fn a_large_table_is_swept_through_the_kernels_filters() {
     const FLOWS: u16 = 10_000;
     let lab = Lab::new();

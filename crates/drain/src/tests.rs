@@ -178,6 +178,7 @@ impl Rig {
             refused: self.refused.clone(),
             versions: SliceVersions { reached: self.sequence, changed: self.sequence },
             all_plans: None,
+            removed_frontends: Vec::new(),
         };
         if self.origin == Origin::TookOver {
             self.origin = Origin::Updated;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
-use crate::{Family, Host, Name, PerFamily, Plan, PortPlan, Revision, SliceVersions};
+use crate::{Destination, Family, Host, Name, PerFamily, Plan, PortPlan, Revision, SliceVersions};
 
 /// The outcome of one sync. It holds selections, which are large, so do not keep it.
 #[derive(Debug)]
@@ -25,6 +25,9 @@ pub struct Commit {
     /// Every plan, if the conntrack table may hold flows that no change explains: at start, after
     /// a repair, and after a failed sync.
     pub all_plans: Option<Vec<Arc<Plan>>>,
+    /// With `all_plans`, the frontends that were found in the kernel and have been removed, such as
+    /// those of a Service that was deleted while no instance ran.
+    pub removed_frontends: Vec<Destination>,
 }
 
 /// How a [`Commit`] came about.

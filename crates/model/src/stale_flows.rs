@@ -130,12 +130,17 @@ impl StaleFlows {
     }
 
     /// Takes in every plan, after a commit over rules that were not known: at start, or after a
-    /// failure that may have left some changes in force.
-    pub fn take_over(&mut self, host: &Arc<Host>, plans: &[Arc<Plan>]) {
+    /// failure that may have left some changes in force. Those rules also had the frontends `removed`.
+    pub fn take_over(&mut self, host: &Arc<Host>, plans: &[Arc<Plan>], removed: &[Destination]) {
         self.advance(host);
         let now = Some(self.epoch);
         self.delegated.get_or_insert_default();
         self.note_delegated(plans.iter().map(Arc::as_ref));
+        // Their slots would not do: a flow can lead to an endpoint that was no longer chosen.
+        for &destination in removed {
+            let frontend = self.frontend(destination);
+            (frontend.unobserved, frontend.allowed) = (now, Allowed::default());
+        }
         for (destination, new) in
             plans.iter().flat_map(|it| allowed([&SelectedPlan::new(it.clone())]))
         {

@@ -111,9 +111,13 @@ impl World {
     }
 
     fn restart(&mut self) {
+        self.restart_and_remove(&[]);
+    }
+
+    fn restart_and_remove(&mut self, frontends: &[Destination]) {
         let plans: Vec<_> = self.planner.plans().into_iter().map(|it| it.1.clone()).collect();
         self.stale_flows = StaleFlows::default();
-        self.stale_flows.take_over(self.planner.host(), &plans);
+        self.stale_flows.take_over(self.planner.host(), &plans, frontends);
     }
 
     fn clear(&mut self, swept: Epoch) {
@@ -221,6 +225,23 @@ fn a_take_over_deletes_unknown_flows_but_not_those_of_another_proxy() {
     let addresses = [cluster_ip(1), cluster_ip(2), cluster_ip(3), cluster_ip(4), lan(9)];
     let wrong = addresses.map(|address| world.is_stale(flow(Udp, address, PORT, pod(9))));
     assert_eq!(wrong, [true, false, true, false, false]);
+}
+
+#[test]
+fn a_take_over_deletes_the_translated_flows_of_the_frontends_that_it_removes() {
+    let mut world = World::new();
+    let external = flow(Udp, lan(9), PORT, pod(1));
+    let node_port = Destination::node_port(Family::V4, Udp, NODE_PORT);
+    world.restart_and_remove(&[external.destination, node_port]);
+    let own_address = Backend { address: lan(9), port: PORT };
+    assert!(world.is_stale(external));
+    assert!(!world.is_stale(Flow { backend: own_address, ..external }));
+    assert!(!world.is_stale(flow(Udp, lan(8), PORT, pod(1))));
+
+    world.set(2, Some(Service { external_ips: [lan(9)].into(), ..service(2) }), &[(1, READY)]);
+    assert!(!world.is_stale(external), "the frontend is back, with this endpoint");
+    let wrong = [1, 3].map(|host| world.is_stale(flow(Udp, lan(host), NODE_PORT, pod(1))));
+    assert_eq!(wrong, [true, false]);
 }
 
 #[test]

@@ -83,6 +83,11 @@ impl KernelTable {
         Ok(Self { table, ..found })
     }
 
+    /// The frontends that have any element in it.
+    pub fn frontends(&self) -> impl Iterator<Item = Destination> {
+        self.frontends.keys().copied()
+    }
+
     /// Makes a take-over leave the frontends of `service` as they are, unless a plan claims them.
     /// They stay until the next take-over. So do all unused chains and sets, which they may refer
     /// to.

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use sluice_model::{Family, Host, Name, Plan, Revision};
+use sluice_model::{Destination, Family, Host, Name, Plan, Revision};
 use sluice_netfilter::nft::{self, Operation};
 
 use super::kernel_table::KernelTable;
@@ -105,6 +105,13 @@ impl Ruleset {
             Ok::<_, Infallible>(())
         });
         operations
+    }
+
+    /// Whether the tables have the frontend `to`, for a plan or because it is preserved.
+    pub fn has_frontend(&self, to: Destination) -> bool {
+        self.tables
+            .iter()
+            .any(|it| it.frontends.contains_key(&to) || it.preserved.contains_key(&to))
     }
 
     /// Whether there are chains or sets that nothing needs.

@@ -55,6 +55,7 @@ impl Instance {
                 changed: self.received as u64,
             },
             all_plans: None,
+            removed_frontends: Vec::new(),
         };
         self.gate.handle_commit(&commit, now);
     }
