@@ -1,11 +1,13 @@
 //! The conntrack cleanup: a thread that deletes the entries that commits have made stale.
 //!
-//! The same thread does the other work that needs a walk of the conntrack table: it marks dead
-//! connections for a reset, and counts open ones for the drain gate.
+//! The same thread does the other work that needs a walk of the conntrack table: it has dead
+//! connections reset, and counts open ones for the drain gate.
 
 mod budget;
 mod groups;
 mod queue;
+mod reset_tables;
+mod unlisted;
 mod walk;
 mod worker;
 

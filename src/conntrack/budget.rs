@@ -31,6 +31,11 @@ pub(super) struct Budgets {
     pub(super) tcp: Budget,
     /// For dead connections, which are promised a reset within 2 s.
     pub(super) reset: Budget,
+    /// For finding the connections to unlisted endpoints. Every rollout asks for it, and seldom are
+    /// there any.
+    pub(super) search: Budget,
+    /// For reading those connections again, for as long as they last.
+    pub(super) sample: Budget,
     /// For counting open connections, which is asked for in a loop.
     pub(super) count: Budget,
 }
@@ -51,6 +56,8 @@ impl Budgets {
             awaited: budget(20, 500, 2),
             tcp: budget(1000, 40, 15),
             reset: budget(200, 150, 1),
+            search: budget(2000, 100, 30),
+            sample: Budget { shortest_wait: Duration::from_millis(500), ..budget(200, 150, 10) },
             count: Budget { shortest_wait: Duration::from_millis(100), ..budget(9, 0, 60) },
         }
     }

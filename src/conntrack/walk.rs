@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 use nix::time::ClockId;
 use sluice_model::{
     Backend, Destination, Family, Flow, PerFamily, Protocol, RemovedEndpoints, StaleFlows,
+    UnlistedEndpoints,
 };
 use sluice_netfilter::Error;
 use sluice_netfilter::conntrack::{self, Connection, Filter};
 use sluice_rules::DEAD_FLOW_MARK;
+
+use super::unlisted::{Found, can_hang};
 
 /// What a walk does, and where it counts the flows that it has done it to.
 pub(super) enum Action<'a> {
@@ -21,6 +24,8 @@ pub(super) enum Action<'a> {
     /// Deleting the entry would not do. The next packet might be dropped, leave the node
     /// untranslated, or count as invalid, and its sender would go on waiting.
     Mark(Instant, &'a mut usize),
+    /// Collects the connections to endpoints that their Service does not list.
+    Collect(&'a mut Found),
     /// Counts the open connections to these endpoints.
     Count(&'a mut HashMap<Backend, usize>),
 }
@@ -30,6 +35,7 @@ pub(super) enum Action<'a> {
 pub(super) struct Criteria {
     pub(super) stale: StaleFlows,
     pub(super) removed: RemovedEndpoints,
+    pub(super) unlisted: UnlistedEndpoints,
 }
 
 /// Applies `action` to each flow that `filter` admits and `criteria` select, on a node with the
@@ -46,6 +52,9 @@ pub(super) fn walk(
         |it: &Criteria, flow: &_| describe(flow).is_some_and(|flow| it.stale.is_stale(&flow, own));
     let is_dead = |it: &Criteria, flow: &_, by| {
         describe(flow).is_some_and(|flow| it.removed.is_dead(&flow, own, by))
+    };
+    let is_unlisted = |it: &Criteria, flow: &_| {
+        describe(flow).is_some_and(|flow| it.unlisted.is_unlisted(&flow, own))
     };
     let mut editor = Connection::open()?;
     Connection::open()?.list(filter, |flow| {
@@ -64,6 +73,9 @@ pub(super) fn walk(
                     **marked += usize::from(editor.mark(flow, DEAD_FLOW_MARK)?);
                 }
             }
+            Action::Collect(found) if can_hang(flow) && is_unlisted(criteria, flow) => {
+                found.add(flow)
+            }
             Action::Count(counts) if flow.open => {
                 _ = counts.entry(backend(flow)).and_modify(|count| *count += 1)
             }
@@ -78,7 +90,7 @@ pub(super) fn cpu_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
-fn describe(flow: &conntrack::Flow) -> Option<Flow> {
+pub(super) fn describe(flow: &conntrack::Flow) -> Option<Flow> {
     let (protocol, to) = (Protocol::from_number(flow.protocol)?, flow.destination);
     Some(Flow {
         client: flow.source.ip(),
@@ -89,7 +101,7 @@ fn describe(flow: &conntrack::Flow) -> Option<Flow> {
 }
 
 /// Replies come from the endpoint, whether this node translated the flow, another did, or none.
-fn backend(flow: &conntrack::Flow) -> Backend {
+pub(super) fn backend(flow: &conntrack::Flow) -> Backend {
     Backend { address: flow.reply_source.ip(), port: flow.reply_source.port() }
 }
 

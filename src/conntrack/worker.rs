@@ -15,6 +15,7 @@ use tracing::{debug, warn};
 use super::budget::Budgets;
 use super::groups::{self, can_wait};
 use super::queue::{CountRequest, Queue, Requests};
+use super::unlisted::{Found, UnlistedConnections};
 use super::walk::{Action, Criteria, cpu_time, walk};
 use crate::node::memory;
 use crate::state::lease::WriteLease;
@@ -32,6 +33,7 @@ const RESET_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) struct Worker {
     inputs: Inputs,
     criteria: Criteria,
+    unlisted: UnlistedConnections,
     budgets: Budgets,
     udp_cleaned: watch::Sender<u64>,
     addresses: watch::Receiver<BTreeSet<IpAddr>>,
@@ -66,10 +68,13 @@ impl Inputs {
             if commit.origin == Origin::Updated {
                 criteria.stale.revise(&commit.host, &commit.changes);
                 criteria.removed.revise(&commit.host, &commit.changes, Instant::now());
+                criteria.unlisted.revise(&commit.host, &commit.changes, Instant::now());
             }
             if let Some(plans) = &commit.all_plans {
                 self.has_dropped_work = false;
-                criteria.stale.take_over(&commit.host, plans, &commit.removed_frontends);
+                let (host, removed) = (&commit.host, &commit.removed_frontends);
+                criteria.stale.take_over(host, plans, removed);
+                criteria.unlisted.take_over(host, plans, removed, Instant::now());
             }
         }
     }
@@ -86,13 +91,14 @@ impl Worker {
     ) -> Self {
         let inputs = Inputs { queue, ..Inputs::default() };
         let (criteria, budgets) = (Criteria::default(), Budgets::new(Instant::now()));
-        Self { inputs, criteria, budgets, udp_cleaned, addresses, metrics, lease, store }
+        let unlisted = UnlistedConnections::default();
+        Self { inputs, criteria, unlisted, budgets, udp_cleaned, addresses, metrics, lease, store }
     }
 
     pub(super) fn run(mut self) {
         loop {
             self.inputs.read(&mut self.criteria);
-            let Criteria { stale, removed } = &self.criteria;
+            let Criteria { stale, removed, unlisted } = &self.criteria;
             self.inputs.has_ejection &= stale.due().next().is_some();
             if !self.inputs.has_dropped_work && !stale.due().any(is_udp) {
                 self.report_udp_cleaned(self.inputs.sequence);
@@ -101,10 +107,15 @@ impl Worker {
             let mark_at =
                 removed.since().map(|it| (it + RESET_DELAY).max(self.budgets.reset.ready_at()));
             let count_at = self.inputs.counts.first().map(|_| self.budgets.count.ready_at());
-            match [delete_at, mark_at, count_at].into_iter().flatten().min() {
+            let search_at =
+                unlisted.since().map(|it| (it + RESET_DELAY).max(self.budgets.search.ready_at()));
+            let sample_at = self.unlisted.has_work().then(|| self.budgets.sample.ready_at());
+            match [delete_at, mark_at, count_at, search_at, sample_at].into_iter().flatten().min() {
                 Some(at) if at <= Instant::now() => match Some(at) {
                     next if next == mark_at => self.mark_dead(),
                     next if next == delete_at => self.delete_stale(),
+                    next if next == search_at => self.search_unlisted(),
+                    next if next == sample_at => self.sample_unlisted(),
                     _ => self.count_open(),
                 },
                 next => self.inputs.queue.wait(next, stale.due().any(can_wait)),
@@ -203,6 +214,54 @@ impl Worker {
                     .for_each(|by| self.criteria.removed.clear(by));
                 warn!("cannot mark dead connections, and will try again: {error}");
             }
+        }
+    }
+
+    fn search_unlisted(&mut self) {
+        let (began, endpoints) = (Instant::now(), &self.criteria.unlisted);
+        let frontends = endpoints.frontends();
+        let family = match Family::BOTH.map(|it| endpoints.has(it)) {
+            [true, true] => None,
+            [true, false] => Some(groups::family(Family::V4)),
+            [false, _] => Some(groups::family(Family::V6)),
+        };
+        let filter =
+            Filter { family, protocol: Some(Protocol::Tcp.number()), only_unanswered: false };
+        let mut found = Found::default();
+        let (result, cpu) = self.walk(filter, Action::Collect(&mut found));
+        self.budgets.search.spend(Instant::now(), cpu, result.is_ok());
+        if let Err(error) = result {
+            return warn!("cannot look for dead connections, and will try again: {error}");
+        }
+        if let Some(by) = began.checked_sub(PACKETS_IN_FLIGHT).filter(|_| !found.is_partial) {
+            self.criteria.unlisted.searched(by);
+        }
+        self.unlisted.replace(found);
+        self.unlisted.trim(&mut self.criteria.unlisted, &self.addresses.borrow());
+        memory::release_after(frontends.saturating_sub(self.criteria.unlisted.frontends()));
+        debug!(
+            connections = self.unlisted.len(),
+            ?cpu,
+            "searched conntrack for unlisted endpoints"
+        );
+    }
+
+    fn sample_unlisted(&mut self) {
+        if self.lease.permit().is_none() {
+            // Whoever becomes the writer finds the connections again, and needs the tables' name.
+            (self.unlisted, self.criteria.unlisted) = Default::default();
+            return;
+        }
+        let (own, before) = (self.addresses.borrow().clone(), cpu_time());
+        let result = self.unlisted.sample(&self.criteria.unlisted, &own);
+        self.unlisted.trim(&mut self.criteria.unlisted, &own);
+        self.budgets.sample.spend(
+            Instant::now(),
+            cpu_time().saturating_sub(before),
+            result.is_ok(),
+        );
+        if let Err(error) = result {
+            warn!("cannot reset dead connections, and will try again: {error}");
         }
     }
 

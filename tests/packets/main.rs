@@ -44,6 +44,7 @@ mod soak;
 mod source_ranges;
 mod stray;
 mod support;
+mod vanished;
 
 /// Tests start in the order of their names. This one waits for 90 s, so it must be the first.
 #[test]

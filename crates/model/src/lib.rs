@@ -54,5 +54,8 @@ pub use plan::{Destination, Frontend, FrontendKind, HealthCheck, Plan, PortPlan}
 pub use planner::{Planner, Revision};
 pub use problem::{Problem, Reason};
 pub use select::{Backend, Basis, Candidate, Selection};
-pub use stale_flows::{Epoch, Flow, RemovedEndpoints, StaleFlows, Sweep};
+pub use stale_flows::{
+    ConnectionId, ConnectionSample, Delivery, Epoch, Flow, PacketCounts, RemovedEndpoints, Resets,
+    SilentEndpoints, StaleFlows, Sweep, UnlistedEndpoints,
+};
 pub use usage::{EndpointUsage, LocalEndpoint};

@@ -6,6 +6,8 @@
 //! happened, treats unknown flows as stale.
 
 mod removed;
+mod silent;
+mod unlisted;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -14,6 +16,10 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 pub use self::removed::RemovedEndpoints;
+pub use self::silent::{
+    ConnectionId, ConnectionSample, Delivery, PacketCounts, Resets, SilentEndpoints,
+};
+pub use self::unlisted::UnlistedEndpoints;
 use crate::{
     Backend, Candidate, Destination, Family, FrontendIndex, FrontendKind, Health, Host, Plan,
     Protocol, SelectedPlan, ServiceChange,

@@ -95,6 +95,13 @@ impl Connection {
         result
     }
 
+    /// Creates a table that only this connection can change, and that ends with it.
+    pub fn add_owned_table(&mut self, table: Table) -> Result<(), Error> {
+        let mut batch = self.batch();
+        batch.add_owned_table(table);
+        self.commit(&mut batch)
+    }
+
     /// Checks whether the kernel would accept `batch`, as `nft --check` does. Nothing changes.
     pub fn rehearse(&mut self, mut batch: Batch) -> Result<(), Error> {
         if batch.is_empty() {

@@ -159,6 +159,17 @@ mod tests {
     }
 
     #[test]
+    fn a_table_that_ends_with_its_owner_is_no_drift() {
+        let lab = Lab::new();
+        let (watch, mut connection) = start(&lab.client);
+        let mut owner = lab.client.netns().run(Connection::open).unwrap();
+        owner.add_owned_table(sluice_rules::ResetTable(sluice_model::Family::V4).id()).unwrap();
+        drop(owner);
+        sluice_lab::wait_for("no table", || lab.client.nft("list tables"), String::is_empty);
+        assert_eq!(audit(&watch, &mut connection), None);
+    }
+
+    #[test]
     fn our_table_is_noticed_anywhere_in_a_commit() {
         let lab = Lab::new();
         let (watch, mut connection) = start(&lab.client);

@@ -94,11 +94,11 @@ impl RemovedEndpoints {
 }
 
 /// In whatever state, and for whatever port.
-fn addresses(plan: &Plan) -> impl Iterator<Item = IpAddr> {
+pub(super) fn addresses(plan: &Plan) -> impl Iterator<Item = IpAddr> {
     plan.slices.iter().flat_map(|slice| &slice.endpoints).map(|endpoint| endpoint.address)
 }
 
-fn tcp_frontends(plan: &Plan) -> impl Iterator<Item = Destination> {
+pub(super) fn tcp_frontends(plan: &Plan) -> impl Iterator<Item = Destination> {
     let all = Family::BOTH.into_iter().flat_map(|family| plan.frontends(family));
     all.map(|(frontend, _)| frontend.destination).filter(|it| it.protocol == Protocol::Tcp)
 }

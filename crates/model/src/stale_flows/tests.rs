@@ -57,6 +57,7 @@ struct World {
     primary: IpAddr,
     routing: Routing,
     dead: RemovedEndpoints,
+    unlisted: UnlistedEndpoints,
 }
 
 impl World {
@@ -68,6 +69,7 @@ impl World {
             primary: lan(1),
             routing: Routing::default(),
             dead: RemovedEndpoints::default(),
+            unlisted: UnlistedEndpoints::default(),
         }
     }
 
@@ -108,6 +110,7 @@ impl World {
         let revisions = Vec::from_iter(revisions.into_iter().map(crate::ServiceChange::from));
         self.stale_flows.revise(self.planner.host(), &revisions);
         self.dead.revise(self.planner.host(), &revisions, Instant::now());
+        self.unlisted.revise(self.planner.host(), &revisions, Instant::now());
     }
 
     fn restart(&mut self) {
@@ -118,6 +121,8 @@ impl World {
         let plans: Vec<_> = self.planner.plans().into_iter().map(|it| it.1.clone()).collect();
         self.stale_flows = StaleFlows::default();
         self.stale_flows.take_over(self.planner.host(), &plans, frontends);
+        self.unlisted = UnlistedEndpoints::default();
+        self.unlisted.take_over(self.planner.host(), &plans, frontends, Instant::now());
     }
 
     fn clear(&mut self, swept: Epoch) {
@@ -179,6 +184,35 @@ fn a_connection_is_dead_only_while_its_endpoint_is_unlisted() {
         world.dead.clear(Instant::now());
         assert_eq!(world.dead.since(), None);
     }
+}
+
+#[test]
+fn a_connection_is_followed_while_its_service_lacks_its_endpoint() {
+    let (own, to) = ([lan(1)].into(), |number| flow(Tcp, lan(1), NODE_PORT, pod(number)));
+    let unlisted = |world: &World| [1, 2].map(|it| world.unlisted.is_unlisted(&to(it), &own));
+    let mut world = World::swept_with(&[(1, READY), (2, READY)]);
+    world.set(1, Some(service(1)), &[(1, DEAD), (2, READY), (3, READY)]);
+    assert_eq!(world.unlisted.since(), None);
+
+    let before = Instant::now() - std::time::Duration::from_millis(1);
+    world.set(1, Some(service(1)), &[(2, DEAD)]);
+    world.unlisted.searched(before);
+    world.unlisted.retain([].into_iter(), &own);
+    assert!(world.unlisted.since().is_some(), "that search began too early");
+    world.unlisted.searched(Instant::now());
+    world.unlisted.retain([to(1).destination].into_iter(), &own);
+    assert_eq!((world.unlisted.since(), world.unlisted.frontends()), (None, 1));
+    assert_eq!(unlisted(&world), [true, false]);
+
+    world.set(1, Some(service(1)), &[(1, DEAD), (2, DEAD)]);
+    assert_eq!(unlisted(&world), [false, false]);
+    world.set(1, Some(service(1)), &[(1, READY)]);
+    world.restart();
+    assert_eq!(unlisted(&world), [false, true]);
+    world.set(1, Some(Service { delegated: true, ..service(1) }), &[]);
+    assert_eq!(unlisted(&world), [false, false]);
+    world.restart_and_remove(&[Destination::node_port(Family::V4, Tcp, NODE_PORT)]);
+    assert_eq!(unlisted(&world), [true, true]);
 }
 
 #[test]

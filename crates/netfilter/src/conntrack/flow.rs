@@ -28,6 +28,7 @@ const PROTO_DST_PORT: u16 = 3;
 const PROTOINFO_TCP: u16 = 1;
 const PROTOINFO_SCTP: u16 = 3;
 const PROTOINFO_STATE: u16 = 1;
+const PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 
 /// `IPS_*`.
 const SEEN_REPLY: u32 = 1 << 1;
@@ -58,6 +59,8 @@ pub struct Flow {
     pub open: bool,
     /// Whether a flowtable forwards its packets, past conntrack and the hooks.
     pub offloaded: bool,
+    /// Whether the source has sent TCP data that the other end has not acknowledged.
+    pub unacknowledged: bool,
     key: Key,
 }
 
@@ -88,6 +91,7 @@ impl Flow {
             // The kernel reports no state for an offloaded entry. A FIN or a reset ends the offload.
             open: offloaded && protocol == TCP || is_open(entry),
             offloaded,
+            unacknowledged: is_unacknowledged(entry),
             key: Key {
                 family: if source.is_ipv4() { Family::Ip } else { Family::Ip6 },
                 tuple: original.0.try_into().ok()?,
@@ -141,6 +145,14 @@ fn is_open(entry: Attributes<'_>) -> bool {
     let state = |protocol| entry.nested(PROTOINFO)?.nested(protocol)?.raw(PROTOINFO_STATE);
     // From SYN_RECV to LAST_ACK, and from COOKIE_ECHOED to SHUTDOWN_RECD.
     matches!(state(PROTOINFO_TCP), Some([2..=6])) || matches!(state(PROTOINFO_SCTP), Some([3..=6]))
+}
+
+fn is_unacknowledged(entry: Attributes<'_>) -> bool {
+    /// `IP_CT_TCP_FLAG_DATA_UNACKNOWLEDGED`.
+    const UNACKNOWLEDGED: u8 = 0x10;
+    let tcp = entry.nested(PROTOINFO).and_then(|it| it.nested(PROTOINFO_TCP));
+    let flags = tcp.and_then(|it| it.raw(PROTOINFO_TCP_FLAGS_ORIGINAL));
+    matches!(flags, Some([flags, ..]) if flags & UNACKNOWLEDGED != 0)
 }
 
 fn end(tuple: Attributes<'_>, v4: u16, v6: u16, port: u16) -> Option<SocketAddr> {

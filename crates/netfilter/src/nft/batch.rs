@@ -112,6 +112,11 @@ impl Batch {
         fits
     }
 
+    pub(super) fn add_owned_table(&mut self, table: Table) {
+        const OWNER: u32 = 0x2;
+        self.message(Request::NewTable, table, |out| out.number(TABLE_FLAGS, OWNER));
+    }
+
     pub(super) fn clear(&mut self) {
         self.out.bytes.clear();
         self.marker(BEGIN);

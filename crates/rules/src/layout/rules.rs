@@ -5,12 +5,14 @@ mod affinity;
 mod base;
 mod common;
 mod failover;
+mod reset;
 mod route;
 
 use sluice_model::{Family, Host};
 
 pub use self::base::DEAD_FLOW_MARK;
 use self::common::{count_refusal, source_ranges};
+pub(super) use self::reset::reset_silent_endpoints;
 use super::chain::Chain;
 use super::key::FrontendKey;
 use super::statement::{DROP, Rule, Statement};

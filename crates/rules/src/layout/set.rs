@@ -9,6 +9,7 @@ use super::failover::FailoverSet;
 use super::field::{CT_PROTOCOL, Field, IP_DADDR, IP_SADDR, TH_DPORT, numgen};
 use super::key::{BACKEND, Data, FrontendKey, PortId, Scope};
 use super::pin::PIN;
+use super::reset::ResetSet;
 use super::user_data;
 
 /// Source ranges are stored twice. In older kernels, such as 6.1, a look-up finds neither the old
@@ -60,6 +61,8 @@ pub(crate) enum Set {
     Counters(FrontendKey, CounterKind),
     /// It exists only with failover.
     Failover(FailoverSet),
+    /// It is in a [table of its own](super::reset).
+    Reset(ResetSet),
     /// Client to pin, for one Service port. Rules fill this map.
     Clients(Arc<PortId>),
 }
@@ -142,6 +145,7 @@ impl Set {
             Self::Hairpins => "hairpins",
             Self::LocalEndpoints => "local-endpoints",
             Self::Failover(set) => set.name(),
+            Self::Reset(set) => set.name(),
             Self::Clients(port) => return format!("{CLIENTS}{}", port.identifier()).into(),
         })
     }
@@ -167,6 +171,7 @@ impl Set {
             }
             Self::Hairpins => vec![IP_SADDR, IP_DADDR],
             Self::Failover(set) => set.key(),
+            Self::Reset(set) => set.key(),
             Self::Clients(_) => vec![IP_SADDR],
         }
     }
@@ -198,7 +203,12 @@ impl Set {
     }
 
     pub(crate) fn has_counters(&self) -> bool {
-        matches!(self, Self::Counters(..) | Self::Failover(FailoverSet::Rescues))
+        matches!(
+            self,
+            Self::Counters(..)
+                | Self::Failover(FailoverSet::Rescues)
+                | Self::Reset(ResetSet::Sent | ResetSet::Received)
+        )
     }
 
     /// Whether rules add the elements. Such a set is declared without a size, so the kernel allows
