@@ -47,6 +47,7 @@ mod source_ranges;
 mod stray;
 mod support;
 mod untidy;
+mod vanished;
 
 /// Tests start in the order of their names. This one waits for 90 s, so it must be the first.
 #[test]

@@ -57,6 +57,7 @@ struct World {
     primary: IpAddr,
     routing: Routing,
     dead: RemovedEndpoints,
+    unlisted: UnlistedEndpoints,
 }
 
 impl World {
@@ -68,6 +69,7 @@ impl World {
             primary: lan(1),
             routing: Routing::default(),
             dead: RemovedEndpoints::default(),
+            unlisted: UnlistedEndpoints::default(),
         }
     }
 
@@ -108,12 +110,19 @@ impl World {
         let revisions = Vec::from_iter(revisions.into_iter().map(crate::ServiceChange::from));
         self.stale_flows.revise(self.planner.host(), &revisions);
         self.dead.revise(self.planner.host(), &revisions, Instant::now());
+        self.unlisted.revise(self.planner.host(), &revisions, Instant::now());
     }
 
     fn restart(&mut self) {
+        self.restart_and_remove(&[]);
+    }
+
+    fn restart_and_remove(&mut self, frontends: &[Destination]) {
         let plans: Vec<_> = self.planner.plans().into_iter().map(|it| it.1.clone()).collect();
         self.stale_flows = StaleFlows::default();
-        self.stale_flows.take_over(self.planner.host(), &plans);
+        self.stale_flows.take_over(self.planner.host(), &plans, frontends);
+        self.unlisted = UnlistedEndpoints::default();
+        self.unlisted.take_over(self.planner.host(), &plans, frontends, Instant::now());
     }
 
     fn clear(&mut self, swept: Epoch) {
@@ -178,6 +187,35 @@ fn a_connection_is_dead_only_while_its_endpoint_is_unlisted() {
 }
 
 #[test]
+fn a_connection_is_followed_while_its_service_lacks_its_endpoint() {
+    let (own, to) = ([lan(1)].into(), |number| flow(Tcp, lan(1), NODE_PORT, pod(number)));
+    let unlisted = |world: &World| [1, 2].map(|it| world.unlisted.is_unlisted(&to(it), &own));
+    let mut world = World::swept_with(&[(1, READY), (2, READY)]);
+    world.set(1, Some(service(1)), &[(1, DEAD), (2, READY), (3, READY)]);
+    assert_eq!(world.unlisted.since(), None);
+
+    let before = Instant::now() - std::time::Duration::from_millis(1);
+    world.set(1, Some(service(1)), &[(2, DEAD)]);
+    world.unlisted.searched(before);
+    world.unlisted.retain([].into_iter(), &own);
+    assert!(world.unlisted.since().is_some(), "that search began too early");
+    world.unlisted.searched(Instant::now());
+    world.unlisted.retain([to(1).destination].into_iter(), &own);
+    assert_eq!((world.unlisted.since(), world.unlisted.frontends()), (None, 1));
+    assert_eq!(unlisted(&world), [true, false]);
+
+    world.set(1, Some(service(1)), &[(1, DEAD), (2, DEAD)]);
+    assert_eq!(unlisted(&world), [false, false]);
+    world.set(1, Some(service(1)), &[(1, READY)]);
+    world.restart();
+    assert_eq!(unlisted(&world), [false, true]);
+    world.set(1, Some(Service { delegated: true, ..service(1) }), &[]);
+    assert_eq!(unlisted(&world), [false, false]);
+    world.restart_and_remove(&[Destination::node_port(Family::V4, Tcp, NODE_PORT)]);
+    assert_eq!(unlisted(&world), [true, true]);
+}
+
+#[test]
 fn a_change_that_takes_nothing_away_needs_no_sweep() {
     let mut world = World::swept_with(&[(1, READY)]);
     world.set(1, Some(service(1)), &[(1, DRAINING), (2, READY), (3, DEAD)]);
@@ -221,6 +259,23 @@ fn a_take_over_deletes_unknown_flows_but_not_those_of_another_proxy() {
     let addresses = [cluster_ip(1), cluster_ip(2), cluster_ip(3), cluster_ip(4), lan(9)];
     let wrong = addresses.map(|address| world.is_stale(flow(Udp, address, PORT, pod(9))));
     assert_eq!(wrong, [true, false, true, false, false]);
+}
+
+#[test]
+fn a_take_over_deletes_the_translated_flows_of_the_frontends_that_it_removes() {
+    let mut world = World::new();
+    let external = flow(Udp, lan(9), PORT, pod(1));
+    let node_port = Destination::node_port(Family::V4, Udp, NODE_PORT);
+    world.restart_and_remove(&[external.destination, node_port]);
+    let own_address = Backend { address: lan(9), port: PORT };
+    assert!(world.is_stale(external));
+    assert!(!world.is_stale(Flow { backend: own_address, ..external }));
+    assert!(!world.is_stale(flow(Udp, lan(8), PORT, pod(1))));
+
+    world.set(2, Some(Service { external_ips: [lan(9)].into(), ..service(2) }), &[(1, READY)]);
+    assert!(!world.is_stale(external), "the frontend is back, with this endpoint");
+    let wrong = [1, 3].map(|host| world.is_stale(flow(Udp, lan(host), NODE_PORT, pod(1))));
+    assert_eq!(wrong, [true, false]);
 }
 
 #[test]
