@@ -58,10 +58,11 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         info!("another instance runs on this node; this one takes over once it is in sync");
         sockets.stand_by();
     }
-    let progress = Progress::new(store.reader(), instance.has_predecessor);
 
     let migration = Migration::survey(kernel.families(), settings.metrics_address)
         .context("cannot look for kube-proxy's tables")?;
+    let has_rules = instance.has_predecessor || kernel.had_table() || migration.is_some();
+    let progress = Progress::new(store.reader(), has_rules);
     tokio::spawn(OptionFuture::from(
         migration.map(|it| it.finish(lease.clone(), publisher.reader())),
     ));

@@ -26,6 +26,7 @@ pub(crate) struct Kernel {
     watch: DriftMonitor,
     families: Vec<Family>,
     has_failover: bool,
+    had_table: bool,
     /// `None` while we cannot be sure what the tables hold: at first, after a failure, and for a
     /// repair.
     ruleset: Option<Ruleset>,
@@ -55,7 +56,7 @@ impl Kernel {
     /// Checks that nftables is there and that we may use it. Changes nothing.
     pub(crate) fn open() -> anyhow::Result<Self> {
         let mut connection = Connection::open().map_err(explain)?;
-        connection.read_table(table(Family::V4)).map_err(explain)?;
+        let had_table = connection.read_table(table(Family::V4)).map_err(explain)?.is_some();
         let watch = DriftMonitor::new(&connection, table(Family::V4).name)
             .context("cannot follow changes to nftables")?;
         let writer = Writer::new(connection, watch.clone());
@@ -64,10 +65,16 @@ impl Kernel {
             watch,
             families: families(),
             has_failover: true,
+            had_table,
             ruleset: None,
             drift: None,
             preserved: Vec::new(),
         })
+    }
+
+    /// Whether an earlier process had left a table of ours when this was opened.
+    pub(crate) fn had_table(&self) -> bool {
+        self.had_table
     }
 
     /// Fails with the names of the features that the rules need and the kernel lacks.

@@ -24,7 +24,7 @@ pub(crate) struct Progress {
     /// The kinds that an API server has listed. It also signals each advance of a version.
     lists: watch::Sender<Lists>,
     /// Whether the first lists must come from etcd, because a server's cache may be behind the
-    /// rules of a predecessor.
+    /// rules that the node has. A node without rules is better off with whatever a cache holds.
     pub(crate) needs_consistent_lists: bool,
 }
 

@@ -17,6 +17,7 @@ mod doctor;
 mod drain;
 mod dry_run;
 mod errors;
+mod etcd;
 mod events;
 mod failover;
 mod flows;

@@ -13,8 +13,6 @@ use sluice_lab::{
     Service, Source, StubApi, User, wait_for, wait_for_eq, wait_within, write_atomically,
 };
 
-use crate::support::Tables;
-
 use crate::metrics::Scrape;
 
 /// Enough for a busy machine to restart an API server, and for the longest pause after that.
@@ -195,28 +193,27 @@ fn a_relist_counts_only_when_it_is_whole() {
 
 #[test]
 fn a_first_list_counts_only_with_its_last_page() {
-    let (scene, api, predecessor) = Scene::with_stub();
-    let node = scene.node();
-    drop(predecessor);
+    let scene = Scene::new();
+    let api = StubApi::start(&scene.lab);
+    scene.populate(&api);
     scene.change(&api);
     api.set_page_size(1);
-    let traffic = scene.lab.client.traffic(Probe::new(Tcp, scene.steady.load_balancer(V4)));
 
     // A page that fails is asked for again from the start. After a 410 the list comes in one piece.
-    for cure in [None, Some(ApiFault::LaterPages(410))] {
+    // Only a node without rules asks for pages, so each case has its own.
+    for (node, cure) in scene.lab.nodes.iter().zip([None, Some(ApiFault::LaterPages(410))]) {
+        api.apply(&[node.object()]);
         api.set_fault(Some(ApiFault::LaterPages(500)));
-        let rules = Tables::without_history(node);
         let proxy = node.sluice(&api).spawn();
         wait_for_requests(&api, "/services?continue=", 3);
         proxy.wait_for_status("/healthz", 503);
-        Tables::without_history(node).assert_same(&rules);
+        assert_eq!(node.nft("list tables"), "");
 
         api.set_fault(cure);
         proxy.wait_until_healthy();
         scene.wait_until_current(node, LONG_WAIT);
+        assert_eq!(node.probe(Tcp, scene.steady.cluster_ip(V4)).pod(), Some("old"));
     }
-    let tally = traffic.stop();
-    assert_eq!((tally.failures(), tally.pods()), (0, vec!["old"]));
 }
 
 #[test]

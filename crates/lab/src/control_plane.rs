@@ -64,7 +64,7 @@ pub struct ControlPlane {
     host: Host,
     api_server: Mutex<Process>,
     api_server_flags: &'static [&'static str],
-    _etcd: Process,
+    etcd: Mutex<Process>,
     dir: TempDir,
 }
 
@@ -79,17 +79,11 @@ impl ControlPlane {
         let (host, dir) = (lab.control.clone(), scratch_dir());
         write_credentials(host.at(Family::V4, API_PORT), dir.path());
 
-        let mut etcd = tool("etcd");
-        etcd.current_dir(&dir).args(["--data-dir=etcd", "--unsafe-no-fsync"]);
-        // Without these a lone member waits out a whole election timeout before it serves.
-        etcd.args(["--heartbeat-interval=20", "--election-timeout=100"]);
-        let etcd = host.spawn(etcd);
-        wait_for_port(&host, &etcd, SocketAddr::new(Family::V4.loopback(), 2379));
-
+        let etcd = Mutex::new(spawn_etcd(&host, dir.path()));
         let api_server = Mutex::new(spawn_api_server(&host, dir.path(), flags));
         let api = Api::connect(host.netns(), &User::Admin.kubeconfig(dir.path()))
             .unwrap_or_else(|error| panic!("cannot make an API client: {error}"));
-        let cluster = Self { api, host, api_server, api_server_flags: flags, _etcd: etcd, dir };
+        let cluster = Self { api, host, api_server, api_server_flags: flags, etcd, dir };
         cluster.wait_until_ready();
         for node in &lab.nodes {
             cluster.api.create(&node.object());
@@ -110,6 +104,11 @@ impl ControlPlane {
     /// Gives `work` the API server's process, to signal it or read its log.
     pub fn with_api_server<T>(&self, work: impl FnOnce(&Process) -> T) -> T {
         work(&self.api_server.lock())
+    }
+
+    /// Gives `work` etcd's process. While that is stopped, the API server has only its cache.
+    pub fn with_etcd<T>(&self, work: impl FnOnce(&Process) -> T) -> T {
+        work(&self.etcd.lock())
     }
 
     /// Kills the API server. etcd keeps the objects.
@@ -182,6 +181,16 @@ fn write_credentials(server: SocketAddr, dir: &Path) {
         });
         fs::write(user.kubeconfig(dir), format!("{kubeconfig:#}")).expect("write a kubeconfig");
     }
+}
+
+fn spawn_etcd(host: &Host, dir: &Path) -> Process {
+    let mut etcd = tool("etcd");
+    etcd.current_dir(dir).args(["--data-dir=etcd", "--unsafe-no-fsync"]);
+    // Without these a lone member waits out a whole election timeout before it serves.
+    etcd.args(["--heartbeat-interval=20", "--election-timeout=100"]);
+    let etcd = host.spawn(etcd);
+    wait_for_port(host, &etcd, SocketAddr::new(Family::V4.loopback(), 2379));
+    etcd
 }
 
 fn spawn_api_server(host: &Host, dir: &Path, flags: &[&str]) -> Process {

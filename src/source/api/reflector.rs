@@ -120,7 +120,8 @@ impl<S: Schema> Reflector<S> {
         Ok(())
     }
 
-    /// With `progress`, it also lists from etcd whenever the hand-over needs that.
+    /// With `progress`, it lists from etcd when the node's rules or the hand-over need that. Without,
+    /// its first list is always from etcd.
     pub(super) async fn run(mut self, progress: Option<Progress>) -> Infallible {
         let kind = self.target.collection.kind;
         let list_needed = || async {
@@ -128,7 +129,7 @@ impl<S: Schema> Reflector<S> {
             progress.list_needed(kind).await;
         };
         (self.emit)(Event::Stale(Instant::now()));
-        let is_consistent = progress.as_ref().is_some_and(|it| it.needs_consistent_lists);
+        let is_consistent = progress.as_ref().is_none_or(|it| it.needs_consistent_lists);
         let mut step = Step::List(if is_consistent { Freshness::Latest } else { Freshness::Any });
         loop {
             step = match step {
