@@ -12,7 +12,7 @@ use std::{panic, thread};
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use sluice_drain::protocol::{Answer, NodeName};
-use sluice_drain::{Action, Config, DrainGate, Outcome, Release, RequestId, WatchProgress};
+use sluice_drain::{Action, Config, DrainGate, Outcome, Release, RequestId};
 use sluice_model::Pod;
 use sluice_status::status::PendingDrain;
 use tokio::runtime::{Builder, Handle};
@@ -143,8 +143,8 @@ impl Driver {
             if let Some(sequence) = self.writing_stopped_at() {
                 self.gate.handle_writing_stopped(sequence, now);
             }
-            let (received, is_stale) = *slices.borrow();
-            self.gate.handle_watch_progress(WatchProgress { received, is_stale }, now);
+            let progress = *slices.borrow();
+            self.gate.handle_watch_progress(progress, now);
             // Until the successor accepts on the port, a forwarded hook would come back here.
             let Parts { lease, sockets, .. } = &self.parts;
             self.gate.handle_successor(lease.is_following() && !sockets.is_accepting(), now);

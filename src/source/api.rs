@@ -10,6 +10,7 @@ mod peer_slices;
 mod reflector;
 mod request;
 mod retry;
+mod step;
 mod transport;
 
 use std::convert::Infallible;

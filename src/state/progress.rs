@@ -101,7 +101,7 @@ mod tests {
         let store = Store::default().writer();
         let progress = Progress::new(store.reader(), false);
         let list = |version| {
-            store.edit(|cluster| cluster.listed_at(Kind::Service, version));
+            store.edit(|cluster| cluster.listed_at(Kind::Service, version, 0));
             progress.listed(Kind::Service, Some(Instant::now()));
         };
         let theirs = |version| Versions::from([("services".into(), version), ("new".into(), 99)]);

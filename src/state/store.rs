@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
+use sluice_drain::WatchProgress;
 use sluice_model::{Changes, Cluster, Kind, Name, PortHealth, PortKey, Snapshot};
 use tokio::sync::watch;
 
@@ -40,8 +41,7 @@ struct Shared {
     queued: Condvar,
     /// The kinds that are not being watched, and when each was last known to be current.
     stale: Mutex<BTreeMap<Kind, Instant>>,
-    /// The version of the slices that has been received, and whether any watch is stale.
-    progress: watch::Sender<(u64, bool)>,
+    progress: watch::Sender<WatchProgress>,
 }
 
 #[derive(Default)]
@@ -124,8 +124,8 @@ impl StoreWriter {
     pub(crate) fn edit<T>(&self, edit: impl FnOnce(&mut Cluster) -> T) -> T {
         let mut state = self.0.state.lock();
         let result = edit(&mut state.cluster);
-        let received = state.cluster.slice_versions().reached;
-        self.0.progress.send_if_modified(|it| mem::replace(&mut it.0, received) != received);
+        let versions = state.cluster.slice_versions();
+        self.edit_progress(|it| (it.received, it.lists) = (versions.reached, versions.lists));
         if (state.queued_since.is_none() || state.is_previewing) && state.cluster.has_changes() {
             state.queued_since.get_or_insert_with(Instant::now);
             drop(state);
@@ -147,8 +147,18 @@ impl StoreWriter {
     fn edit_stale(&self, edit: impl FnOnce(&mut BTreeMap<Kind, Instant>)) {
         let mut stale = self.0.stale.lock();
         edit(&mut stale);
-        let is_stale = !stale.is_empty();
-        self.0.progress.send_if_modified(|it| mem::replace(&mut it.1, is_stale) != is_stale);
+        self.edit_progress(|progress| {
+            progress.is_stale = !stale.is_empty();
+            progress.are_slices_stale = stale.contains_key(&Kind::EndpointSlice);
+        });
+    }
+
+    fn edit_progress(&self, edit: impl FnOnce(&mut WatchProgress)) {
+        self.0.progress.send_if_modified(|progress| {
+            let old = *progress;
+            edit(progress);
+            *progress != old
+        });
     }
 
     pub(crate) fn reader(&self) -> StoreReader {
@@ -174,8 +184,8 @@ impl StoreReader {
         self.0.stale.lock().values().min().copied()
     }
 
-    /// The version of the slices that has been received, and whether any watch is stale.
-    pub(crate) fn watch_progress(&self) -> watch::Receiver<(u64, bool)> {
+    /// How far the slices have been received, and which watches are stale.
+    pub(crate) fn watch_progress(&self) -> watch::Receiver<WatchProgress> {
         self.0.progress.subscribe()
     }
 }

@@ -180,7 +180,8 @@ fn a_relist_counts_only_when_it_is_whole() {
             scene.change(&api);
             api.expire_watches();
             api.set_fault(Some(fault));
-            let count = || api.requests("/services?").len() - api.requests("/services?watch").len();
+            let count =
+                || api.requests("/v1/services?").len() - api.requests("/services?watch").len();
             wait_for("relists", count, |&count| count > lists);
             wait_for("staleness", || staleness(scene.node()), |&seconds| seconds > 1.0);
             scene.assert_unchanged(scene.node());

@@ -38,7 +38,8 @@ impl PeerRequest {
 /// Local policies play no part, because under them a node chooses only its own endpoints.
 fn has_stopped_choosing(question: &Question, node: &mut NodeState, pass: &mut Pass) -> bool {
     let Question { version, service, backend } = question;
-    if !node.is_written || !node.has_committed(*version, pass) {
+    if !node.is_written || node.versions_blocker().is_some() || !node.has_committed(*version, pass)
+    {
         return false;
     }
     pass.topics.insert(Topic::Service(service.clone()));

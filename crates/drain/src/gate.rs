@@ -116,11 +116,11 @@ impl DrainGate {
     /// Every commit must be passed in, in order.
     pub fn handle_commit(&mut self, commit: &Commit, now: Instant) {
         let node = &mut self.input(now).node;
-        let (was_written, earlier) = (node.is_written, node.versions.reached);
+        let (was_written, earlier) = (node.is_written, node.versions);
         let (services, keys) = node.apply(commit);
         let (reached, received) = (node.versions.reached, node.watch.received);
-        // The version falls after etcd has been restored.
-        if commit.origin != Origin::Updated || !was_written || reached < earlier {
+        let is_relisted = commit.versions.lists != earlier.lists;
+        if commit.origin != Origin::Updated || !was_written || is_relisted {
             self.wakeups.wake_all();
         }
         self.seen.probers.apply(commit, now);
@@ -132,7 +132,10 @@ impl DrainGate {
         for id in self.wakeups.due() {
             let Some(hook) = self.hooks.get_mut(&id) else { continue };
             let was_unnamed = hook.pod.is_none();
-            hook.follow(Some(&services), &mut self.seen, now);
+            if is_relisted {
+                hook.forget_versions(earlier.reached, &mut self.seen);
+            }
+            hook.follow((!is_relisted).then_some(&services), &mut self.seen, now);
             self.changed_hooks.extend((was_unnamed && hook.pod.is_some()).then_some(id));
         }
     }
@@ -165,7 +168,7 @@ impl DrainGate {
     /// The watches of the API server have come this far.
     pub fn handle_watch_progress(&mut self, progress: WatchProgress, now: Instant) {
         let old = mem::replace(&mut self.input(now).node.watch, progress);
-        if old.is_stale != progress.is_stale {
+        if progress != (WatchProgress { received: progress.received, ..old }) {
             self.wakeups.wake_all();
         }
         self.wakeups.notify_versions(old.received.saturating_add(1)..=progress.received);

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use sluice_model::{Commit, Name, Origin, Plan, Protocol, SelectedPlan, SliceVersions};
 
 use crate::action::Pass;
+use crate::blocker::Blocker;
 use crate::local_endpoints::{LocalEndpoints, PodKey};
 use crate::wakeups::Topic;
 
@@ -20,6 +21,10 @@ pub struct WatchProgress {
     pub received: u64,
     /// Whether changes may have been missed.
     pub is_stale: bool,
+    /// Whether that is so for the slices. etcd may then have been restored unnoticed.
+    pub are_slices_stale: bool,
+    /// [`SliceVersions::lists`] of the slices that have been received.
+    pub lists: u64,
 }
 
 #[derive(Default)]
@@ -97,6 +102,15 @@ impl NodeState {
         {
             (self.selections, self.selections_expire) = (HashMap::new(), None);
         }
+    }
+
+    /// Why the committed versions may be from before a restore of etcd, and so cannot be compared
+    /// with those of another node. A change to this wakes every request.
+    pub(crate) fn versions_blocker(&self) -> Option<Blocker> {
+        if self.watch.are_slices_stale {
+            return Some(Blocker::WatchStale);
+        }
+        (self.versions.lists < self.watch.lists).then_some(Blocker::ChangesNotWritten)
     }
 
     /// Whether the slices as of `version`, or later ones, have been committed.

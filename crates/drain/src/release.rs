@@ -246,6 +246,23 @@ impl DrainState {
         }
     }
 
+    /// The slices, which had reached `earlier`, have been listed again. If etcd was restored, no node
+    /// may reach the versions that the hook waits for, and a peer that has confirmed may choose the pod
+    /// again. Call [`Self::follow`] for all Services next.
+    pub(crate) fn forget_versions(&mut self, earlier: u64, seen: &mut Observations) {
+        self.withdraw_questions(&mut seen.peers);
+        self.settle_version = None;
+        for endpoint in self.endpoints.values_mut() {
+            endpoint.question = None;
+            endpoint.missing.iter_mut().for_each(|(_, version)| *version = None);
+        }
+        let is_catching_up =
+            (earlier..self.request.known_version()).contains(&seen.node.versions.reached);
+        if !is_catching_up {
+            self.request.known.iter_mut().for_each(|it| it.version = 0);
+        }
+    }
+
     /// The version of the slices that the pod's endpoints are known as of.
     fn version(&self, node: &NodeState) -> u64 {
         node.versions.changed.max(self.request.known_version())
@@ -260,8 +277,10 @@ impl DrainState {
     ) -> DrainRequest {
         let mut endpoints = Vec::from_iter(&self.endpoints);
         endpoints.sort_by_key(|(_, it)| it.usage.live);
+        // The other instance has caught up with this one, or has listed an etcd that was restored.
+        let version = if node.versions_blocker().is_some() { 0 } else { self.version(node) };
         let known = endpoints.into_iter().take(MAX_QUESTIONS).map(|((service, backend), _)| {
-            Question { version: self.version(node), service: service.clone(), backend: *backend }
+            Question { version, service: service.clone(), backend: *backend }
         });
         // The other instance begins the cloud's time anew, and cannot lengthen a given timeout.
         let (waited, cloud_wait) =
@@ -295,7 +314,9 @@ impl Endpoint {
     /// Why this node or another may still choose it among the endpoints of the whole cluster.
     fn cluster_blocker(&self, service: &Name, seen: &Observations) -> Option<Blocker> {
         let blocker = match self.question {
-            Some(question) => return seen.peers.blocker(question),
+            Some(question) => {
+                return seen.peers.blocker(question).or_else(|| seen.node.versions_blocker());
+            }
             None if self.usage.live => Blocker::NotTerminating,
             None if seen.node.is_refused(service) => Blocker::RulesRefused,
             None if self.usage.published => Blocker::PublishedAsReady,

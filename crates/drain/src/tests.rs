@@ -83,6 +83,7 @@ struct Rig {
     origin: Origin,
     refused: BTreeMap<Name, Arc<Plan>>,
     sequence: u64,
+    versions: SliceVersions,
     /// When the last new connection came; `Err` if nftables cannot be read.
     last_arrival: Result<Option<Instant>, ()>,
     releases: HashMap<RequestId, Release>,
@@ -116,6 +117,7 @@ impl Rig {
             origin: Origin::TookOver,
             refused: BTreeMap::new(),
             sequence: 0,
+            versions: SliceVersions::default(),
             last_arrival: Ok(None),
             releases: HashMap::new(),
             actions: Vec::new(),
@@ -170,13 +172,15 @@ impl Rig {
             &mut Vec::new(),
         );
         self.sequence += 1;
+        self.versions.reached += 1;
+        self.versions.changed = self.versions.reached;
         let commit = Commit {
             sequence: self.sequence,
             origin: self.origin,
             host: self.planner.host().clone(),
             changes: revisions.into_iter().map(Into::into).collect(),
             refused: self.refused.clone(),
-            versions: SliceVersions { reached: self.sequence, changed: self.sequence },
+            versions: self.versions,
             all_plans: None,
         };
         if self.origin == Origin::TookOver {
@@ -196,9 +200,22 @@ impl Rig {
     }
 
     fn watch(&mut self, received: u64, is_stale: bool) {
-        self.input(|gate, now| {
-            gate.handle_watch_progress(WatchProgress { received, is_stale }, now)
-        });
+        let progress = WatchProgress { received, is_stale, ..WatchProgress::default() };
+        self.input(|gate, now| gate.handle_watch_progress(progress, now));
+    }
+
+    fn lose_slices(&mut self) {
+        let SliceVersions { reached: received, lists, .. } = self.versions;
+        let progress = WatchProgress { received, lists, is_stale: true, are_slices_stale: true };
+        self.input(|gate, now| gate.handle_watch_progress(progress, now));
+    }
+
+    /// The slices are listed at this version, which the next commit has.
+    fn relist(&mut self, received: u64) {
+        let lists = self.versions.lists + 1;
+        self.versions = SliceVersions { reached: received - 1, changed: 0, lists };
+        let progress = WatchProgress { received, lists, ..WatchProgress::default() };
+        self.input(|gate, now| gate.handle_watch_progress(progress, now));
     }
 
     fn hook(&mut self, query: &str) {

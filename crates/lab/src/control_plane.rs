@@ -124,6 +124,31 @@ impl ControlPlane {
         self.wait_until_ready();
     }
 
+    /// Takes a snapshot of etcd, in place of any earlier one.
+    pub fn save_snapshot(&self) {
+        self.run_etcd_tool("etcdctl", &["snapshot", "save", "snapshot.db"]);
+    }
+
+    /// Restores the snapshot as Kubernetes prescribes, with the API server stopped. etcd's revision
+    /// goes back to that of the snapshot.
+    pub fn restore_snapshot(&self) {
+        self.stop_api_server();
+        self.with_etcd(Process::kill);
+        fs::remove_dir_all(self.dir.path().join("etcd")).expect("remove etcd's data");
+        // etcd 3.5 moved this command to another program.
+        let is_old = self.run_etcd_tool("etcdctl", &["version"]).contains("version: 3.4");
+        let program = if is_old { "etcdctl" } else { "etcdutl" };
+        self.run_etcd_tool(program, &["snapshot", "restore", "snapshot.db", "--data-dir=etcd"]);
+        *self.etcd.lock() = spawn_etcd(&self.host, self.dir.path());
+        self.restart_api_server();
+    }
+
+    fn run_etcd_tool(&self, program: &str, args: &[&str]) -> String {
+        let mut command = tool(program);
+        command.current_dir(&self.dir).args(args);
+        self.host.run(command, "").success()
+    }
+
     /// Makes the API server refuse the token of `user` from its next start on.
     pub fn revoke(&self, user: User) {
         let path = self.dir.path().join("tokens");

@@ -16,8 +16,8 @@ use socket2::SockRef;
 
 use crate::{Family, Lab, Source};
 
-/// Lists and watches over plain HTTP, on the lab's control host. The only selector that it
-/// knows is that for the slices of one Service.
+/// Lists and watches over plain HTTP, on the lab's control host. The only selectors that it
+/// knows are those for a name and for the slices of one Service.
 #[derive(Debug)]
 pub struct StubApi {
     address: SocketAddr,

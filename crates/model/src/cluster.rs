@@ -34,6 +34,9 @@ pub struct SliceVersions {
     pub reached: u64,
     /// The last change to a field in use. Unlike the version of a list, every node's watch gets there.
     pub changed: u64,
+    /// Counts this instance's lists. etcd may have been restored before any of them, so versions
+    /// can be compared only between two lists.
+    pub lists: u64,
 }
 
 /// How far one kind has been followed, in resource versions. A list can lower each of them, as
@@ -44,7 +47,8 @@ pub struct ResourceVersions {
     pub seen: u64,
     /// The last list or event. Another client need not be sent the same bookmarks.
     pub reached: u64,
-    /// The last event that changed a field in use. Only slices record this.
+    /// The last event that changed a field in use, or the newest object of the last list. Only
+    /// slices record this.
     pub changed: u64,
 }
 
@@ -138,6 +142,7 @@ pub struct Cluster {
     recent: HashSet<Name>,
     host_changed: bool,
     versions: BTreeMap<Kind, ResourceVersions>,
+    slice_lists: u64,
     pending: Changes,
 }
 
@@ -215,10 +220,16 @@ impl Cluster {
         self.host_changed |= self.listed.insert(kind);
     }
 
-    /// Records the version of a complete list.
-    pub fn listed_at(&mut self, kind: Kind, version: u64) {
-        let changed = self.versions(kind).changed.min(version);
+    /// Records the version of a complete list, and that of its `newest` object. No earlier version
+    /// is kept, because after a restore of etcd no other node might ever reach it.
+    pub fn listed_at(&mut self, kind: Kind, version: u64, newest: u64) {
+        let changed = newest.min(version);
         self.versions.insert(kind, ResourceVersions { seen: version, reached: version, changed });
+        if kind == Kind::EndpointSlice {
+            self.slice_lists += 1;
+            // The drain gate learns of the new versions from a commit, even if no slice differs.
+            self.host_changed = true;
+        }
     }
 
     /// Records the version of a watch event that has been applied.
@@ -241,7 +252,7 @@ impl Cluster {
     /// The versions that the drain gate compares between nodes.
     pub fn slice_versions(&self) -> SliceVersions {
         let ResourceVersions { reached, changed, .. } = self.versions(Kind::EndpointSlice);
-        SliceVersions { reached, changed }
+        SliceVersions { reached, changed, lists: self.slice_lists }
     }
 
     /// Whether every kind has been listed once. Until then, rules made from it would be wrong.

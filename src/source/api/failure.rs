@@ -18,6 +18,8 @@ pub(super) enum Failure {
     Aborted(ApiStatus),
     #[error("the server closed the watch at once")]
     Closed,
+    #[error("the server's resourceVersion has gone back from {seen} to {current}")]
+    Regressed { seen: u64, current: u64 },
     #[error(transparent)]
     Malformed(#[from] StreamError),
 }
@@ -53,6 +55,16 @@ impl Failure {
             Self::Refused { status, .. } | Self::Aborted(status) => {
                 status.code == 410 || status.message.contains("Too large resource version")
             }
+            Self::Regressed { .. } => true,
+            _ => false,
+        }
+    }
+
+    /// Whether a request that fails so has found no API server running.
+    pub(super) fn is_server_down(&self) -> bool {
+        match self {
+            Self::Transport(_) | Self::Silent(_) => true,
+            Self::Refused { status, .. } => matches!(status.code, 502 | 503),
             _ => false,
         }
     }
@@ -81,6 +93,10 @@ impl Failure {
             }
             (Self::Transport(_) | Self::Silent(_), _) => {
                 "check the server's address and certificate, and that this node can reach it".into()
+            }
+            (Self::Regressed { .. }, _) => {
+                "if etcd has been restored, restart every API server that has run since before"
+                    .into()
             }
             _ => "check the API server's health and load".into(),
         }

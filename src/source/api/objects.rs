@@ -27,17 +27,20 @@ pub(super) fn reflector(
         consequence: "The rules stay as they are",
     };
     let (mut listing, mut count, mut started) = (Listing::new(kind), 0, Instant::now());
-    let mut last_list_was_empty = false;
+    let (mut newest, mut last_list_was_empty) = (0, false);
     Reflector::new(source, target, move |event| match event {
-        Event::ListStarted => (listing, count, started) = (Listing::new(kind), 0, Instant::now()),
+        Event::ListStarted => {
+            (listing, count, newest, started) = (Listing::new(kind), 0, 0, Instant::now());
+        }
         Event::ListItems(items) => {
             count += items.len();
+            newest = items.iter().map(|it| it.version).fold(newest, u64::max);
             store.edit(|cluster| items.into_iter().for_each(|it| cluster.stage(&mut listing, it)));
         }
         Event::Listed { version, consistent_at } => {
             store.edit(|cluster| {
                 cluster.finish(mem::replace(&mut listing, Listing::new(kind)));
-                cluster.listed_at(kind, version);
+                cluster.listed_at(kind, version, newest);
             });
             progress.listed(kind, consistent_at);
             memory::release_after(count);

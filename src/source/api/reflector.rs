@@ -16,10 +16,13 @@ use super::ApiSource;
 use super::failure::Failure;
 use super::request::{Collection, Freshness, Query, ResponseBody};
 use super::retry::{RetryDelays, SHORT_OUTAGE};
+use super::step::{Step, check_order};
 use crate::state::progress::Progress;
 
 /// A quiet kind gets no bookmarks, so the end of a watch is the only sign of life to count on.
 const WATCH_SECONDS: std::ops::RangeInclusive<u64> = 60..=75;
+/// How far from its time a watch may end, and still count as having expired.
+const EXPIRY_TOLERANCE: Duration = Duration::from_secs(3);
 /// A watch that lasts this long ends an outage. A list alone does not, or a server that lists and
 /// cannot watch would be asked again and again at full speed.
 const HEALTHY_WATCH: Duration = Duration::from_secs(1);
@@ -61,10 +64,12 @@ pub(super) struct Target<S> {
     pub(super) consequence: &'static str,
 }
 
-/// The next request.
-enum Step {
-    List(Freshness),
-    Watch { from: String },
+/// How a watch has ended without a failure.
+enum WatchEnd {
+    /// At the time that it asked for.
+    Expired,
+    /// At another time, as when the server stops.
+    Interrupted,
 }
 
 /// A run of failures.
@@ -135,9 +140,7 @@ impl<S: Schema> Reflector<S> {
             step = match step {
                 Step::List(freshness) => match self.list(&freshness).await {
                     Ok(version) => {
-                        if self.outage.is_none() {
-                            (self.emit)(Event::Current);
-                        }
+                        self.mark_current_unless_failing();
                         Step::Watch { from: version }
                     }
                     Err(failure) => {
@@ -150,18 +153,63 @@ impl<S: Schema> Reflector<S> {
                     () = list_needed() => Step::List(Freshness::Latest),
                     ended = self.watch(&mut from) => self.after_watch(ended, from).await,
                 },
+                Step::CheckRevision { from, was_server_down } => tokio::select! {
+                    () = list_needed() => Step::List(Freshness::Latest),
+                    result = self.check_revision(&from) => {
+                        self.after_check(result, from, was_server_down).await
+                    }
+                },
             };
         }
     }
 
-    async fn after_watch(&mut self, ended: Result<(), Failure>, from: String) -> Step {
-        if let Err(failure) = ended {
-            self.pause("watch", &failure).await;
-            if failure.needs_relist() || self.is_unavailable(&failure) {
-                return Step::List(Freshness::NotOlderThan(from));
+    /// During an outage, only a watch that lasts shows that changes arrive.
+    fn mark_current_unless_failing(&mut self) {
+        if self.outage.is_none() {
+            (self.emit)(Event::Current);
+        }
+    }
+
+    async fn after_watch(&mut self, ended: Result<WatchEnd, Failure>, from: String) -> Step {
+        match &ended {
+            Ok(WatchEnd::Expired) => return Step::Watch { from },
+            Ok(WatchEnd::Interrupted) => (self.emit)(Event::Stale(Instant::now())),
+            Err(failure) => self.pause("watch", failure).await,
+        }
+        match ended.err() {
+            Some(failure) if self.is_unavailable(&failure) => Step::List(Freshness::Latest),
+            failure => Step::after_interruption(from, failure.as_ref()),
+        }
+    }
+
+    async fn after_check(
+        &mut self,
+        result: Result<(), Failure>,
+        from: String,
+        was_server_down: bool,
+    ) -> Step {
+        if let Err(failure) = &result {
+            self.pause("watch", failure).await;
+            if self.is_unavailable(failure) {
+                return Step::List(Freshness::Latest);
             }
         }
-        Step::Watch { from }
+        let step = Step::after_check(from, was_server_down, result.err().as_ref());
+        if matches!(step, Step::Watch { .. }) {
+            self.mark_current_unless_failing();
+        }
+        step
+    }
+
+    /// Fails unless etcd's revision is at least the one `seen`.
+    async fn check_revision(&mut self, seen: &str) -> Result<(), Failure> {
+        let path = self.target.collection.empty().path(Query::List(&Freshness::Latest));
+        let mut body = ResponseBody::get(&self.client, path).await?;
+        let mut decoder = ListDecoder::new(self.target.schema, &self.node_name);
+        while let Some(chunk) = body.chunk().await? {
+            decoder.push(&chunk, &mut Vec::new())?;
+        }
+        check_order(seen, &decoder.finish(&mut Vec::new())?.resource_version)
     }
 
     /// Emits all the objects, and returns their version.
@@ -192,9 +240,10 @@ impl<S: Schema> Reflector<S> {
     }
 
     /// Follows one watch to its end, and keeps `from` at the version of the last event.
-    async fn watch(&mut self, from: &mut String) -> Result<(), Failure> {
+    async fn watch(&mut self, from: &mut String) -> Result<WatchEnd, Failure> {
         let Self { client, node_name, target, emit, outage, .. } = self;
-        let query = Query::Watch { from, seconds: fastrand::u64(WATCH_SECONDS) };
+        let (seconds, started) = (fastrand::u64(WATCH_SECONDS), Instant::now());
+        let query = Query::Watch { from, seconds };
         let mut body = ResponseBody::get(client, target.collection.path(query)).await?;
         let mut decoder = WatchDecoder::new(target.schema, node_name);
         let (mut healthy, mut is_healthy) = (pin!(sleep(HEALTHY_WATCH)), false);
@@ -214,7 +263,11 @@ impl<S: Schema> Reflector<S> {
             };
             match chunk {
                 Some(chunk) => decoder.push(&chunk),
-                None if is_healthy => return Ok(()),
+                None if is_healthy => {
+                    let deviation = started.elapsed().abs_diff(Duration::from_secs(seconds));
+                    let has_expired = deviation < EXPIRY_TOLERANCE;
+                    return Ok(if has_expired { WatchEnd::Expired } else { WatchEnd::Interrupted });
+                }
                 None => return Err(Failure::Closed),
             }
             while let Some(event) = decoder.next_event()? {
@@ -223,6 +276,7 @@ impl<S: Schema> Reflector<S> {
                     WatchEvent::Failure(status) => return Err(Failure::Aborted(status)),
                 };
                 if let Some(reached) = resource_version {
+                    check_order(from, &reached)?;
                     *from = reached;
                 }
                 let version = from.parse().unwrap_or(0);
@@ -256,7 +310,8 @@ impl<S: Schema> Reflector<S> {
         let routine = quick_retry.is_some()
             || (failure.rejects_version() || matches!(failure, Failure::Closed))
                 && lasted < SHORT_OUTAGE;
-        if routine || outage.logged.contains(&sort) {
+        let is_regressed = matches!(failure, Failure::Regressed { .. });
+        if routine && !is_regressed || outage.logged.contains(&sort) {
             debug!(retry_in = ?delay, "{message}");
         } else {
             outage.logged.push(sort);

@@ -43,6 +43,14 @@ impl Collection {
         Self { kind: Kind::EndpointSlice, namespace, selector: Some(selector) }
     }
 
+    /// No object of the same kind. A consistent list of it reads one key, and gives etcd's revision.
+    pub(super) fn empty(&self) -> Self {
+        let is_namespaced = matches!(self.kind, Kind::Service | Kind::EndpointSlice);
+        let namespace = self.namespace.clone().or_else(|| is_namespaced.then(|| "default".into()));
+        let selector = ("fieldSelector", "metadata.name=sluice-revision-check".into());
+        Self { kind: self.kind, namespace, selector: Some(selector) }
+    }
+
     pub(super) fn path(&self, query: Query<'_>) -> String {
         let (version, plural) = (self.kind.api_version(), self.kind.plural());
         let root = if version.contains('/') { "apis" } else { "api" };
@@ -52,7 +60,7 @@ impl Collection {
 }
 
 /// How recent a list must be.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) enum Freshness {
     /// Whatever the server's cache holds, which is cheapest.
     Any,

@@ -39,6 +39,10 @@ fn requests_ask_for_the_right_objects_and_version() {
     ] {
         assert_eq!(Collection::of(kind, "node-a").path(query), path);
     }
+    assert_eq!(
+        Collection::of(Kind::Service, "node-a").empty().path(Query::List(&Freshness::Latest)),
+        "/api/v1/namespaces/default/services?fieldSelector=metadata.name%3Dsluice-revision-check"
+    );
 }
 
 #[test]

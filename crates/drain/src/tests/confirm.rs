@@ -110,3 +110,19 @@ fn only_so_many_requests_wait() {
     }
     assert!(matches!(rig.actions[..], [Action::AnswerPeer(RequestId(256), _)]));
 }
+
+#[test]
+fn nothing_is_confirmed_from_a_version_that_may_be_from_before_a_restore() {
+    let mut rig = Rig::new();
+    rig.versions.reached = 200;
+    rig.commit(REPLACED);
+    rig.lose_slices();
+    rig.ask(&[question(5, 1)]);
+    assert_eq!(rig.confirmed(), None);
+    rig.relist(4);
+    assert_eq!(rig.confirmed(), None);
+    rig.commit_all(Vec::new());
+    assert_eq!(rig.confirmed(), None);
+    rig.commit_all(Vec::new());
+    assert_eq!(rig.confirmed(), Some(vec![0]));
+}

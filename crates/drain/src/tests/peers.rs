@@ -73,6 +73,33 @@ fn every_other_node_must_confirm_even_one_that_joins_meanwhile() {
 }
 
 #[test]
+fn after_a_restore_every_peer_is_asked_again_with_a_version_that_it_can_reach() {
+    for restored in [4, 300] {
+        let mut rig = Rig::with_peers(Some(web()));
+        rig.list_peers(&["a", "b"]);
+        rig.versions.reached = 200;
+        rig.commit(REPLACED);
+        let mut request = DrainRequest::parse("timeout=1m", ip(1)).unwrap();
+        request.known = vec![question(201, 1)];
+        rig.input(|gate, now| gate.handle_drain_request(HOOK, request, now));
+        rig.wait(10);
+        assert_eq!(rig.confirm("a"), [question(201, 1)]);
+        rig.lose_slices();
+        rig.confirm("b");
+        rig.assert_held(&[Blocker::WatchStale]);
+        rig.relist(restored);
+        rig.assert_held(&[Blocker::ChangesNotWritten]);
+
+        rig.commit_all(Vec::new());
+        rig.wait(10);
+        for node in ["a", "b"] {
+            assert_eq!(rig.confirm(node), [question(restored, 1)]);
+        }
+        rig.assert_released(Drained, 20);
+    }
+}
+
+#[test]
 fn a_peer_that_fails_is_asked_again_later_at_its_other_address() {
     let mut rig = Rig::asking(&["a"]);
     assert_eq!(rig.answer("a", None).0, ip(201));

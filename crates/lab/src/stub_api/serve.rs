@@ -136,6 +136,11 @@ impl Shared {
 }
 
 fn is_selected(object: &str, query: &str) -> bool {
+    let fields = parameter::<String>(query, "fieldSelector").unwrap_or_default();
+    let name = fields.strip_prefix("metadata.name%3D");
+    if name.is_some_and(|name| !object.contains(&format!(r#""name":"{name}""#))) {
+        return false;
+    }
     let selector = parameter::<String>(query, "labelSelector").unwrap_or_default();
     let service = selector.split_once("service-name%3D").map(|(_, name)| name);
     service.is_none_or(|name| object.contains(&format!(r#"service-name":"{name}""#)))

@@ -189,14 +189,18 @@ fn a_slice_that_takes_its_service_over_the_limit_is_ignored() {
 #[test]
 fn slice_versions_tell_events_from_changes_and_follow_a_restore() {
     let mut cluster = synced(&[service("web")]);
-    let at = |reached, changed| SliceVersions { reached, changed };
+    let at = |reached, changed, lists| SliceVersions { reached, changed, lists };
     cluster.apply(Update { version: 5, ..slice("web-1", "web") });
     cluster.apply(Update { version: 7, ..slice("web-1", "web") });
     cluster.apply(service("other"));
-    assert_eq!(cluster.take_changes().slice_versions, at(7, 5));
+    assert_eq!(cluster.take_changes().slice_versions, at(7, 5, 0));
     cluster.apply(Update { version: 8, ..Update::absent(slice("web-1", "web").key) });
-    cluster.listed_at(Kind::EndpointSlice, 20);
-    assert_eq!(cluster.slice_versions(), at(20, 8));
-    cluster.listed_at(Kind::EndpointSlice, 3);
-    assert_eq!(cluster.slice_versions(), at(3, 3));
+    assert_eq!(cluster.take_changes().slice_versions, at(8, 8, 0));
+
+    // A restored etcd is behind those versions, or has passed them with other changes.
+    for (version, lists) in [(3, 1), (20, 2)] {
+        cluster.listed_at(Kind::EndpointSlice, version, 2);
+        assert!(cluster.has_changes());
+        assert_eq!(cluster.take_changes().slice_versions, at(version, 2, lists));
+    }
 }

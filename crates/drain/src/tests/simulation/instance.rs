@@ -28,7 +28,7 @@ impl Instance {
     fn receive(&mut self, version: usize, now: Instant) {
         self.received = version;
         self.gate.handle_watch_progress(
-            WatchProgress { received: version as u64, is_stale: false },
+            WatchProgress { received: version as u64, ..WatchProgress::default() },
             now,
         );
     }
@@ -51,6 +51,7 @@ impl Instance {
             changes: revisions.into_iter().map(Into::into).collect(),
             refused: BTreeMap::new(),
             versions: SliceVersions {
+                lists: 0,
                 reached: self.received as u64,
                 changed: self.received as u64,
             },
