@@ -68,6 +68,7 @@ pub(crate) struct Server {
     sockets: Arc<Sockets>,
     warnings: Arc<Throttle>,
     local_turns: Turns,
+    binds_any_address: bool,
 }
 
 impl Server {
@@ -85,7 +86,13 @@ impl Server {
         // Clients must leave descriptors for the watches and for netlink.
         let capacity = raise_file_limit().map_or(CONNECTIONS, |files| files / 4);
         let pool = Pool::new((capacity.min(CONNECTIONS) / divisor).max(1) as usize);
-        Self { pool, sockets, warnings: Arc::default(), local_turns: Turns::default() }
+        let (warnings, local_turns) = Default::default();
+        Self { pool, sockets, warnings, local_turns, binds_any_address: false }
+    }
+
+    /// Also listens on addresses that the node does not have. They answer whenever it gets them.
+    pub(crate) fn with_freebind(self) -> Self {
+        Self { binds_any_address: true, ..self }
     }
 
     pub(crate) fn sockets(&self) -> &Arc<Sockets> {
@@ -159,7 +166,8 @@ impl Server {
         // `SO_REUSEPORT` is on only for this moment. Left on, it would let another process take a
         // share of the probes unnoticed.
         let share = |on| others.iter().try_for_each(|other| other.set_reuse_port(on));
-        let socket = share(true).and_then(|()| bind(address, !others.is_empty()));
+        let socket =
+            share(true).and_then(|()| bind(address, !others.is_empty(), self.binds_any_address));
         share(false).and(socket)
     }
 
@@ -242,7 +250,7 @@ impl Listener {
     }
 }
 
-fn bind(address: SocketAddr, overlapping: bool) -> io::Result<Socket> {
+fn bind(address: SocketAddr, overlapping: bool, freebind: bool) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     // The connections of an earlier process may still be in TIME_WAIT.
     socket.set_reuse_address(true)?;
@@ -251,6 +259,8 @@ fn bind(address: SocketAddr, overlapping: bool) -> io::Result<Socket> {
         socket.set_only_v6(true)?;
         // A new address cannot otherwise be bound until duplicate address detection has ended.
         socket.set_freebind_v6(true)?;
+    } else if freebind {
+        socket.set_freebind_v4(true)?;
     }
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;

@@ -15,14 +15,14 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use sluice_drain::Probe;
-use sluice_model::{Commit, Family, HealthCheck, Host, Name};
+use sluice_model::{Commit, Family, Host, Name, SelectedPlan};
 use tokio::sync::{Notify, watch};
 
 use crate::http::{FixedPort, Server};
 use crate::state::committed::Subscriber;
 use crate::telemetry::events::Events;
 pub(crate) use answers::NodeProbes;
-use checks::Checks;
+use checks::{Check, Checks};
 use ports::{Failure, Ports};
 pub(crate) use status::Status;
 
@@ -58,7 +58,7 @@ impl Health {
 
     /// The checks that changed in a commit; `None` removes the Service's port. Counts are in force
     /// on return, and ports open and close shortly after.
-    fn commit(&self, host: &Host, checks: impl IntoIterator<Item = (Name, Option<HealthCheck>)>) {
+    fn commit(&self, host: &Host, checks: impl IntoIterator<Item = (Name, Option<Check>)>) {
         // The caller's iterator may be slow, and probes wait for the lock.
         let changes: Vec<_> = checks.into_iter().collect();
         if self.checks.lock().commit(host, changes) {
@@ -80,9 +80,12 @@ impl Health {
 
 impl Subscriber for Health {
     fn on_commit(&self, commit: &Arc<Commit>) {
-        let changes = commit.changes.iter();
+        let check = |plan: &SelectedPlan| {
+            let answer = plan.health_check()?;
+            Some(Check { answer, balancer_ips: plan.service.load_balancer_ips.clone() })
+        };
         let checks =
-            changes.map(|it| (it.name.clone(), it.new.as_ref().and_then(|it| it.health_check())));
+            commit.changes.iter().map(|it| (it.name.clone(), it.new.as_ref().and_then(check)));
         self.commit(&commit.host, checks);
     }
 }

@@ -6,7 +6,8 @@ use std::{
 };
 
 use sluice_lab::{
-    Family, Frontend, Host, Lab, Manifests, Protocol, Service, Source, addresses::LAN, wait_for_eq,
+    Family, Frontend, HEALTHZ_PORT, Host, Lab, Manifests, Protocol, Service, Source,
+    addresses::LAN, wait_for_eq,
 };
 
 use crate::support::{Cluster, Expect::Direct, assert_routes};
@@ -130,6 +131,29 @@ fn it_follows_the_nodes_addresses() {
     for ip in second {
         wait_for_status(balancer, (ip, web.health_port()).into(), Ok(200));
         wait_for_status(balancer, node.at(Family::of(ip), web.health_port()), CLOSED);
+    }
+}
+
+#[test]
+fn it_answers_at_a_balancers_address_that_a_route_makes_local() {
+    let lab = Lab::new();
+    let (balancer, node) = (&lab.client, &lab.nodes[0]);
+    let pod = node.pod("web");
+    let web = Service::new("web", 1).external_local();
+    let manifests = Manifests::new();
+    manifests.apply(&[node.object()]);
+    manifests.apply_service(&web, &[pod.ready()]);
+    let _proxy = node.sluice(&manifests).start();
+    wait_for_count(balancer, node, &web, 1);
+
+    for family in Family::ALL {
+        let ip = web.load_balancer(family).ip();
+        // As GCE's guest agent does, some time after the Service has got the address.
+        node.iproute(&format!("route add local {ip} dev eth0 proto 66"));
+        let healthz = || balancer.get((ip, HEALTHZ_PORT).into(), "/healthz").map(|it| it.status);
+        wait_for_eq("/healthz", || healthz().ok(), Some(200));
+        wait_for_status(balancer, (ip, web.health_port()).into(), Ok(200));
+        assert_eq!(balancer.probe(Protocol::Tcp, web.load_balancer(family)).pod(), Some("web"));
     }
 }
 

@@ -8,11 +8,20 @@ use sluice_model::{Family, HealthCheck, Host, Name, NodePortScope, PerFamily};
 
 use crate::http::wildcard;
 
+/// What a Service's health port answers, and where.
+#[derive(Clone, Debug)]
+pub(super) struct Check {
+    pub(super) answer: HealthCheck,
+    /// Some load balancers probe their own address, which a route makes local, as on GCE.
+    pub(super) balancer_ips: Box<[IpAddr]>,
+}
+
 /// A Service's wish to be answered for on a port.
 #[derive(Clone, Debug)]
 struct Claim {
     service: Name,
     ready_local: PerFamily<Option<u32>>,
+    balancer_ips: Box<[IpAddr]>,
 }
 
 #[derive(Default)]
@@ -28,11 +37,7 @@ pub(super) struct Checks {
 
 impl Checks {
     /// Returns whether listeners may have to change.
-    pub(super) fn commit(
-        &mut self,
-        host: &Host,
-        changes: Vec<(Name, Option<HealthCheck>)>,
-    ) -> bool {
+    pub(super) fn commit(&mut self, host: &Host, changes: Vec<(Name, Option<Check>)>) -> bool {
         for (service, check) in changes {
             self.set(service, check);
         }
@@ -43,8 +48,8 @@ impl Checks {
         new_host || !self.unsettled.is_empty()
     }
 
-    fn set(&mut self, service: Name, check: Option<HealthCheck>) {
-        let port = check.as_ref().map(|check| check.port.get());
+    fn set(&mut self, service: Name, check: Option<Check>) {
+        let port = check.as_ref().map(|check| check.answer.port.get());
         let earlier = match port {
             Some(port) => self.port_of.insert(service.clone(), port),
             None => self.port_of.remove(&service),
@@ -52,8 +57,8 @@ impl Checks {
         if let Some(left) = earlier.filter(|_| earlier != port) {
             self.withdraw(&service, left);
         }
-        if let Some(HealthCheck { port, ready_local }) = check {
-            self.claim(port.get(), Claim { service, ready_local });
+        if let Some(Check { answer: HealthCheck { port, ready_local }, balancer_ips }) = check {
+            self.claim(port.get(), Claim { service, ready_local, balancer_ips });
         }
     }
 
@@ -70,7 +75,9 @@ impl Checks {
         let families = |claim: &Claim| Family::BOTH.map(|f| claim.ready_local[f].is_some());
         let claims = self.claims.entry(port).or_default();
         let known = claims.iter_mut().find(|known| known.service == claim.service);
-        if known.as_deref().map(families) != Some(families(&claim)) {
+        let has_same_listeners =
+            |it: &Claim| families(it) == families(&claim) && it.balancer_ips == claim.balancer_ips;
+        if !known.as_deref().is_some_and(has_same_listeners) {
             self.unsettled.insert(port);
         }
         match known {
@@ -93,12 +100,20 @@ impl Checks {
         claims.filter_map(move |claim| Some((&claim.service, claim.ready_local[family]?)))
     }
 
+    /// The load balancer addresses of the Service that has `port` in `family`.
+    pub(super) fn balancer_ips(&self, port: u16, family: Family) -> impl Iterator<Item = IpAddr> {
+        let mut claims = self.claims.get(&port).into_iter().flatten();
+        let owner = claims.find(|claim| claim.ready_local[family].is_some());
+        let all = owner.into_iter().flat_map(|claim| &claim.balancer_ips).copied();
+        all.filter(move |&ip| Family::of(ip) == family && can_be_probed(ip))
+    }
+
     pub(super) fn host(&self) -> Option<&Host> {
         self.host.as_ref()
     }
 }
 
-/// Where health ports listen in `family`: wherever NodePorts are open.
+/// Where every health port listens in `family`: wherever NodePorts are open.
 pub(super) fn listen_addresses(
     host: &Host,
     family: Family,
@@ -108,8 +123,13 @@ pub(super) fn listen_addresses(
     if stack.nodeports == NodePortScope::All {
         return [wildcard(family)].into();
     }
-    // A link-local address cannot be bound without naming its interface.
-    let link_local = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    let open = interfaces.iter().filter(|&&ip| stack.nodeports.contains(ip) && !link_local(ip));
+    let open = interfaces.iter().filter(|&&ip| stack.nodeports.contains(ip) && can_be_probed(ip));
     open.chain(&stack.loopback_nodeports).copied().collect()
+}
+
+/// Whether `ip` is one address that others can connect to. A link-local one cannot be bound without
+/// naming its interface.
+fn can_be_probed(ip: IpAddr) -> bool {
+    let is_link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    !(is_link_local || ip.is_unspecified() || ip.is_loopback() || ip.is_multicast())
 }

@@ -11,7 +11,7 @@ use tracing::info;
 use super::Health;
 use super::answers::ServiceProbes;
 use super::checks::listen_addresses;
-use crate::http::{ListenError, ListenerEvent, ListenerSet, Server};
+use crate::http::{ListenError, ListenerEvent, ListenerSet, Server, wildcard};
 
 /// A Service whose health port does not answer for it.
 #[derive(Debug, thiserror::Error)]
@@ -42,7 +42,8 @@ pub(super) struct Ports<R> {
 impl<R: FnMut(Failure)> Ports<R> {
     /// `report` is called once for a failure, however long it lasts.
     pub(super) fn new(health: Arc<Health>, server: Server, report: R) -> Self {
-        let listeners = ListenerSet::http(server, ServiceProbes(health.clone()));
+        // A load balancer's address may become local at any time, by a route that covers it.
+        let listeners = ListenerSet::http(server.with_freebind(), ServiceProbes(health.clone()));
         Self { health, listeners, report, addresses: PerFamily::default(), losers: HashMap::new() }
     }
 
@@ -96,6 +97,9 @@ impl<R: FnMut(Failure)> Ports<R> {
             let Some(owner) = claimants.next() else { continue };
             is_claimed = true;
             wanted.extend(self.addresses[family].iter().map(|&ip| (ip, owner.clone())));
+            if !self.addresses[family].contains(&wildcard(family)) {
+                wanted.extend(checks.balancer_ips(port, family).map(|ip| (ip, owner.clone())));
+            }
             losers.extend(claimants.map(|loser| (loser.clone(), owner.clone())));
         }
         let reported = self.losers.remove(&port).unwrap_or_default();

@@ -11,6 +11,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::*;
 use crate::node::interfaces;
+use crate::serve::health::checks::Check;
 
 const PORT: u16 = 31000;
 
@@ -73,12 +74,12 @@ fn host(ranges: &[&str]) -> Host {
     Host::new(&Routing { nodeport_addresses, ..Routing::default() }, None, &[])
 }
 
-fn check(name: &str, port: u16, v4: Option<u32>, v6: Option<u32>) -> (Name, Option<HealthCheck>) {
-    let check = HealthCheck { port: port.try_into().unwrap(), ready_local: PerFamily { v4, v6 } };
-    (Name::new("default", name), Some(check))
+fn check(name: &str, port: u16, v4: Option<u32>, v6: Option<u32>) -> (Name, Option<Check>) {
+    let answer = HealthCheck { port: port.try_into().unwrap(), ready_local: PerFamily { v4, v6 } };
+    (Name::new("default", name), Some(Check { answer, balancer_ips: Box::default() }))
 }
 
-fn gone(name: &str) -> (Name, Option<HealthCheck>) {
+fn gone(name: &str) -> (Name, Option<Check>) {
     (Name::new("default", name), None)
 }
 
@@ -134,6 +135,21 @@ fn a_port_follows_the_addresses_in_scope() {
             socket.bind(&wildcard.into()).is_ok()
         };
         wait_for_eq("the port is free", || it.node().netns().run(can_bind), true);
+    }
+}
+
+#[test]
+fn a_port_follows_its_balancers_address_and_opens_no_other() {
+    let it = Served::new();
+    it.node().iproute("route add local 203.0.113.0/24 dev eth0");
+    let [one, two] = [1, 2].map(|host| SocketAddr::from(([203, 0, 113, host], PORT)));
+    for (open, closed) in [(one, two), (two, one)] {
+        let (name, check) = check("web", PORT, Some(1), None);
+        let balancer_ips = [open.ip(), V4.unspecified()].into();
+        let check = check.map(|check| Check { balancer_ips, ..check });
+        it.health.commit(&host(&["192.0.2.0/24"]), [(name, check)]);
+        it.expect(open, "web=1");
+        it.expect(closed, "closed");
     }
 }
 
