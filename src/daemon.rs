@@ -116,6 +116,11 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let gate = drain.clone();
     let on_probe = move |probe| _ = gate.as_ref().map(|gate| gate.record_probe(probe));
     let health = Health::new(status, kernel.families(), on_probe);
+    tokio::spawn(health.clone().answer_from_kernel(
+        settings.routing.clone(),
+        sockets.clone(),
+        progress.list_failed.clone(),
+    ));
     let server = Server::new(sockets.clone());
     let health_ports = tokio::spawn(health.clone().serve_services(
         server.clone(),

@@ -3,6 +3,7 @@
 
 mod answers;
 mod checks;
+mod found;
 mod ports;
 mod readiness;
 mod status;

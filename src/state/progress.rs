@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use sluice_model::Kind;
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use super::store::StoreReader;
 
@@ -26,6 +27,8 @@ pub(crate) struct Progress {
     /// Whether the first lists must come from etcd, because a server's cache may be behind the
     /// rules that the node has. A node without rules is better off with whatever a cache holds.
     pub(crate) needs_consistent_lists: bool,
+    /// Cancelled when a list fails for the first time.
+    pub(crate) list_failed: CancellationToken,
 }
 
 type Lists = BTreeMap<Kind, LastList>;
@@ -38,7 +41,8 @@ struct LastList {
 
 impl Progress {
     pub(crate) fn new(store: StoreReader, needs_consistent_lists: bool) -> Self {
-        Self { store, lists: watch::Sender::default(), needs_consistent_lists }
+        let (lists, list_failed) = Default::default();
+        Self { store, lists, needs_consistent_lists, list_failed }
     }
 
     /// The versions that another instance must reach to have all that this one has.

@@ -55,7 +55,7 @@ fn no_rule_is_touched_until_both_lists_are_complete(
     let assert_untouched = |proxy: &Proxy| {
         assert_routes(node, &web, &[(node, &[Frontend::ClusterIp], Masqueraded(&[old]))]);
         Tables::of(node).assert_same(&tables);
-        proxy.wait_for_status("/healthz", 503);
+        proxy.wait_for_status("/readyz", 503);
     };
     assert_untouched(&start_without("services"));
     let proxy = start_without("endpointslices");

@@ -9,8 +9,9 @@ use std::{
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    ApiFault, ControlPlane, Family::V4, HEALTHZ_PORT, Lab, Node, Pod, Probe, Protocol::Tcp, Proxy,
-    Service, Source, StubApi, User, wait_for, wait_for_eq, wait_within, write_atomically,
+    ApiFault, ControlPlane, Family, Family::V4, HEALTHZ_PORT, Lab, Node, Pod, Probe, Protocol::Tcp,
+    Proxy, Service, Source, StubApi, User, addresses::LAN, wait_for, wait_for_eq, wait_within,
+    write_atomically,
 };
 
 use crate::metrics::Scrape;
@@ -215,6 +216,53 @@ fn a_first_list_counts_only_with_its_last_page() {
         scene.wait_until_current(node, LONG_WAIT);
         assert_eq!(node.probe(Tcp, scene.steady.cluster_ip(V4)).pod(), Some("old"));
     }
+}
+
+#[test]
+fn a_process_that_starts_during_an_outage_answers_from_the_kernel() {
+    let (scene, api, predecessor) = Scene::with_stub();
+    let (balancer, node) = (&scene.lab.client, scene.node());
+    let (steady, idle) = (&scene.steady, Service::new("idle", 4).external_local());
+    api.apply_service(steady, &[scene.old.ready(), scene.new.ready()]);
+    api.apply_service(&idle, &[scene.old.terminating()]);
+    scene.lab.settle(&api, [node]);
+    let (balancer_ip, unnamed_ip) = (steady.load_balancer(V4).ip(), LAN.nth(V4, 100));
+    node.iproute(&format!("route add local {balancer_ip} dev eth0"));
+    node.add_address(unnamed_ip);
+    let ask = |address| balancer.get(address, "/").ok().map(|it| (it.status, it.body));
+    let answers = || {
+        let on_node = |it: &Service| Family::ALL.map(|family| node.at(family, it.health_port()));
+        let elsewhere = [balancer_ip, unnamed_ip].map(|ip| (ip, steady.health_port()).into());
+        [on_node(steady), on_node(&idle), elsewhere].map(|addresses| addresses.map(ask))
+    };
+    let statuses = || answers().map(|pair| pair.map(|it| it.map(|(status, _)| status)));
+    wait_for_eq("the health ports", statuses, [[Some(200); 2], [Some(503); 2], [Some(200), None]]);
+    let before = answers();
+
+    // A server that refuses, and one that hangs. Each process starts beside its predecessor, as in a
+    // rollout, and then loses it.
+    let mut proxy = predecessor;
+    for fault in [ApiFault::Status(503), ApiFault::SlowLists] {
+        api.set_fault(Some(fault));
+        let successor = node.sluice(&api).spawn();
+        successor.wait_for_log("another instance runs");
+        proxy = successor;
+        proxy.wait_for_status("/healthz", 200);
+        wait_for_eq("the health ports", answers, before.clone());
+        proxy.wait_for_status("/readyz", 503);
+    }
+    drop(proxy);
+    let proxy = node.sluice(&api).spawn();
+    proxy.wait_for_status("/healthz", 200);
+    wait_for_eq("the health ports", answers, before);
+
+    scene.without_loss(|| {
+        api.delete_service(&idle);
+        api.set_endpoints(steady, &[scene.new.ready()]);
+        api.set_fault(None);
+        proxy.wait_until_healthy();
+        wait_for_eq("the deleted Service's port", || ask(node.at(V4, idle.health_port())), None);
+    });
 }
 
 #[test]

@@ -98,7 +98,8 @@ impl Probers {
     }
 
     pub(crate) fn record(&mut self, Probe { service, source, passed }: Probe, now: Instant) {
-        if !self.is_pod(source) {
+        // Before the first commit, pods cannot be told from load balancers.
+        if self.host.is_some() && !self.is_pod(source) {
             self.services.entry(service).or_default().record(source, passed, now);
         }
     }

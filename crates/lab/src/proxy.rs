@@ -161,10 +161,17 @@ impl Proxy {
         wait_for(&what, ask, |reply| reply.as_ref().is_ok_and(|it| it.status == status)).unwrap()
     }
 
-    /// Waits until `/healthz` passes.
+    /// Waits until `/healthz` passes, and for the first sync: rules that it has found pass too.
     #[track_caller]
     pub fn wait_until_healthy(&self) {
         self.wait_for_status("/healthz", 200);
+        let readyz = || {
+            self.assert_running();
+            self.get("/readyz").ok()
+        };
+        wait_for("the first sync", readyz, |reply| {
+            reply.as_ref().is_some_and(|it| !it.body.contains("[-]first-sync"))
+        });
     }
 }
 

@@ -50,7 +50,7 @@ pub use objects::{
     SlicePort,
 };
 pub use path::{Clause, Clients, TrafficPath, Verdict};
-pub use plan::{Destination, Frontend, FrontendKind, HealthCheck, Plan, PortPlan};
+pub use plan::{Destination, Frontend, FrontendKind, HealthCheck, Plan, PortPlan, ready_local};
 pub use planner::{Planner, Revision};
 pub use problem::{Problem, Reason};
 pub use select::{Backend, Basis, Candidate, Selection};

@@ -245,7 +245,7 @@ impl SelectedPlan {
 }
 
 /// How many distinct addresses on this node are ready for any of `ports`.
-pub(crate) fn ready_local(ports: &[PortPlan]) -> u32 {
+pub fn ready_local(ports: &[PortPlan]) -> u32 {
     let mut addresses: Vec<_> = (ports.iter().flat_map(|port| &port.candidates))
         .filter(|candidate| candidate.node == Place::Here && candidate.conditions.ready)
         .map(|candidate| candidate.backend.address)

@@ -24,6 +24,7 @@ pub use layout::rules::DEAD_FLOW_MARK;
 pub use layout::set::CounterKind;
 pub use layout::table::table;
 pub use print::diff::Diff;
+pub use reconcile::health_record::{HealthRecord, RecordedCheck};
 pub use reconcile::kernel_table::{KernelTable, Query};
 pub use reconcile::ruleset::Ruleset;
 pub use reconcile::step::Step;

@@ -1,6 +1,7 @@
 //! Keeps the kernel's tables equal to what the plans [compile](crate::compile) to.
 
 mod garbage;
+pub(crate) mod health_record;
 pub(crate) mod kernel_table;
 pub(crate) mod ruleset;
 pub(crate) mod step;

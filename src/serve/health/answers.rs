@@ -12,14 +12,12 @@ use sluice_drain::Probe;
 use sluice_model::{Family, Name};
 use tokio_util::sync::CancellationToken;
 
-use super::status::Status;
+use super::status::{NEVER, Status};
 use super::{Health, readiness};
 use crate::http::{self, ConnectInfo, Handler, Request, Response};
 use crate::telemetry::metrics::Metrics;
 
 const WEIGHT: HeaderName = HeaderName::from_static("x-load-balancing-endpoint-weight");
-/// Go's zero time, 0001-01-01.
-const NEVER: Timestamp = Timestamp::constant(-62_135_596_800, 0);
 
 /// Serves `/healthz`, `/livez` and `/readyz`.
 #[derive(Clone)]
@@ -39,6 +37,8 @@ impl Handler for NodeProbes {
             "/readyz" => return readiness::answer(&status, self.leaving.is_cancelled()),
             _ => return http::not_found(),
         };
+        let has_found_rules = self.health.checks.lock().has_found_rules();
+        let status = if has_found_rules { status.with_found_rules() } else { status };
         let answer =
             node_answer(question, &status, &self.health.families, Instant::now(), Timestamp::now());
         match question {

@@ -1,6 +1,6 @@
 //! The committed health checks, by port.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::mem;
 use std::net::IpAddr;
 
@@ -26,6 +26,8 @@ struct Claim {
 
 #[derive(Default)]
 pub(super) struct Checks {
+    has_commit: bool,
+    has_found_rules: bool,
     host: Option<Host>,
     port_of: HashMap<Name, u16>,
     /// In order of arrival. The API server gives a port to one Service, but manifests may not, and
@@ -38,6 +40,41 @@ pub(super) struct Checks {
 impl Checks {
     /// Returns whether listeners may have to change.
     pub(super) fn commit(&mut self, host: &Host, changes: Vec<(Name, Option<Check>)>) -> bool {
+        // The first commit has every Service, but not the deletions from before this process.
+        if !mem::replace(&mut self.has_commit, true) {
+            self.remove_all_but(changes.iter().map(|(service, _)| service).collect());
+        }
+        self.apply(host, changes)
+    }
+
+    /// Takes the checks that the kernel's rules were written with. Returns whether it did, which it
+    /// does not after a commit.
+    pub(super) fn adopt(&mut self, host: &Host, checks: BTreeMap<Name, Check>) -> bool {
+        if self.has_commit {
+            return false;
+        }
+        self.has_found_rules = true;
+        self.remove_all_but(checks.keys().collect());
+        self.apply(host, checks.into_iter().map(|(service, it)| (service, Some(it))).collect());
+        true
+    }
+
+    pub(super) fn has_commit(&self) -> bool {
+        self.has_commit
+    }
+
+    /// Whether an earlier process had left rules. It stays so, because a commit reaches the checks
+    /// before it is published.
+    pub(super) fn has_found_rules(&self) -> bool {
+        self.has_found_rules
+    }
+
+    fn remove_all_but(&mut self, kept: HashSet<&Name>) {
+        let gone = Vec::from_iter(self.port_of.keys().filter(|it| !kept.contains(it)).cloned());
+        gone.into_iter().for_each(|service| self.set(service, None));
+    }
+
+    fn apply(&mut self, host: &Host, changes: Vec<(Name, Option<Check>)>) -> bool {
         for (service, check) in changes {
             self.set(service, check);
         }

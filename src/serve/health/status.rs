@@ -11,6 +11,9 @@ use tokio::sync::watch;
 use crate::state::committed::CommittedReader;
 use crate::state::store::StoreReader;
 
+/// Go's zero time, 0001-01-01.
+pub(super) const NEVER: Timestamp = Timestamp::constant(-62_135_596_800, 0);
+
 /// The facts behind every probe's answer.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Status {
@@ -20,6 +23,8 @@ pub(crate) struct Status {
     pub(super) waiting_since: Option<Instant>,
     pub(super) last_sync: Option<Timestamp>,
     pub(super) node_eligible: bool,
+    /// The Node has not been seen, and the first lists are not complete.
+    pub(super) awaits_node: bool,
 }
 
 impl Status {
@@ -32,12 +37,21 @@ impl Status {
         needs_node: bool,
     ) -> impl Fn() -> Self + Send + Sync + 'static {
         move || {
-            let (has_listed, node_eligible) =
-                store.read(|it| (it.is_complete(), is_eligible(it.node(), needs_node)));
+            let (has_listed, has_node, node_eligible) = store.read(|it| {
+                (it.is_complete(), it.node().is_some(), is_eligible(it.node(), needs_node))
+            });
+            let awaits_node = !has_node && !has_listed;
             let sync_period = settings.borrow().sync_period;
             let (waiting_since, last_sync) = (store.waiting_since(), committed.borrow().last_sync);
-            Self { sync_period, has_listed, waiting_since, last_sync, node_eligible }
+            Self { sync_period, has_listed, waiting_since, last_sync, node_eligible, awaits_node }
         }
+    }
+
+    /// The status of a node that routes by the rules of an earlier process, which were written at an
+    /// unknown time. Failing for want of the Node would empty every load balancer during an outage.
+    pub(super) fn with_found_rules(self) -> Self {
+        let node_eligible = self.node_eligible || self.awaits_node;
+        Self { last_sync: self.last_sync.or(Some(NEVER)), node_eligible, ..self }
     }
 
     /// Whether no change has waited for two sync periods. Nothing waits during an outage of the API

@@ -144,6 +144,11 @@ impl<S: Schema> Reflector<S> {
                         Step::Watch { from: version }
                     }
                     Err(failure) => {
+                        if let Some(progress) =
+                            progress.as_ref().filter(|_| !self.is_unavailable(&failure))
+                        {
+                            progress.list_failed.cancel();
+                        }
                         self.pause("list", &failure).await;
                         let rejected = failure.rejects_version();
                         Step::List(if rejected { Freshness::Latest } else { freshness })

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use sluice_model::{Backend, Candidate, Destination, Family, Place, Plan, PortPlan};
+use sluice_model::{Backend, Candidate, Destination, Family, Place, Plan, PortPlan, ready_local};
 use sluice_netfilter::nft::Element;
 
 use crate::layout::failover::FailoverSet;
@@ -18,11 +18,17 @@ pub(crate) enum SharedAddress {
     Local(IpAddr),
     /// The address, protocol and port of an endpoint.
     OnTrial(Destination),
+    HealthCheck {
+        address: IpAddr,
+        port: u16,
+        ready_local: u16,
+    },
+    PrimaryIp(IpAddr),
 }
 
 impl SharedAddress {
     /// The addresses that one Service needs, sorted. Endpoints count in any state, so that a change
-    /// of state writes no element.
+    /// of state writes no element but those of a health check.
     pub(crate) fn of(plan: &Plan, family: Family, ports: &[PortPlan]) -> Vec<Self> {
         let own = if plan.service.delegated { Self::Delegated } else { Self::ClusterIp };
         let mut all: Vec<_> = (ports.iter().flat_map(|port| &port.candidates))
@@ -32,6 +38,7 @@ impl SharedAddress {
                 [Self::Hairpin(address)].into_iter().chain(is_gated.then_some(Self::Local(address)))
             })
             .chain(plan.service.cluster_ips[family].map(own))
+            .chain(Self::health_check(plan, family, ports).into_iter().flatten())
             .chain(ports.iter().flat_map(|it| {
                 let protocol = it.port.protocol;
                 it.on_trial().into_iter().map(move |Backend { address, port }| {
@@ -44,6 +51,21 @@ impl SharedAddress {
         all
     }
 
+    fn health_check(
+        plan: &Plan,
+        family: Family,
+        ports: &[PortPlan],
+    ) -> Option<impl Iterator<Item = Self>> {
+        let service = &plan.service;
+        let (port, cluster_ip) = (service.health_check_port?.get(), service.cluster_ips[family]?);
+        let ready_local = u16::try_from(ready_local(ports)).unwrap_or(u16::MAX);
+        let balancer_ips = service.load_balancer_ips.iter().copied();
+        let addresses =
+            balancer_ips.filter(move |&ip| Family::of(ip) == family).chain([cluster_ip]);
+        let checks = addresses.map(move |address| Self::HealthCheck { address, port, ready_local });
+        Some(checks.chain(plan.host().stacks[family].primary_ip.map(Self::PrimaryIp)))
+    }
+
     pub(crate) fn element(self) -> (Set, Element) {
         let key = |address| Packer::default().address(address);
         let (set, key) = match self {
@@ -51,6 +73,10 @@ impl SharedAddress {
             Self::Delegated(address) => (Set::DelegatedIps, key(address)),
             Self::Hairpin(address) => (Set::Hairpins, key(address).address(address)),
             Self::Local(address) => (Set::LocalEndpoints, key(address)),
+            Self::HealthCheck { address, port, ready_local } => {
+                (Set::HealthChecks, key(address).port(port).port(ready_local))
+            }
+            Self::PrimaryIp(address) => (Set::PrimaryIp, key(address)),
             Self::OnTrial(endpoint) => {
                 (Set::Failover(FailoverSet::OnTrial), Packer::frontend(endpoint))
             }

@@ -125,7 +125,7 @@ impl Packer {
         self.field(&number.to_ne_bytes())
     }
 
-    fn port(self, port: u16) -> Self {
+    pub(crate) fn port(self, port: u16) -> Self {
         let [high, low] = port.to_be_bytes();
         self.field(&[high, low, 0, 0])
     }

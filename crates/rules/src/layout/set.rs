@@ -52,6 +52,12 @@ pub(crate) enum Set {
     Hairpins,
     /// Each endpoint that is on this node, if the drain gate is on.
     LocalEndpoints,
+    /// The ClusterIP and the load balancer IPs of each Service that has a health check port, with
+    /// that port and the number of its ready local endpoints. No rule reads it: it is for a process
+    /// that starts while the API server is down.
+    HealthChecks,
+    /// The node's primary address, while there is such a Service, for the same process.
+    PrimaryIp,
     /// The frontends that recently had a connection under a Local policy. Rules fill this set.
     Arrivals(FrontendKey),
     /// The address or NodePort of such a frontend, to the source of one of those connections.
@@ -96,6 +102,8 @@ impl Set {
             Self::DelegatedIps,
             Self::Hairpins,
             Self::LocalEndpoints,
+            Self::HealthChecks,
+            Self::PrimaryIp,
         ];
         for keyed_by in FrontendKey::BOTH {
             sets.extend([Self::Frontends(keyed_by), Self::Affinity(keyed_by)]);
@@ -141,6 +149,8 @@ impl Set {
             Self::DelegatedIps => "delegated-ips",
             Self::Hairpins => "hairpins",
             Self::LocalEndpoints => "local-endpoints",
+            Self::HealthChecks => "health-checks",
+            Self::PrimaryIp => "primary-ip",
             Self::Failover(set) => set.name(),
             Self::Clients(port) => return format!("{CLIENTS}{}", port.identifier()).into(),
         })
@@ -162,9 +172,11 @@ impl Set {
             Self::AllowedSources(_) => {
                 vec![IP_DADDR, CT_PROTOCOL, TH_DPORT, IP_SADDR]
             }
-            Self::ClusterIps | Self::DelegatedIps | Self::LocalEndpoints => {
+            Self::ClusterIps | Self::DelegatedIps | Self::LocalEndpoints | Self::PrimaryIp => {
                 vec![IP_DADDR]
             }
+            // `nft` has no type for a plain number, and prints that of a port in decimal.
+            Self::HealthChecks => vec![IP_DADDR, TH_DPORT, TH_DPORT],
             Self::Hairpins => vec![IP_SADDR, IP_DADDR],
             Self::Failover(set) => set.key(),
             Self::Clients(_) => vec![IP_SADDR],

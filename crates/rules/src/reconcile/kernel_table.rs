@@ -198,6 +198,11 @@ impl KernelTable {
             (Set::ClusterIps, _) => self.add_shared(SharedAddress::ClusterIp(key.address()?)),
             (Set::DelegatedIps, _) => self.add_shared(SharedAddress::Delegated(key.address()?)),
             (Set::LocalEndpoints, _) => self.add_shared(SharedAddress::Local(key.address()?)),
+            (Set::HealthChecks, _) => {
+                let (address, port, ready_local) = (key.address()?, key.port()?, key.port()?);
+                self.add_shared(SharedAddress::HealthCheck { address, port, ready_local });
+            }
+            (Set::PrimaryIp, _) => self.add_shared(SharedAddress::PrimaryIp(key.address()?)),
             (Set::Hairpins, _) => {
                 self.add_shared(SharedAddress::Hairpin(
                     key.address().filter(|&it| key.address() == Some(it))?,

@@ -39,6 +39,14 @@ fn a_node_without_rules_is_alive_but_gets_no_traffic() {
 }
 
 #[test]
+fn found_rules_get_traffic_until_the_node_is_known_to_be_leaving_or_absent() {
+    for (awaits_node, healthz) in [(true, 200), (false, 503)] {
+        let status = Status { last_sync: None, awaits_node, ..synced(false) }.with_found_rules();
+        assert_eq!(codes(&status, Instant::now()), [healthz, 200]);
+    }
+}
+
+#[test]
 fn both_fail_once_the_oldest_change_has_waited_two_periods() {
     let (mut status, start) = (synced(true), Instant::now());
     assert_eq!(codes(&status, start + 100 * PERIOD), [200, 200]);

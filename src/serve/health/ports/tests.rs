@@ -116,6 +116,22 @@ fn a_new_count_gives_the_listeners_no_work() {
 }
 
 #[test]
+fn the_first_commit_replaces_the_checks_from_the_kernel_for_good() {
+    let mut checks = crate::serve::health::Checks::default();
+    let found = || {
+        let found = [check("kept", 1, Some(1), None), check("deleted", 2, Some(1), None)];
+        found.into_iter().map(|(name, check)| (name, check.unwrap())).collect()
+    };
+    assert!(checks.adopt(&host(&[]), found()));
+    assert_eq!(checks.take_unsettled(), [1, 2].into());
+    checks.commit(&host(&[]), vec![check("kept", 1, Some(3), None)]);
+    assert_eq!(checks.take_unsettled(), [2].into());
+    assert!(!checks.adopt(&host(&[]), found()));
+    let counts = [1, 2].map(|port| checks.claimants(port, Family::V4).next().map(|it| it.1));
+    assert_eq!(counts, [Some(3), None]);
+}
+
+#[test]
 fn a_port_follows_the_addresses_in_scope() {
     let it = Served::new();
     let scope = host(&["192.0.2.0/24", "2001:db8:1::/64"]);

@@ -11,6 +11,7 @@ use sluice_model::{
 
 use super::fake::Fake;
 use super::*;
+use crate::{HealthRecord, RecordedCheck};
 
 fn ip(family: Family, net: u8, host: u16) -> IpAddr {
     match family {
@@ -185,6 +186,30 @@ fn a_port_that_is_renamed_keeps_its_clients() {
 }
 
 #[test]
+fn a_table_tells_its_health_checks() {
+    let mut kernel = Fake::default();
+    let mut daemon = Daemon::start(&mut kernel);
+    daemon.node.primary_ips = PerFamily::from_fn(|family| Some(ip(family, 0, 1)));
+    let port = NonZeroU16::new(32_000).unwrap();
+    let web = Service { health_check_port: Some(port), ..exposed(1, 1) };
+    for (is_ready, ready_local) in [(true, 2), (false, 1)] {
+        let pods = [(1, true, true), (2, true, is_ready), (257, false, true)];
+        let changed =
+            vec![("web", snapshot(web.clone(), &pods)), ("api", snapshot(service(2), &pods))];
+        daemon.sync(changed, |step| kernel.apply(step));
+        for family in Family::BOTH {
+            let check =
+                RecordedCheck { port, ready_local, balancer_ips: [ip(family, 200, 1)].into() };
+            let checks = [(Name::new("shop", "web"), check)].into();
+            let expected = HealthRecord { primary_ip: Some(ip(family, 0, 1)), checks };
+            assert_eq!(HealthRecord::of(&kernel.read(family)), expected);
+        }
+    }
+    daemon.sync(vec![("web", Snapshot::default())], |step| kernel.apply(step));
+    assert_eq!(HealthRecord::of(&kernel.read(Family::V4)), HealthRecord::default());
+}
+
+#[test]
 fn text_from_objects_stays_one_word() {
     let mut daemon = Daemon::start(&mut Fake::default());
     let sticky = Service { affinity: NonZeroU32::new(1), ..service(1) };
@@ -211,6 +236,7 @@ fn any_snapshot(number: u16) -> impl Strategy<Value = Snapshot> {
             external_policy,
             delegated,
             affinity: NonZeroU32::new(affinity),
+            health_check_port: NonZeroU16::new(32_000).filter(|_| external_policy == Policy::Local),
             source_ranges: ranges.map(Vec::into_boxed_slice),
             ..address.map_or(service(number), |address| exposed(number, address))
         };
