@@ -58,10 +58,11 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         info!("another instance runs on this node; this one takes over once it is in sync");
         sockets.stand_by();
     }
-    let progress = Progress::new(store.reader(), instance.has_predecessor);
 
     let migration = Migration::survey(kernel.families(), settings.metrics_address)
         .context("cannot look for kube-proxy's tables")?;
+    let has_rules = instance.has_predecessor || kernel.had_table() || migration.is_some();
+    let progress = Progress::new(store.reader(), has_rules);
     tokio::spawn(OptionFuture::from(
         migration.map(|it| it.finish(lease.clone(), publisher.reader())),
     ));
@@ -115,6 +116,11 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let gate = drain.clone();
     let on_probe = move |probe| _ = gate.as_ref().map(|gate| gate.record_probe(probe));
     let health = Health::new(status, kernel.families(), on_probe);
+    tokio::spawn(health.clone().answer_from_kernel(
+        settings.routing.clone(),
+        sockets.clone(),
+        progress.list_failed.clone(),
+    ));
     let server = Server::new(sockets.clone());
     let health_ports = tokio::spawn(health.clone().serve_services(
         server.clone(),

@@ -12,6 +12,7 @@ mod proxy;
 mod reflector;
 mod request;
 mod retry;
+mod step;
 mod tls;
 mod token;
 mod transport;

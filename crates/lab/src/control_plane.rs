@@ -64,7 +64,7 @@ pub struct ControlPlane {
     host: Host,
     api_server: Mutex<Process>,
     api_server_flags: &'static [&'static str],
-    _etcd: Process,
+    etcd: Mutex<Process>,
     dir: TempDir,
 }
 
@@ -79,17 +79,11 @@ impl ControlPlane {
         let (host, dir) = (lab.control.clone(), scratch_dir());
         write_credentials(host.at(Family::V4, API_PORT), dir.path());
 
-        let mut etcd = tool("etcd");
-        etcd.current_dir(&dir).args(["--data-dir=etcd", "--unsafe-no-fsync"]);
-        // Without these a lone member waits out a whole election timeout before it serves.
-        etcd.args(["--heartbeat-interval=20", "--election-timeout=100"]);
-        let etcd = host.spawn(etcd);
-        wait_for_port(&host, &etcd, SocketAddr::new(Family::V4.loopback(), 2379));
-
+        let etcd = Mutex::new(spawn_etcd(&host, dir.path()));
         let api_server = Mutex::new(spawn_api_server(&host, dir.path(), flags));
         let api = Api::connect(host.netns(), &User::Admin.kubeconfig(dir.path()))
             .unwrap_or_else(|error| panic!("cannot make an API client: {error}"));
-        let cluster = Self { api, host, api_server, api_server_flags: flags, _etcd: etcd, dir };
+        let cluster = Self { api, host, api_server, api_server_flags: flags, etcd, dir };
         cluster.wait_until_ready();
         for node in &lab.nodes {
             cluster.api.create(&node.object());
@@ -112,6 +106,11 @@ impl ControlPlane {
         work(&self.api_server.lock())
     }
 
+    /// Gives `work` etcd's process. While that is stopped, the API server has only its cache.
+    pub fn with_etcd<T>(&self, work: impl FnOnce(&Process) -> T) -> T {
+        work(&self.etcd.lock())
+    }
+
     /// Kills the API server. etcd keeps the objects.
     pub fn stop_api_server(&self) {
         self.with_api_server(Process::kill);
@@ -123,6 +122,31 @@ impl ControlPlane {
         *self.api_server.lock() =
             spawn_api_server(&self.host, self.dir.path(), self.api_server_flags);
         self.wait_until_ready();
+    }
+
+    /// Takes a snapshot of etcd, in place of any earlier one.
+    pub fn save_snapshot(&self) {
+        self.run_etcd_tool("etcdctl", &["snapshot", "save", "snapshot.db"]);
+    }
+
+    /// Restores the snapshot as Kubernetes prescribes, with the API server stopped. etcd's revision
+    /// goes back to that of the snapshot.
+    pub fn restore_snapshot(&self) {
+        self.stop_api_server();
+        self.with_etcd(Process::kill);
+        fs::remove_dir_all(self.dir.path().join("etcd")).expect("remove etcd's data");
+        // etcd 3.5 moved this command to another program.
+        let is_old = self.run_etcd_tool("etcdctl", &["version"]).contains("version: 3.4");
+        let program = if is_old { "etcdctl" } else { "etcdutl" };
+        self.run_etcd_tool(program, &["snapshot", "restore", "snapshot.db", "--data-dir=etcd"]);
+        *self.etcd.lock() = spawn_etcd(&self.host, self.dir.path());
+        self.restart_api_server();
+    }
+
+    fn run_etcd_tool(&self, program: &str, args: &[&str]) -> String {
+        let mut command = tool(program);
+        command.current_dir(&self.dir).args(args);
+        self.host.run(command, "").success()
     }
 
     /// Makes the API server refuse the token of `user` from its next start on.
@@ -182,6 +206,16 @@ fn write_credentials(server: SocketAddr, dir: &Path) {
         });
         fs::write(user.kubeconfig(dir), format!("{kubeconfig:#}")).expect("write a kubeconfig");
     }
+}
+
+fn spawn_etcd(host: &Host, dir: &Path) -> Process {
+    let mut etcd = tool("etcd");
+    etcd.current_dir(dir).args(["--data-dir=etcd", "--unsafe-no-fsync"]);
+    // Without these a lone member waits out a whole election timeout before it serves.
+    etcd.args(["--heartbeat-interval=20", "--election-timeout=100"]);
+    let etcd = host.spawn(etcd);
+    wait_for_port(host, &etcd, SocketAddr::new(Family::V4.loopback(), 2379));
+    etcd
 }
 
 fn spawn_api_server(host: &Host, dir: &Path, flags: &[&str]) -> Process {

@@ -55,6 +55,12 @@ pub(crate) enum Set {
     EqualOctets,
     /// Each endpoint that is on this node, if the drain gate is on.
     LocalEndpoints,
+    /// The ClusterIP and the load balancer IPs of each Service that has a health check port, with
+    /// that port and the number of its ready local endpoints. No rule reads it: it is for a process
+    /// that starts while the API server is down.
+    HealthChecks,
+    /// The node's primary address, while there is such a Service, for the same process.
+    PrimaryIp,
     /// The frontends that recently had a connection under a Local policy. Rules fill this set.
     Arrivals(FrontendKey),
     /// The address or NodePort of such a frontend, to the source of one of those connections.
@@ -102,6 +108,8 @@ impl Set {
             Self::DelegatedIps,
             Self::EqualOctets,
             Self::LocalEndpoints,
+            Self::HealthChecks,
+            Self::PrimaryIp,
         ];
         for keyed_by in FrontendKey::BOTH {
             sets.extend([Self::Frontends(keyed_by), Self::Affinity(keyed_by)]);
@@ -148,6 +156,8 @@ impl Set {
             Self::DelegatedIps => "delegated-ips",
             Self::EqualOctets => "equal-octets",
             Self::LocalEndpoints => "local-endpoints",
+            Self::HealthChecks => "health-checks",
+            Self::PrimaryIp => "primary-ip",
             Self::Failover(set) => set.name(),
             Self::Reset(set) => set.name(),
             Self::Clients(port) => return format!("{CLIENTS}{}", port.identifier()).into(),
@@ -173,10 +183,13 @@ impl Set {
             Self::ClusterIps
             | Self::DelegatedIps
             | Self::LocalEndpoints
+            | Self::PrimaryIp
             | Self::AffinityEndpoints => {
                 vec![IP_DADDR]
             }
             Self::EqualOctets => vec![octet(0), octet(1)],
+            // `nft` has no type for a plain number, and prints that of a port in decimal.
+            Self::HealthChecks => vec![IP_DADDR, TH_DPORT, TH_DPORT],
             Self::Failover(set) => set.key(),
             Self::Reset(set) => set.key(),
             Self::Clients(_) => vec![IP_SADDR],
