@@ -7,10 +7,12 @@ mod network;
 
 use anyhow::ensure;
 use sluice_config::{Format, Settings};
+use sluice_model::Family;
+use sluice_rules::MAX_PINNED_CLIENTS;
 use sluice_status::doctor::{Check, Diagnosis, Finding, Report};
 
 use crate::commands::output;
-use crate::node::firewall;
+use crate::node::{affinity, firewall};
 use crate::reconcile::kernel::Kernel;
 
 pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<()> {
@@ -28,6 +30,7 @@ async fn run_checks(settings: &Settings) -> Vec<Finding> {
             findings.push(Check::Privileges.ok("nftables can be read and written"));
             findings.extend(features(&mut kernel, settings));
             findings.extend(failover::check(&kernel, settings).await);
+            findings.extend(full_affinity(kernel.families()));
             findings.push(host_firewall());
             findings.extend(leftovers::check(kernel.families(), settings).await);
         }
@@ -53,6 +56,22 @@ fn features(kernel: &mut Kernel, settings: &Settings) -> Vec<Finding> {
         }
         Ok(warnings) => warnings.into_iter().map(|it| Check::Kernel.warning(it, remedy)).collect(),
         Err(error) => vec![failure(Check::Kernel, &error, remedy)],
+    }
+}
+
+fn full_affinity(families: &[Family]) -> Vec<Finding> {
+    let warn = |to| {
+        Check::Affinity.warning(
+            format!(
+                "session affinity at {to} has met its limit of {MAX_PINNED_CLIENTS} clients, so \
+                 further clients are balanced at random"
+            ),
+            "shorten the Service's sessionAffinityConfig.clientIP.timeoutSeconds",
+        )
+    };
+    match affinity::overflows(families) {
+        Ok(overflows) => overflows.into_iter().map(warn).collect(),
+        Err(error) => vec![inconclusive(Check::Affinity, &error.into())],
     }
 }
 

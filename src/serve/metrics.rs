@@ -14,6 +14,7 @@ use tokio::task::spawn_blocking;
 
 pub(crate) use self::services::ServiceMeter;
 use crate::http::{self, ConnectInfo, FixedPort, Handler, Request, Response, Server};
+use crate::node::affinity;
 use crate::state::store::StoreReader;
 use crate::telemetry::metrics::Metrics;
 
@@ -55,6 +56,10 @@ impl Port {
         let mut turn = self.turn.clone().lock_owned().await;
         let render = move || {
             store.read(|cluster| metrics.read(cluster));
+            // The other metrics matter most when the kernel cannot be read.
+            if let Ok(overflows) = affinity::overflows(&metrics.families) {
+                metrics.affinity_overflows.set(overflows.len() as f64);
+            }
             let stale = store.stale_since().map(|since| since.elapsed());
             let mut text = metrics.render(stale.unwrap_or_default())?;
             turn.iter_mut().try_for_each(|services| services.write(&mut text))?;

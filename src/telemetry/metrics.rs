@@ -59,6 +59,7 @@ pub(crate) struct Metrics {
     request_duration: HistogramVec,
 
     watch_stale: Gauge,
+    pub(crate) affinity_overflows: Gauge,
     /// Since when the watch of the drain gate's peers has been stale.
     peers_stale_since: Mutex<Option<Instant>>,
     /// Locked, so that two scrapes do not both add the same lines.
@@ -195,6 +196,11 @@ impl Metrics {
                 "How long the API server takes to begin its answer, watches excepted",
                 &["host", "verb"],
                 CLIENT_BUCKETS.into(),
+                registry
+            )?,
+            affinity_overflows: gauge!(
+                "sluice_affinity_full_frontends",
+                "Frontends at which session affinity has had no room for a client in the last 10 minutes",
                 registry
             )?,
             watch_stale: gauge!(

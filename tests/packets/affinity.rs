@@ -10,7 +10,10 @@ use sluice_lab::{
     Family, Frontend, Host, Lab, Manifests, Node, Pod, Probe, Protocol, Service, Source,
     addresses::CLIENTS,
 };
+use sluice_netfilter::nft::{Connection, Element, Operation, Value};
 
+use crate::doctor::assert_finds;
+use crate::metrics::wait_for_value;
 use crate::support::{Cluster, patient};
 
 const HOURS: u32 = 10_800;
@@ -185,8 +188,9 @@ fn a_pin_to_another_node_does_not_break_the_local_policy() {
 }
 
 #[test]
-fn pins_outlast_a_restart_and_a_full_map_stops_no_traffic() {
-    const ROOM: u32 = 65_535;
+fn a_million_pins_outlast_a_restart_and_a_full_map_is_reported_and_stops_no_traffic() {
+    const ROOM: u32 = 1 << 20;
+    const FULL: &str = "sluice_affinity_full_frontends";
     let (lab, manifests) = (Lab::new(), Manifests::new());
     let node = &lab.nodes[0];
     let pods = three_pods(&lab);
@@ -197,18 +201,33 @@ fn pins_outlast_a_restart_and_a_full_map_stops_no_traffic() {
     let first = node.sluice(&manifests).start();
     let pins = crowd.pins(&web, &[Frontend::ClusterIp]);
     drop(first);
+    add_strangers(node, "clients/default/web/tcp/80", ROOM - CROWD - 1);
     let _second = node.sluice(&manifests).start();
     assert_eq!(crowd.pins(&web, &[Frontend::ClusterIp]), pins);
+    let last = pods[0].tally(patient(Protocol::Tcp, web.cluster_ip(Family::V4)), 30);
+    assert_eq!((last.failures(), last.pods().len()), (0, 1), "{last:?}");
+    wait_for_value(node, FULL, 0);
 
-    // In parts that fit the send buffer of a user namespace.
-    let strangers =
-        (0..ROOM - CROWD).map(|n| format!("172.16.{}.{} timeout 1h : 1", n >> 8, n & 255));
-    for part in Vec::from_iter(strangers).chunks(2500) {
-        let elements = part.join(",");
-        node.nft(&format!("add element ip sluice clients/default/web/tcp/80 {{ {elements} }}"));
-    }
-    assert_eq!(crowd.pins(&web, &[Frontend::ClusterIp]), pins);
     let newcomer = patient(Protocol::Tcp, web.cluster_ip(Family::V4));
     let tally = lab.client.tally(newcomer, 100);
     assert_eq!((tally.failures(), tally.pods().len()), (0, 3), "{tally:?}");
+    wait_for_value(node, FULL, 1);
+    let frontend = web.cluster_ip(Family::V4).to_string();
+    assert_finds(node, &manifests, &[], "affinity", &["warning: ", &frontend, "1048576 clients"]);
+}
+
+/// Pins so many clients that never connect. `nft` would take minutes.
+fn add_strangers(node: &Host, map: &'static str, count: u32) {
+    let mut kernel = node.netns().run(Connection::open).unwrap();
+    let add = |number: u32| {
+        let (key, pin) = ((0xac10_0000 + number).to_be_bytes(), 1_u32.to_ne_bytes());
+        let (key, value) = (key.into_iter().collect(), Value::Bytes(pin.into_iter().collect()));
+        let element = Element { key, value, ..Element::default() };
+        (sluice_rules::table(sluice_model::Family::V4), Operation::AddElement(map.into(), element))
+    };
+    for first in (0..count).step_by(4000) {
+        let mut batch = kernel.batch();
+        assert!(batch.try_extend(&Vec::from_iter((first..count.min(first + 4000)).map(add))));
+        kernel.commit(&mut batch).unwrap();
+    }
 }

@@ -178,4 +178,15 @@ fn layout_1_is_taken_over_with_its_pins() {
     Tables::compiled(&site.lab, site.sluice()).wait_until_alone(site.node());
     assert_eq!(pins(&site, &sticky), pinned);
     loads.into_iter().for_each(Load::assert_no_failure);
+
+    // The map has the new size, if this kernel lets the size of a set change.
+    let node = site.node();
+    for size in [65_535, 1 << 20] {
+        node.nft(&format!(
+            "table ip other {{ set s {{ type mark; flags dynamic; size {size}; }}; }}"
+        ));
+    }
+    let [ours, other] = ["map ip sluice clients/default/sticky/tcp/80", "set ip other s"]
+        .map(|it| node.nft(&format!("list {it}")).contains("size 1048576"));
+    assert_eq!(ours, other);
 }

@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use sluice_lab::addresses::SERVICES;
+use serde_json::json;
+use sluice_lab::addresses::{CLIENTS, SERVICES};
 use sluice_lab::{
     Endpoint, Family, Frontend, Outcome, POD_PORT, Protocol, SERVICE_PORT, Service, Source,
 };
@@ -108,5 +109,56 @@ fn affinity_holds_although_another_program_masquerades_first() {
     for family in Family::ALL {
         let tally = client.tally(patient(Protocol::Tcp, web.cluster_ip(family)), 30);
         assert_eq!((tally.failures(), tally.pods().len()), (0, 1), "{tally:?}");
+    }
+}
+
+/// The endpoints use the host network. The first has the external IP, and the Service's port.
+#[test]
+fn an_endpoint_at_its_frontends_own_address_keeps_its_clients_and_fails_over() {
+    let site = Site::new();
+    let (client, [node, other]) = (&site.lab.client, &site.lab.nodes);
+    let servers = [node, other].map(|it| it.serve(SERVICE_PORT));
+    let web = (Service::new("web", 1).protocols(&[]).affinity(600))
+        .port("http", Protocol::Tcp, SERVICE_PORT, SERVICE_PORT)
+        .with(json!({"spec": {"externalIPs": node.ips()}}));
+    let endpoints = [node, other].map(|it| Endpoint::new(it.ips(), it.name()));
+    site.manifests.apply_service(&web, &endpoints);
+    let _proxy = site.start(&[]);
+    let visit = |family| {
+        let probe = patient(Protocol::Tcp, node.at(family, SERVICE_PORT));
+        let answer =
+            |number| client.send(probe.from(CLIENTS.nth(family, number))).pod().map(str::to_owned);
+        Vec::from_iter((1..=32).map(answer))
+    };
+    for family in Family::ALL {
+        let pins = visit(family);
+        assert!([node, other].iter().all(|it| pins.contains(&Some(it.name().into()))), "{pins:?}");
+        assert_eq!(visit(family), pins);
+    }
+
+    servers[0].stop();
+    for family in Family::ALL {
+        assert_eq!(visit(family), vec![Some(other.name().to_owned()); 32]);
+    }
+}
+
+#[test]
+fn a_port_with_the_number_of_a_node_port_disturbs_neither_services_pins() {
+    let site = Site::new();
+    let (node, first) = (site.node(), Service::new("first", 1).exposed().affinity(600));
+    let second = Service::new("second", 2).protocols(&[]).affinity(600);
+    let second = second.port("http", Protocol::Tcp, first.node_port(), POD_PORT);
+    for service in [&first, &second] {
+        site.manifests.apply_service(service, &site.pods.each_ref().map(|it| it.ready()));
+    }
+    let (_proxy, client) = (site.start(&[]), node.pod("client"));
+    for family in Family::ALL {
+        let frontends = [second.cluster_ip(family).ip(), node.ip(family)];
+        let visit = || {
+            frontends.map(|ip| client.send(patient(Protocol::Tcp, (ip, first.node_port()).into())))
+        };
+        let pins = visit();
+        assert!(pins.iter().all(|it| it.pod().is_some()), "{pins:?}");
+        (0..20).for_each(|_| assert_eq!(visit(), pins));
     }
 }

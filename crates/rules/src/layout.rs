@@ -3,6 +3,7 @@
 //! Nothing here depends on the endpoints of a Service. Those are elements, which
 //! the next layer derives.
 
+pub(crate) mod affinity;
 pub(crate) mod arrivals;
 pub(crate) mod chain;
 pub(crate) mod counters;

@@ -15,6 +15,7 @@ mod layout;
 mod print;
 mod reconcile;
 
+pub use layout::affinity::{AffinityOverflows, MAX_PINNED_CLIENTS};
 pub use layout::arrivals::{Arrival, RecentConnections};
 pub use layout::counters::Counters;
 pub use layout::evidence::{RECORDS_PER_SET, Record, Report, Reports, Rescues, record_sets};

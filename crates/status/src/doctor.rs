@@ -66,6 +66,8 @@ open_enum! {
         Kernel = "kernel",
         /// Whether failover can retry connections and eject endpoints.
         Failover = "failover",
+        /// Whether session affinity has met its limit on clients.
+        Affinity = "affinity",
         /// Chains of other programs that drop by default.
         Firewall = "firewall",
         /// What kube-proxy has left on the node.

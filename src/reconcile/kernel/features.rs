@@ -119,6 +119,7 @@ fn features(family: Family, routing: &Routing) -> impl Iterator<Item = Feature> 
             data,
             intervals,
             dynamic,
+            size: None,
             counters: false,
             user_data,
         })

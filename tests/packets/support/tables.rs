@@ -98,8 +98,8 @@ impl Tables {
                 let mut elements = edit(name, elements.map(|it| it.trim().to_owned()).collect());
                 elements.sort();
                 let lines = lines.trim().lines().map(|line| line.trim().to_owned());
-                // The kernel gives a set this size when a rule first updates it.
-                let lines = lines.filter(|line| line != "size 65535");
+                // The kernel gives a set a size when a rule first updates it, and may never change it.
+                let lines = lines.filter(|line| !line.starts_with("size "));
                 objects.insert(format!("{name} of {table}"), lines.chain(elements).collect());
             }
         }

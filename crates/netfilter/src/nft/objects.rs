@@ -107,6 +107,8 @@ pub struct Set {
     pub intervals: bool,
     /// Whether rules add the elements, which then expire.
     pub dynamic: bool,
+    /// The most elements that it takes. Without one, a set that rules fill takes 65,535.
+    pub size: Option<u32>,
     /// Whether each element counts the packets for which a rule looks it up.
     pub counters: bool,
     /// Data that only `nft` reads, of at most 256 bytes.
@@ -166,7 +168,6 @@ impl Set {
     }
 
     pub(super) fn encode(&self, out: &mut Writer) {
-        const DESCRIPTION: u16 = 9;
         const FIELDS: u16 = 2;
         const ID: u16 = 10;
         const USER_DATA: u16 = 13;
@@ -174,13 +175,16 @@ impl Set {
         self.encode_type(out);
         // The kernel requires an id, although it uses one only for anonymous sets.
         out.number(ID, 1);
-        if self.has_field_ranges() {
-            out.nest(DESCRIPTION, |out| {
-                out.nest(FIELDS, |out| {
-                    for &length in &self.key_fields {
-                        out.nest(LIST_ITEM, |out| out.number(1, length));
-                    }
-                });
+        if self.has_field_ranges() || self.size.is_some() {
+            out.nest(SET_DESCRIPTION, |out| {
+                self.size.iter().for_each(|&size| out.number(SET_SIZE, size));
+                if self.has_field_ranges() {
+                    out.nest(FIELDS, |out| {
+                        for &length in &self.key_fields {
+                            out.nest(LIST_ITEM, |out| out.number(1, length));
+                        }
+                    });
+                }
             });
         }
         if self.counters {
@@ -209,6 +213,8 @@ pub enum Verdict {
     Other(i32),
 }
 
+pub(super) const SET_DESCRIPTION: u16 = 9;
+pub(super) const SET_SIZE: u16 = 1;
 pub(super) const LIST_ITEM: u16 = 1;
 pub(super) const DATA_VALUE: u16 = 1;
 const DATA_VERDICT: u16 = 2;

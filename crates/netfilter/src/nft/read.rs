@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use super::batch::{
     CHAIN_NAME, ELEMENTS, RULE_CHAIN, RULE_EXPRESSIONS, SET_NAME, TABLE, TABLE_FLAGS,
 };
-use super::objects::LIST_ITEM;
+use super::objects::{LIST_ITEM, SET_DESCRIPTION, SET_SIZE};
 use super::{Bytes, Connection, Element, Expression, Hook, Request, Set, Table};
 use crate::Error;
 use crate::socket::Dump;
@@ -78,6 +78,11 @@ impl SetDump {
     pub fn count(&self) -> Option<u32> {
         const COUNT: u16 = 20;
         Attributes(&self.attributes).number(COUNT)
+    }
+
+    /// The most elements that it takes, if that is limited.
+    pub fn size(&self) -> Option<u32> {
+        Attributes(&self.attributes).nested(SET_DESCRIPTION)?.number(SET_SIZE)
     }
 
     /// Whether it has the type and flags of `set`.

@@ -5,8 +5,12 @@ use std::sync::Arc;
 use sluice_model::{Family, Host};
 use sluice_netfilter::nft::{self, Name, SetData};
 
+use super::affinity::MAX_PINNED_CLIENTS;
 use super::failover::FailoverSet;
-use super::field::{CT_PROTOCOL, Field, IP_DADDR, IP_SADDR, TH_DPORT, numgen, octet};
+use super::field::{
+    CT_ORIGINAL_DADDR, CT_ORIGINAL_DPORT, CT_PROTOCOL, Field, IP_DADDR, IP_SADDR, TH_DPORT, numgen,
+    octet,
+};
 use super::key::{BACKEND, Data, FrontendKey, PortId, Scope};
 use super::pin::PIN;
 use super::reset::ResetSet;
@@ -43,6 +47,8 @@ pub(crate) enum Set {
     Affinity(FrontendKey),
     /// The addresses of those frontends' endpoints, which spare other connections that look-up.
     AffinityEndpoints,
+    /// The destinations whose clients did not fit their map of pins. Rules fill this set.
+    AffinityOverflows,
     /// The frontends that have source ranges.
     Restricted,
     /// Their source ranges.
@@ -101,6 +107,7 @@ impl Set {
     pub(crate) fn known() -> Vec<Self> {
         let mut sets = vec![
             Self::AffinityEndpoints,
+            Self::AffinityOverflows,
             Self::Restricted,
             Self::AllowedSources(RangeCopy::First),
             Self::AllowedSources(RangeCopy::Second),
@@ -149,6 +156,7 @@ impl Set {
             Self::Counters(Address, CounterKind::Rejected) => "address-rejections",
             Self::Counters(NodePort, CounterKind::Rejected) => "nodeport-rejections",
             Self::AffinityEndpoints => "affinity-endpoints",
+            Self::AffinityOverflows => "affinity-overflows",
             Self::Restricted => "restricted",
             Self::AllowedSources(RangeCopy::First) => "allowed-sources",
             Self::AllowedSources(RangeCopy::Second) => "allowed-sources-copy",
@@ -187,6 +195,7 @@ impl Set {
             | Self::AffinityEndpoints => {
                 vec![IP_DADDR]
             }
+            Self::AffinityOverflows => vec![CT_ORIGINAL_DADDR, CT_PROTOCOL, CT_ORIGINAL_DPORT],
             Self::EqualOctets => vec![octet(0), octet(1)],
             // `nft` has no type for a plain number, and prints that of a port in decimal.
             Self::HealthChecks => vec![IP_DADDR, TH_DPORT, TH_DPORT],
@@ -232,12 +241,19 @@ impl Set {
         )
     }
 
-    /// Whether rules add the elements. Such a set is declared without a size, so the kernel allows
-    /// 65,535 elements and does not allocate for them in advance.
+    /// Without one, the kernel allows 65,535 elements in a set that rules fill.
+    pub(crate) fn size(&self) -> Option<u32> {
+        matches!(self, Self::Clients(_)).then_some(MAX_PINNED_CLIENTS)
+    }
+
+    /// Whether rules add the elements.
     pub(crate) fn is_dynamic(&self) -> bool {
         match self {
             Self::Failover(set) => set.timeout().is_some(),
-            _ => matches!(self, Self::Clients(_) | Self::Arrivals(_) | Self::Senders(_)),
+            _ => matches!(
+                self,
+                Self::Clients(_) | Self::AffinityOverflows | Self::Arrivals(_) | Self::Senders(_)
+            ),
         }
     }
 
@@ -262,6 +278,7 @@ impl Set {
             },
             intervals: self.has_intervals(),
             dynamic: self.is_dynamic(),
+            size: self.size(),
             counters: self.has_counters(),
             user_data: user_data::of(&key, data, self.needs_typeof(), family),
         }

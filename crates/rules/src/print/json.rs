@@ -104,6 +104,9 @@ fn add_set(set: &Set, family: Family) -> Value {
     if set.has_intervals() {
         object["flags"] = json!(["interval"]);
     }
+    if let Some(size) = set.size() {
+        object["size"] = json!(size);
+    }
     if set.is_dynamic() {
         object["flags"] = json!(["timeout", "dynamic"]);
     }

@@ -42,6 +42,9 @@ fn write(listing: &Listing, out: &mut dyn Write) -> io::Result<()> {
         if set.has_intervals() {
             writeln!(out, "\t\tflags interval")?;
         }
+        if let Some(size) = set.size() {
+            writeln!(out, "\t\tsize {size}")?;
+        }
         if set.is_dynamic() {
             writeln!(out, "\t\tflags dynamic,timeout")?;
         }

@@ -241,7 +241,8 @@ impl Table {
         {
             let set = Set::Clients(port.clone()).declare(self.family);
             self.garbage.cancel(&Unused::Set(set.name.clone()));
-            if self.unclaimed.table.sets.remove(&*set.name).is_none() {
+            // Declaring a map again gives it the new size and keeps its elements, from Linux 6.5 on.
+            if self.unclaimed.table.sets.remove(&*set.name).is_none_or(|it| it.size() != set.size) {
                 step.prepare.push((table(self.family), Operation::AddSet(set)));
             }
         }

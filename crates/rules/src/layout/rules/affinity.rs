@@ -9,13 +9,14 @@ use sluice_netfilter::nft::SetUpdate;
 
 use super::common::clear_pin;
 use super::failover::pin_is_untried;
+use crate::layout::affinity::OVERFLOW_TIMEOUT;
 use crate::layout::chain::{Chain, Choice, Route};
-use crate::layout::field::{CT_ORIGINAL_DADDR, CT_ORIGINAL_DPORT, META_L4PROTO};
+use crate::layout::field::{CT_ORIGINAL_DADDR, CT_ORIGINAL_DPORT, CT_PROTOCOL, META_L4PROTO};
 use crate::layout::key::{BACKEND, FrontendKey, PortId, Scope};
 use crate::layout::pin::PIN;
 use crate::layout::set::Set;
 use crate::layout::statement::Statement::{Assign, Dnat, Vmap};
-use crate::layout::statement::{Constant, Rule, concat, goto, hash, jump};
+use crate::layout::statement::{ACCEPT, Constant, Rule, concat, goto, hash, jump};
 
 /// Follows the client's pin. If its endpoint is no longer in use or has just failed this connection,
 /// the pin is deleted, and an endpoint is chosen anew.
@@ -36,16 +37,20 @@ pub(super) fn pick_pinned(keyed_by: FrontendKey, scope: Scope) -> Vec<Rule> {
 }
 
 /// A client that has a pin keeps it, and only its timeout starts again. The update fails when the
-/// map is full, so the pin is cleared from the packet in a rule of its own.
+/// map is full, which ends the first rule.
 pub(super) fn record_pin(port: &Arc<PortId>, seconds: NonZeroU32) -> Vec<Rule> {
     let refresh = SetUpdate::Refresh(Duration::from_secs(seconds.get().into()));
+    let (record, overflow) = (
+        Set::Clients(port.clone()).update(refresh),
+        Set::AffinityOverflows.update(SetUpdate::Refresh(OVERFLOW_TIMEOUT)),
+    );
     vec![
-        vec![Assign(PIN, hash(BACKEND)), Set::Clients(port.clone()).update(refresh)],
-        vec![clear_pin()],
+        vec![Assign(PIN, hash(BACKEND)), record, clear_pin(), ACCEPT],
+        vec![clear_pin(), CT_PROTOCOL.is(Constant::Protocol(port.protocol)), overflow],
     ]
 }
 
-/// Finds the frontend of a translated connection. There is a rule for each protocol, because `nft`
+/// Finds the frontend of a connection. There is a rule for each protocol, because `nft`
 /// knows the type of the original port only after a test for one protocol.
 ///
 /// Another Service's port may have a NodePort's number. Its clients then refresh their pin for that

@@ -42,8 +42,9 @@ fn masquerade_cluster_ips(host: &Host, family: Family) -> Option<Rule> {
         .then(|| vec![is_from_cluster_ip, Set::ClusterIps.contains(), mark])
 }
 
+/// A connection does not count as translated if its frontend is its endpoint's own address and port.
 pub(super) fn record_pins() -> Vec<Rule> {
-    vec![vec![Set::AffinityEndpoints.contains(), IS_TRANSLATED, jump(Chain::Affinity)]]
+    vec![vec![Set::AffinityEndpoints.contains(), jump(Chain::Affinity)]]
 }
 
 pub(super) fn postrouting(host: &Host, family: Family) -> Vec<Rule> {

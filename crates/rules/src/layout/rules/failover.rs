@@ -19,7 +19,7 @@ use crate::layout::pin::PIN;
 use crate::layout::set::Set;
 use crate::layout::statement::Constant::{self, Flags, Number, Symbol};
 use crate::layout::statement::Statement::{self, Assign, Dnat, Limit, Log, MatchFlags, Meter};
-use crate::layout::statement::{self, ACCEPT, BitOperator, DROP, Expression, Rule, concat, hash};
+use crate::layout::statement::{self, ACCEPT, DROP, Expression, Rule, concat, hash};
 
 /// The limits keep a flood from costing the daemon much, or from hiding another endpoint's failure.
 const REPORTS_PER_ENDPOINT: Rate = Rate(100);
@@ -33,6 +33,7 @@ const REPLY: Constant = Symbol("reply", 1);
 const IS_NEW: Statement = MatchFlags(CT_STATE, Symbol("new", 0x8));
 const IS_RELATED: Statement = MatchFlags(CT_STATE, Symbol("related", 0x4));
 const SEEN_REPLY: Constant = Symbol("seen-reply", 0x2);
+const ASSURED: Constant = Symbol("assured", 0x4);
 const CONFIRMED: Constant = Symbol("confirmed", 0x8);
 const SYN: Constant = Symbol("syn", 0x2);
 const SYN_ACK: Constant = Flags("(syn | ack)", 0x12);
@@ -111,16 +112,17 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
 
 /// Every packet passes here, so one of an established TCP connection must leave at once.
 fn entry() -> Vec<Rule> {
-    let handshake =
-        Expression::Bitwise(CT_STATUS, BitOperator::And, Flags("(assured | dnat)", 0x24));
-    let in_handshake = |sense| Statement::Match(handshake.clone(), sense, Symbol("dnat", 0x20));
     let (to_tcp, to_udp) = (|| goto(FailoverChain::Tcp), || goto(FailoverChain::Udp));
+    // A connection does not count as translated if its frontend is its endpoint's own address and port.
+    let to_frontend = || tcp([contains(Frontends(FrontendKey::Address)), to_tcp()]);
     vec![
-        vec![is_segment(), in_handshake(Compare::IsNot), ACCEPT],
+        vec![is_segment(), MatchFlags(CT_STATUS, ASSURED), ACCEPT],
         vec![is_datagram(), IS_TRANSLATED, to_udp()],
-        vec![is_segment(), to_tcp()],
-        vec![IS_RELATED, in_handshake(Compare::Is), is(Protocol::Tcp), to_tcp()],
+        vec![is_segment(), IS_TRANSLATED, to_tcp()],
+        [vec![is_segment()], to_frontend()].concat(),
         vec![IS_RELATED, IS_TRANSLATED, is(Protocol::Udp), to_udp()],
+        vec![IS_RELATED, status_lacks(ASSURED), IS_TRANSLATED, is(Protocol::Tcp), to_tcp()],
+        [vec![IS_RELATED, status_lacks(ASSURED)], to_frontend()].concat(),
     ]
 }
 
