@@ -1,6 +1,8 @@
 //! sluice against the real kube-proxy: one cluster, one node, the same probes. What they meet
 //! is also what `sluice explain` must say.
 
+mod coinciding;
+
 use std::{collections::BTreeSet, net::SocketAddr};
 
 use serde_json::{Value, json};
