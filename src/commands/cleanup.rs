@@ -9,6 +9,7 @@ use sluice_rules::table;
 use tracing::{info, warn};
 
 use crate::handover::registry::{self, Group};
+use crate::node::migration::iptables::marker;
 use crate::node::nftables::commit;
 use crate::reconcile::kernel::Kernel;
 
@@ -28,7 +29,8 @@ pub(crate) fn run() -> anyhow::Result<()> {
     }
     commit(&mut connection, &emptied).context("cannot remove the rules")?;
     thread::sleep(IN_FLIGHT_WAIT);
-    let deletions = kernel.families().iter().map(|&family| (table(family), Operation::DeleteTable));
+    let tables = kernel.families().iter().flat_map(|&family| [table(family), marker(family)]);
+    let deletions = tables.map(|it| (it, Operation::DeleteTable));
     commit(&mut connection, &Vec::from_iter(deletions)).context("cannot remove the tables")?;
     if registry::members(Group::Daemons).is_ok_and(|daemons| !daemons.is_empty()) {
         warn!(

@@ -3,12 +3,14 @@
 //! kube-proxy's iptables mode puts accepts into the firewall's own chains. An accept in our table
 //! cannot overrule a drop in another.
 
+mod iptables;
 mod legacy;
 
 use anyhow::Context;
 use sluice_netfilter::nft::Connection;
 use tracing::{debug, warn};
 
+pub(crate) use self::iptables::{Iptables, Removal};
 use self::legacy::LEGACY;
 
 pub(crate) fn check() {
@@ -42,20 +44,4 @@ pub(crate) fn dropping_chains() -> (Vec<String>, Option<anyhow::Error>) {
 /// Whether the older iptables has `table` in either family.
 pub(crate) fn has_legacy_table(table: &str) -> bool {
     LEGACY.iter().any(|legacy| legacy.has(table))
-}
-
-/// The nat and filter tables of the older iptables that have `chain`.
-pub(crate) fn legacy_tables_with(chain: &str) -> anyhow::Result<Vec<String>> {
-    // A chain starts with a rule that holds its name.
-    let (name, mut found) = (format!("{chain}\0"), Vec::new());
-    for legacy in LEGACY {
-        for table in ["nat", "filter"] {
-            if let Some([_, entries]) = legacy.read(table).context(legacy.program)?
-                && entries.windows(name.len()).any(|it| it == name.as_bytes())
-            {
-                found.push(format!("{} {table}", legacy.program));
-            }
-        }
-    }
-    Ok(found)
 }

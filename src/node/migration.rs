@@ -1,12 +1,16 @@
-//! Removes the nftables tables of the kube-proxy that sluice replaces, and of no other.
+//! Removes the rules of the kube-proxy that sluice replaces, and of no other.
 //!
 //! A kube-proxy that came before us holds its ports, so it can be asked whether it still runs. One
 //! that came after us cannot get them, but its tables are younger than ours. That one is the way
-//! back, and the kernel remembers the order when sluice restarts.
+//! back, and the kernel remembers the order when sluice restarts. The [`iptables`] mode needs
+//! more to tell the two apart.
+
+pub(crate) mod iptables;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
+use anyhow::Context;
 use sluice_model::Family;
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::{Connection, Operation, Table};
@@ -16,13 +20,15 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::http;
-use crate::node::firewall;
+use crate::node::firewall::{self, Iptables};
 use crate::node::nftables;
 use crate::state::committed::CommittedReader;
 use crate::state::lease::WriteLease;
 
 const PAUSE: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(5);
+/// Other programs that write to iptables can make an attempt fail.
+const ATTEMPTS: usize = 20;
 const METRICS_PORT: u16 = 10249;
 /// kube-proxy serves it in every mode, and sluice does not.
 const TELLTALE: &str = "/metrics/slis";
@@ -31,6 +37,9 @@ pub(crate) struct Migration {
     connection: Connection,
     /// kube-proxy's tables as sluice started, with their handles.
     found: Vec<(Family, u64)>,
+    families: Vec<Family>,
+    /// The families in which sluice had no table as it started.
+    new_families: Vec<Family>,
     /// Where kube-proxy may serve its metrics.
     addresses: Vec<SocketAddr>,
 }
@@ -42,29 +51,49 @@ impl Migration {
         metrics_address: Option<SocketAddr>,
     ) -> Result<Option<Self>, Error> {
         let mut connection = Connection::open()?;
-        let mut found = Vec::new();
+        let (mut found, mut new_families) = (Vec::new(), Vec::new());
         let mut has_iptables = firewall::has_legacy_table("nat");
         for &family in families {
             found.extend(connection.table_handle(theirs(family))?.map(|it| (family, it)));
+            new_families
+                .extend(connection.table_handle(table(family))?.is_none().then_some(family));
             let nat = Table { name: "nat", ..table(family) };
             has_iptables |= connection.table_handle(nat)?.is_some();
         }
         let mut addresses = vec![(Ipv4Addr::LOCALHOST, METRICS_PORT).into()];
         addresses.extend(metrics_address.map(reachable));
         addresses.dedup();
-        Ok((has_iptables || !found.is_empty()).then_some(Self { connection, found, addresses }))
+        let families = families.to_vec();
+        Ok((has_iptables || !found.is_empty()).then_some(Self {
+            connection,
+            found,
+            families,
+            new_families,
+            addresses,
+        }))
     }
 
     /// Waits until our rules are in force and kube-proxy has stopped, and then acts once.
     pub(crate) async fn finish(mut self, lease: WriteLease, committed: CommittedReader) {
-        let mut has_warned = false;
+        for &family in &self.new_families {
+            retry(move || iptables::note_predecessor(family)).await;
+        }
+        let (mut has_warned, mut has_stopped) = (false, false);
         let permit = loop {
-            if committed.borrow().is_written {
+            let is_written = committed.borrow().is_written;
+            // The stop is noted even before the first sync, since a sluice that cannot sync is a
+            // reason to start kube-proxy again.
+            if is_written || !has_stopped {
                 if !self.kube_proxy_may_run().await {
-                    if let Some(permit) = lease.permit() {
+                    if !std::mem::replace(&mut has_stopped, true) {
+                        for &family in &self.families {
+                            retry(move || iptables::note_stop(family)).await;
+                        }
+                    }
+                    if is_written && let Some(permit) = lease.permit() {
                         break permit;
                     }
-                } else if !has_warned {
+                } else if is_written && !has_warned {
                     has_warned = true;
                     warn!(
                         "kube-proxy is still running on this node; sluice's rules come first, but \
@@ -76,6 +105,9 @@ impl Migration {
         };
         if has_warned {
             info!("kube-proxy has stopped");
+        }
+        for backend in self.families.iter().copied().flat_map(Iptables::both) {
+            retry(move || iptables::remove(backend).context(backend)).await;
         }
         // A large table takes the kernel a while.
         _ = spawn_blocking(move || {
@@ -118,6 +150,20 @@ impl Migration {
         nftables::commit(&mut self.connection, &[(theirs(family), Operation::DeleteTable)])?;
         info!("removed the table {name}, which kube-proxy left behind");
         Ok(())
+    }
+}
+
+/// Runs one step of the removal from iptables until it succeeds, or gives up with a warning.
+async fn retry(step: impl Fn() -> anyhow::Result<()> + Copy + Send + 'static) {
+    for attempt in 1..=ATTEMPTS {
+        match spawn_blocking(step).await {
+            Ok(Err(error)) if attempt == ATTEMPTS => warn!(
+                "cannot remove kube-proxy's iptables rules ({error:#}); once kube-proxy has \
+                 stopped, run `kube-proxy --cleanup` here, or reboot"
+            ),
+            Ok(Err(_)) => sleep(PAUSE).await,
+            Ok(Ok(())) | Err(_) => return,
+        }
     }
 }
 

@@ -73,7 +73,7 @@ fn faults_are_named_and_left_as_they_are() {
 
     node.netns().sysctl(&[("ipv4/ip_forward", "0")]);
     node.nft(
-        "add table ip kube-proxy; add table ip6 nat; add chain ip6 nat KUBE-SERVICES
+        "add table ip kube-proxy; add table ip6 nat; add chain ip6 nat KUBE-NODE-PORT
          add table inet wall
          add chain inet wall through { type filter hook forward priority 0; policy drop; }",
     );
@@ -89,7 +89,7 @@ fn faults_are_named_and_left_as_they_are() {
         ("forwarding", "failure", "is 0", "sysctl -w net.ipv4.ip_forward=1"),
         ("firewall", "warning", "inet wall through", "ct status dnat accept"),
         ("leftovers", "warning", "ip kube-proxy", "nft delete table ip kube-proxy"),
-        ("leftovers", "warning", "ip6 nat", "kube-proxy --cleanup"),
+        ("leftovers", "warning", "ip6tables-nft nat", "kube-proxy --cleanup"),
         ("leftovers", "warning", "kube-ipvs0 (1)", "kube-proxy --cleanup"),
     ] {
         let has = |text: &Value, part: &str| text.as_str().is_some_and(|it| it.contains(part));
@@ -169,7 +169,7 @@ fn bridges_ipv6_and_legacy_leftovers_are_checked_and_the_remedies_work() {
     let mut ip = tool("ip");
     ip.args(["link", "add", "cni0", "type", "bridge"]);
     node.run(ip, "").success();
-    iptables(node, "ip6tables-legacy", "-t nat -N KUBE-SERVICES");
+    iptables(node, "ip6tables-legacy", "-t nat -N KUBE-NODEPORTS");
     assert_finds(node, source, &[], "leftovers", &["warning", "ip6tables-legacy nat"]);
     assert_finds(node, source, &[], "conntrack", &["ok", " entries"]);
 

@@ -3,6 +3,7 @@
 //! Only what sluice uses is bound. Attribute numbers are those of `linux/netfilter/nf_tables.h`.
 
 mod batch;
+mod chains;
 mod expression;
 mod firewalls;
 #[cfg(fuzzing)]

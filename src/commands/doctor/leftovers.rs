@@ -8,11 +8,13 @@ use sluice_rules::table;
 use sluice_status::doctor::{Check, Finding};
 
 use super::inconclusive;
-use crate::node::firewall;
+use crate::node::firewall::Iptables;
 use crate::node::migration::Migration;
+use crate::node::migration::iptables::NODE_PORTS;
 
-/// The kubelet has chains named `KUBE-` too, but not this one.
-const KUBE_PROXY_CHAIN: &str = "KUBE-SERVICES";
+/// A nat chain of the iptables mode and one of the ipvs mode. `KUBE-SERVICES` would not do, because
+/// a migration leaves it, empty.
+const KUBE_PROXY_CHAINS: [&str; 2] = [NODE_PORTS, "KUBE-NODE-PORT"];
 const CLEANUP: &str = "once kube-proxy has stopped, run `kube-proxy --cleanup` here, or reboot";
 
 pub(super) async fn check(families: &[Family], settings: &Settings) -> Vec<Finding> {
@@ -23,7 +25,7 @@ pub(super) async fn check(families: &[Family], settings: &Settings) -> Vec<Findi
         let remedy = "stop it once sluice's rules are in force";
         findings.push(Check::Leftovers.warning("kube-proxy is still running", remedy));
     }
-    for search in [nftables, legacy_iptables, ipvs] {
+    for search in [nftables, iptables, ipvs] {
         findings.extend(
             search(families).unwrap_or_else(|it| vec![inconclusive(Check::Leftovers, &it)]),
         );
@@ -44,23 +46,20 @@ fn nftables(families: &[Family]) -> anyhow::Result<Vec<Finding>> {
                 format!("once kube-proxy has stopped, run `nft delete table {ip} kube-proxy`"),
             ));
         }
-        for name in ["nat", "filter"] {
-            let found = connection.read_table(Table { name, ..ours })?;
-            if found.is_some_and(|it| it.chains.contains_key(KUBE_PROXY_CHAIN)) {
-                findings.push(stale_chains(&format!("{ip} {name}")));
-            }
-        }
     }
     Ok(findings)
 }
 
-fn legacy_iptables(_: &[Family]) -> anyhow::Result<Vec<Finding>> {
-    Ok(firewall::legacy_tables_with(KUBE_PROXY_CHAIN)?.iter().map(|it| stale_chains(it)).collect())
-}
-
-fn stale_chains(table: &str) -> Finding {
-    let message = format!("kube-proxy's iptables chains remain in {table}, and may be stale");
-    Check::Leftovers.warning(message, CLEANUP)
+fn iptables(families: &[Family]) -> anyhow::Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for iptables in families.iter().copied().flat_map(Iptables::both) {
+        if iptables.chains("nat")?.iter().any(|it| KUBE_PROXY_CHAINS.contains(&it.as_str())) {
+            let message =
+                format!("kube-proxy's iptables chains remain in {iptables} nat, and may be stale");
+            findings.push(Check::Leftovers.warning(message, CLEANUP));
+        }
+    }
+    Ok(findings)
 }
 
 fn ipvs(_: &[Family]) -> anyhow::Result<Vec<Finding>> {

@@ -1,5 +1,7 @@
 //! Reads the tables of the older iptables.
 
+mod edit;
+
 use std::ffi::CStr;
 use std::os::fd::AsRawFd;
 use std::{fs, io};
