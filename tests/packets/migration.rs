@@ -171,10 +171,10 @@ fn there_and_back(lab: &Lab, cluster: &ControlPlane, node: &Node, mode: Mode, fi
     let dir = scratch_dir();
     let rig = Rig::new(node, cluster, mode, dir.path());
     let service = |it: u16| Service::new(&format!("{name}-{it}"), first + it).exposed();
-    let [web, moved, emptied, filled, deleted, late, opened, local] =
+    let [web, moved, emptied, filled, deleted, late, closed, local] =
         [0, 1, 2, 3, 4, 5, 6, 7].map(service);
     let ranges = json!({"spec": {"loadBalancerSourceRanges": ["192.0.2.1/32", "2001:db8::1/128"]}});
-    let closed = service(6).with(ranges);
+    let closed = closed.with(ranges);
     let local = local.external_local();
     let [old, new, client] = ["old", "new", "client"].map(|it| node.pod(it));
     let ask = |to: SocketAddr| client.probe(Protocol::Tcp, to);
@@ -223,12 +223,20 @@ fn there_and_back(lab: &Lab, cluster: &ControlPlane, node: &Node, mode: Mode, fi
     check("sluice alone");
 
     // Any rule that remained of kube-proxy would be wrong from now on.
-    cluster.apply_service(&opened, &[new.ready()]);
     cluster.set_endpoints(&moved, &[new.ready()]);
     cluster.set_endpoints(&emptied, &[]);
     cluster.set_endpoints(&filled, &[new.ready()]);
     cluster.delete_service(&deleted);
+    cluster.delete_service(&closed);
     lab.settle(cluster, [node]);
+    // The old source ranges would drop traffic to whoever gets the load balancer's address next.
+    let reused = Family::ALL.map(|it| closed.load_balancer(it));
+    let ips = reused.map(|it| it.ip());
+    ips.into_iter().for_each(|ip| node.add_address(ip));
+    let _server = node.alias("heir", ips).serve(reused[0].port());
+    for to in reused {
+        assert_eq!(client.send(patient(Protocol::Tcp, to)).pod(), Some("heir"), "{name}, {to}");
+    }
     for family in Family::ALL {
         let frontends = |it: &Service| [it.cluster_ip(family), node_port(it, family)];
         for to in [&moved, &filled].into_iter().flat_map(frontends) {
@@ -237,7 +245,6 @@ fn there_and_back(lab: &Lab, cluster: &ControlPlane, node: &Node, mode: Mode, fi
         for to in frontends(&emptied) {
             assert_eq!(ask(to), Outcome::Refused, "{name}, {to}");
         }
-        assert_eq!(ask(opened.load_balancer(family)).pod(), Some("new"), "{name}");
         assert_eq!(ask(deleted.cluster_ip(family)).pod(), None, "{name}");
         assert_eq!(ask(node_port(&deleted, family)), Outcome::Refused, "{name}");
     }
