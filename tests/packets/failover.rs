@@ -21,10 +21,13 @@ fn tcp(to: SocketAddr) -> Probe {
     Probe::new(Protocol::Tcp, to).timeout(Duration::from_secs(5))
 }
 
+/// Spares the connections that are open when a fault begins, which no proxy could save.
+const SPARE_OPEN: &str = "tcp flags & syn == 0 accept";
+
 /// Makes the server on `pod` fail as `statement` says, such as `drop` or `reject`, until [`mend`].
 fn fail(pod: &Host, statement: &str) {
     pod.nft(&format!(
-        "table inet fault {{ chain in {{ type filter hook input priority 0; th dport {POD_PORT} {statement}; }}; }}"
+        "table inet fault {{ chain in {{ type filter hook input priority 0; {SPARE_OPEN}; th dport {POD_PORT} {statement}; }}; }}"
     ));
 }
 

@@ -50,9 +50,7 @@ fn coinciding_addresses_are_routed_as_by_kube_proxy() {
         let proxy = proxy.arg("--iptables-min-sync-period=0").start();
         lab.settle(&control_plane, [node]);
         let outcomes = thread::scope(|scope| {
-            let visit = |client: &Host| {
-                frontends.iter().map(|&to| client.send(patient(Protocol::Tcp, to))).collect()
-            };
+            let visit = |client: &Host| frontends.iter().map(|&to| connect(client, to)).collect();
             clients.map(|client| scope.spawn(move || visit(client))).map(|it| it.join().unwrap())
         });
         drop(proxy);
@@ -74,6 +72,12 @@ fn coinciding_addresses_are_routed_as_by_kube_proxy() {
         }
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+/// The first packet to a new neighbour can be late, so silence counts only if it lasts.
+fn connect(client: &Host, to: SocketAddr) -> Outcome {
+    let mut outcomes = (0..3).map(|_| client.send(patient(Protocol::Tcp, to)));
+    outcomes.find(|it| *it != Outcome::Silent).unwrap_or(Outcome::Silent)
 }
 
 fn masquerade_as_kindnet(node: &Host) {

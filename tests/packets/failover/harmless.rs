@@ -17,7 +17,7 @@ use std::{panic, thread};
 
 use sluice_lab::{Backend, Endpoint, Host, Load, Pod, Protocol, SERVICE_PORT, Service, tool};
 
-use super::metric;
+use super::{SPARE_OPEN, metric};
 
 const RESET: &str = "meta l4proto tcp reject with tcp reset";
 const ICMP: &str = "reject with icmpx port-unreachable";
@@ -55,7 +55,7 @@ impl Case {
     fn filter(&self, host: &Host, hook: &str, statement: &str) {
         let port = self.port;
         host.nft(&format!(
-            "table inet case{port} {{ chain {hook} {{ type filter hook {hook} priority 0; th dport {port} {statement}; }}; }}"
+            "table inet case{port} {{ chain {hook} {{ type filter hook {hook} priority 0; {SPARE_OPEN}; th dport {port} {statement}; }}; }}"
         ));
     }
 

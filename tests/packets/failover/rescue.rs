@@ -198,8 +198,10 @@ fn a_connection_that_an_endpoint_has_accepted_is_not_replayed() {
     let client = node.pod("client");
     // The first reset answers the end of the handshake, and the second the request.
     for flags in ["ack", "psh"] {
-        fail(one, &format!("tcp flags {flags} reject with tcp reset"));
-        one.nft("insert rule inet fault in tcp flags syn counter");
+        one.nft(&format!(
+            "table inet fault {{ chain in {{ type filter hook input priority 0; tcp flags syn counter; \
+             th dport {POD_PORT} tcp flags {flags} reject with tcp reset; }}; }}"
+        ));
         let tallies = [V4, V6].map(|family| client.tally(tcp(web.cluster_ip(family)), 40));
         let resets: usize = tallies.iter().filter_map(|it| it.0.get(&Outcome::Reset)).sum();
         assert_eq!(tallies[0].failures() + tallies[1].failures(), resets, "{tallies:?}");
