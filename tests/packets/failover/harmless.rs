@@ -91,11 +91,6 @@ fn assert_none_ejected(proxy: &sluice_lab::Proxy, node: &Host) {
     assert_eq!(total(node, "ejections_total"), 0.0, "{ejections:#?}");
 }
 
-/// As on kernels before 6.5, which repeat a SYN only after 1, 3 and 7 s.
-fn use_old_syn_timers(client: &Host) {
-    _ = client.netns().run(|| std::fs::write("/proc/sys/net/ipv4/tcp_syn_linear_timeouts", "0"));
-}
-
 #[track_caller]
 fn ip(host: &Host, arguments: &str) {
     let mut ip = tool("ip");

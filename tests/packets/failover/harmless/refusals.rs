@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use sluice_lab::{Family, Host, Outcome, Service, Source};
 
-use super::super::tcp;
-use super::{Case, ICMP, RESET, side_by_side, use_old_syn_timers};
+use super::super::{tcp, use_exponential_syn_timers};
+use super::{Case, ICMP, RESET, side_by_side};
 use crate::support::Site;
 
 #[test]
@@ -54,7 +54,7 @@ fn a_client_is_refused_in_time_when_all_endpoints_refuse_with_or_without_the_dae
     let node = site.node();
     let pods = Vec::from_iter((0..10).map(|it| site.lab.nodes[it % 2].pod(&format!("pod-{it}"))));
     let (new, old) = (node.pod("new"), node.pod("old"));
-    use_old_syn_timers(&old);
+    use_exponential_syn_timers(&old);
     let mut cases = Vec::new();
     // Each round has Services of its own, so that the second does not start with ejections.
     for _round in 0..2 {

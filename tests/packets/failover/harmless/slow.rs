@@ -7,9 +7,9 @@ use sluice_lab::Family::V4;
 use sluice_lab::{DEADLINE, Probe, Protocol, Source, wait_for};
 use socket2::{Domain, Socket, Type};
 
-use super::super::{assert_none_failed, tcp};
+use super::super::{assert_none_failed, tcp, use_exponential_syn_timers};
 use super::wire::delay_syns;
-use super::{Case, assert_none_ejected, observe, side_by_side, use_old_syn_timers};
+use super::{Case, assert_none_ejected, observe, side_by_side};
 use crate::support::Site;
 
 #[test]
@@ -25,7 +25,7 @@ fn a_handshake_of_two_seconds_is_left_alone() {
     });
     let proxy = site.start(&[]);
     let (new, old) = (node.pod("new"), node.pod("old"));
-    use_old_syn_timers(&old);
+    use_exponential_syn_timers(&old);
     side_by_side(&cases, |case| {
         // A client whose attempt was taken from its endpoint would need 3 s at least.
         let probe = tcp(case.service.cluster_ip(V4)).timeout(Duration::from_millis(2900));
