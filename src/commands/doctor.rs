@@ -63,8 +63,8 @@ fn full_affinity(families: &[Family]) -> Vec<Finding> {
     let warn = |to| {
         Check::Affinity.warning(
             format!(
-                "session affinity at {to} has met its limit of {MAX_PINNED_CLIENTS} clients, so \
-                 further clients are balanced at random"
+                "session affinity at {to} has met its limit of {MAX_PINNED_CLIENTS} clients, or the \
+                 limit that it shares with other Services, so further clients are balanced at random"
             ),
             "shorten the Service's sessionAffinityConfig.clientIP.timeoutSeconds",
         )

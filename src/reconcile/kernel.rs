@@ -2,6 +2,7 @@
 
 mod drift;
 mod features;
+mod strays;
 mod writer;
 
 use std::mem;
@@ -19,12 +20,15 @@ use tracing::{info, warn};
 
 pub(crate) use self::drift::Drift;
 use self::drift::DriftMonitor;
+use self::strays::{Alarm, StraySearch};
 use self::writer::Writer;
 pub(crate) use self::writer::Written;
 
 pub(crate) struct Kernel {
     writer: Writer,
     watch: DriftMonitor,
+    strays: StraySearch,
+    alarm: Option<Alarm>,
     families: Vec<Family>,
     has_failover: bool,
     had_table: bool,
@@ -69,6 +73,8 @@ impl Kernel {
         Ok(Self {
             writer,
             watch,
+            strays: StraySearch::default(),
+            alarm: None,
             families: families(),
             has_failover: true,
             had_table,
@@ -105,9 +111,11 @@ impl Kernel {
         self.has_failover
     }
 
-    /// From the first sync on, calls `alarm` when the tables [may have drifted](Self::has_drift).
-    pub(crate) fn watch(&self, alarm: impl Fn() + Send + 'static) -> anyhow::Result<()> {
-        self.watch.spawn(alarm).context("cannot start a thread")
+    /// From the first sync on, calls `alarm` when the tables [may have drifted](Self::has_drift),
+    /// or a sync would find stray elements to delete.
+    pub(crate) fn watch(&mut self, alarm: impl Fn() + Send + Sync + 'static) -> anyhow::Result<()> {
+        let alarm = self.alarm.insert(Arc::new(alarm)).clone();
+        self.watch.spawn(move || alarm()).context("cannot start a thread")
     }
 
     /// Finds out whether anyone has committed unnoticed. It takes microseconds.
@@ -201,8 +209,11 @@ impl Kernel {
         revisions: &[Revision],
         plans: impl FnOnce() -> Vec<(&'a Name, &'a Arc<Plan>)>,
     ) -> Result<Written, Error> {
+        let mut unlisted = Vec::new();
         let ruleset = match self.ruleset.take() {
             Some(mut ruleset) => {
+                let removal = self.strays.removal(&ruleset, self.writer.connection())?;
+                self.writer.push(&removal)?;
                 ruleset.update(host, revisions, |step| self.writer.push(step))?;
                 ruleset
             }
@@ -217,12 +228,14 @@ impl Kernel {
                 for table in &mut found {
                     self.preserved.iter().for_each(|service| table.preserve(service));
                 }
+                unlisted.extend(found.iter().flat_map(KernelTable::unlisted_maps));
                 let write = |step: &_| self.writer.push(step);
                 Ruleset::take_over(found, host, plans(), write)?
             }
         };
         let written = self.writer.finish()?;
         self.ruleset = Some(ruleset);
+        self.strays.start(unlisted, self.alarm.clone());
         Ok(written)
     }
 

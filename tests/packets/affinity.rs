@@ -6,15 +6,16 @@ use std::{
     time::{Duration, Instant},
 };
 
+use serde_json::json;
 use sluice_lab::{
     Family, Frontend, Host, Lab, Manifests, Node, Pod, Probe, Protocol, Service, Source,
-    addresses::CLIENTS,
+    addresses::CLIENTS, wait_for,
 };
 use sluice_netfilter::nft::{Connection, Element, Operation, Value};
 
 use crate::doctor::assert_finds;
 use crate::metrics::wait_for_value;
-use crate::support::{Cluster, patient};
+use crate::support::{Cluster, Site, Tables, patient};
 
 const HOURS: u32 = 10_800;
 /// So many that, by chance alone, they never all do the same.
@@ -185,6 +186,45 @@ fn a_pin_to_another_node_does_not_break_the_local_policy() {
             assert_eq!(before, after, "a client moved although its pod is local");
         }
     }
+}
+
+/// Only the first 128 ports of a family get a map of their own.
+#[test]
+fn ports_that_share_a_map_keep_their_clients_apart_and_through_a_restart() {
+    let site = Site::new();
+    let (node, endpoints) = (site.node(), site.pods.each_ref().map(Pod::ready));
+    let ports = Vec::from_iter((1..=128).map(|it| json!({"name": format!("p{it}"), "port": it})));
+    let first = Service::new("first", 1).affinity(HOURS).with(json!({"spec": {"ports": ports}}));
+    let [web, api] = [("web", 2), ("zoo", 3)].map(|(name, it)| Service::new(name, it).exposed());
+    let [web, api] = [web.affinity(HOURS), api.affinity(HOURS + 1)];
+    for service in [&first, &web, &api] {
+        site.manifests.apply_service(service, &endpoints);
+    }
+    site.lab.send_service_traffic_to(&web, node);
+    site.lab.send_service_traffic_to(&api, node);
+    let pins = |service| {
+        let crowds = Family::ALL.map(|it| Protocol::ALL.map(|by| Crowd::new(&site.lab, it, by)));
+        Vec::from_iter(crowds.iter().flatten().flat_map(|it| it.pins(service, &Frontend::EXTERNAL)))
+    };
+
+    let proxy = site.sluice().start();
+    Tables::compiled(&site.lab, site.sluice()).assert_in_force(node);
+    assert!(!node.nft("list maps").contains("clients/default/web"));
+    let before = [&web, &api].map(pins);
+    assert_ne!(before[0], before[1], "two Services share their clients' pins");
+    drop(proxy);
+
+    // There would now be room for maps of their own.
+    site.manifests.apply_service(&Service::new("first", 1), &endpoints);
+    let _proxy = site.sluice().start();
+    assert_eq!([&web, &api].map(pins), before);
+
+    site.manifests.apply_service(&web, &endpoints[1..]);
+    let crowd = Crowd::new(&site.lab, Family::V4, Protocol::Tcp);
+    let visit = || crowd.visit(&web, Frontend::LoadBalancer);
+    wait_for("no client at the old pod", visit, |pods| !distinct(pods).contains(&"one"));
+    assert_eq!(visit(), visit());
+    assert_eq!(pins(&api), before[1]);
 }
 
 #[test]

@@ -77,12 +77,14 @@ fn every_kind_of_damage_is_repaired_counted_and_put_down_to_its_author() {
         "flush chain ip sluice services".into(),
         "insert rule ip sluice cluster-ip-4 drop".into(),
         "flush map ip sluice address-backends".into(),
-        format!("delete element ip sluice addresses {{ {frontend} }}"),
+        "flush map ip sluice routes".into(),
+        format!("delete element ip sluice address-routes {{ {frontend} }}"),
         format!(
-            "delete element ip sluice addresses {{ {frontend} }}
-            add element ip sluice addresses {{ {frontend} : drop }}"
+            "delete element ip sluice address-routes {{ {frontend} }}
+            add element ip sluice address-routes {{ {frontend} : 7 }}
+            add element ip sluice routes {{ 7 : drop }}"
         ),
-        format!("add element ip sluice addresses {{ {ip} . tcp . 81 : drop }}"),
+        format!("add element ip sluice address-routes {{ {ip} . tcp . 81 : 7 }}"),
     ];
     // More for one process would be slowed down.
     for damages in damages.chunks(5) {

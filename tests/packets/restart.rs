@@ -5,9 +5,9 @@ use std::{thread, time::Duration, time::Instant};
 use serde_json::{Value, json};
 use sluice_lab::{
     DEADLINE, Family, POD_PORT, Population, Protocol, Proxy, Service, Source, Traffic,
-    addresses::CLIENTS,
+    addresses::CLIENTS, wait_for_eq,
 };
-use sluice_netfilter::nft::Connection;
+use sluice_netfilter::nft::{Connection, Element};
 
 use crate::support::{Site, Tables, patient};
 
@@ -96,7 +96,18 @@ fn kills_in_the_middle_of_a_large_load_lose_no_connection() {
     // No look-up by key finds this one.
     let stray = "{ 192.0.2.1 . tcp . 80 . 7 : 192.0.2.2 . 80 }";
     node.nft(&format!("add element ip sluice address-backends {stray}"));
-    assert_eq!(operations(&site.sluice().start()), 1);
+    let proxy = site.sluice().start();
+    // A kernel that does not count a set's elements shows the stray only after the first sync.
+    assert!(operations(&proxy) <= 1);
+    let ours = sluice_rules::table(sluice_model::Family::V4);
+    let has_stray = || {
+        let mut is_there = false;
+        let each = |it: Element| is_there |= it.key.starts_with(&[192, 0, 2, 1]);
+        kernel.read_elements(ours, "address-backends", each).unwrap();
+        is_there
+    };
+    wait_for_eq("the stray", has_stray, false);
+    drop(proxy);
     assert_eq!(operations(&site.sluice().start()), 0);
 }
 

@@ -28,6 +28,14 @@ impl Family {
     pub fn of_range(range: &IpNet) -> Self {
         Self::of(range.addr())
     }
+
+    /// Its address of all zeros.
+    pub fn unspecified(self) -> IpAddr {
+        match self {
+            Self::V4 => IpAddr::from([0; 4]),
+            Self::V6 => IpAddr::from([0_u16; 8]),
+        }
+    }
 }
 
 impl fmt::Display for Family {

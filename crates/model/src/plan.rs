@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
@@ -29,11 +29,7 @@ pub struct Destination {
 impl Destination {
     /// A NodePort.
     pub fn node_port(family: Family, protocol: Protocol, port: u16) -> Self {
-        let address = match family {
-            Family::V4 => Ipv4Addr::UNSPECIFIED.into(),
-            Family::V6 => Ipv6Addr::UNSPECIFIED.into(),
-        };
-        Self { address, protocol, port }
+        Self { address: family.unspecified(), protocol, port }
     }
 
     /// Whether it is a NodePort.

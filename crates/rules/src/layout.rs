@@ -7,6 +7,7 @@ pub(crate) mod affinity;
 pub(crate) mod arrivals;
 pub(crate) mod chain;
 pub(crate) mod counters;
+pub(crate) mod dispatch;
 pub(crate) mod evidence;
 pub(crate) mod failover;
 pub(crate) mod field;

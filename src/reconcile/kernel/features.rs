@@ -110,26 +110,20 @@ fn rule(expressions: &[Expression]) -> Vec<Operation> {
 
 fn features(family: Family, routing: &Routing) -> impl Iterator<Item = Feature> + use<> {
     let (ip, family) = (if family == Family::V4 { "ipv4" } else { "ipv6" }, table(family).family);
-    let set = |name: &'static str, key_fields, data, intervals, dynamic| {
-        let (name, user_data) = (name.into(), Vec::new());
-        Operation::AddSet(Set {
-            name,
-            key_type: 0,
-            key_fields,
-            data,
-            intervals,
-            dynamic,
-            size: None,
-            counters: false,
-            user_data,
-        })
-    };
     let nat = Operation::AddChain(
         "nat".into(),
         Some(Hook { kind: HookKind::Nat, point: HookPoint::Output, priority: 0 }),
     );
-    let ranges = set("ranges", vec![4, 4], SetData::Nothing, true, false);
-    let clients = set("clients", vec![4], SetData::Bytes { data_type: 0, length: 4 }, false, true);
+    let clients = Operation::AddSet(Set {
+        name: "clients".into(),
+        key_type: 0,
+        key_length: 4,
+        data: SetData::Bytes { data_type: 0, length: 4 },
+        dynamic: true,
+        size: None,
+        counters: false,
+        user_data: Vec::new(),
+    });
     // The kernel refuses a rule that reads a register before it is written.
     let fill = Expression::Constant([0; 16].into_iter().collect(), FIRST);
     let hash = Hash { from: FIRST, length: 4, seed: 1, modulus: 2, offset: 0, into: FIRST };
@@ -154,7 +148,6 @@ fn features(family: Family, routing: &Routing) -> impl Iterator<Item = Feature> 
         ("numgen (nft_numgen)".into(), rule(&[Load(Source::Random(2), FIRST)])),
         (format!("fib (nft_fib_{ip})"), rule(&[Load(FIB_DADDR_TYPE, FIRST)])),
         (format!("reject (nft_reject_{ip})"), rule(&[Reject(family)])),
-        ("sets of concatenated ranges (Linux 5.6)".into(), vec![ranges]),
         ("maps that rules update (dynset)".into(), [vec![clients], updates].concat()),
     ];
     let for_gate = routing

@@ -99,12 +99,10 @@ pub struct Set {
     pub name: Name,
     /// The type by which `nft` prints keys. The kernel only stores it.
     pub key_type: u32,
-    /// The length of each field of the key, without padding.
-    pub key_fields: Vec<u32>,
+    /// The length of a key, with the padding of each field.
+    pub key_length: u32,
     /// What keys map to.
     pub data: SetData,
-    /// Whether the elements are ranges.
-    pub intervals: bool,
     /// Whether rules add the elements, which then expire.
     pub dynamic: bool,
     /// The most elements that it takes. Without one, a set that rules fill takes 65,535.
@@ -139,24 +137,16 @@ impl Set {
         const KEY_LENGTH: u16 = 5;
         const DATA_TYPE: u16 = 6;
         const DATA_LENGTH: u16 = 7;
-        const INTERVAL: u32 = 0x04;
         const MAP: u32 = 0x08;
         const TIMEOUT: u32 = 0x10;
         const EVAL: u32 = 0x20;
-        const CONCAT: u32 = 0x80;
         let flag = |set: bool, flags: u32| if set { flags } else { 0 };
         out.number(
             FLAGS,
-            flag(self.intervals, INTERVAL)
-                | flag(self.has_field_ranges(), CONCAT)
-                | flag(self.data != SetData::Nothing, MAP)
-                | flag(self.dynamic, TIMEOUT | EVAL),
+            flag(self.data != SetData::Nothing, MAP) | flag(self.dynamic, TIMEOUT | EVAL),
         );
         out.number(KEY_TYPE, self.key_type);
-        out.number(
-            KEY_LENGTH,
-            self.key_fields.iter().map(|length| length.next_multiple_of(4)).sum(),
-        );
+        out.number(KEY_LENGTH, self.key_length);
         match self.data {
             SetData::Nothing => {}
             SetData::Verdict => out.number(DATA_TYPE, 0xffff_ff00),
@@ -168,33 +158,19 @@ impl Set {
     }
 
     pub(super) fn encode(&self, out: &mut Writer) {
-        const FIELDS: u16 = 2;
         const ID: u16 = 10;
         const USER_DATA: u16 = 13;
         const EXPRESSION: u16 = 17;
         self.encode_type(out);
         // The kernel requires an id, although it uses one only for anonymous sets.
         out.number(ID, 1);
-        if self.has_field_ranges() || self.size.is_some() {
-            out.nest(SET_DESCRIPTION, |out| {
-                self.size.iter().for_each(|&size| out.number(SET_SIZE, size));
-                if self.has_field_ranges() {
-                    out.nest(FIELDS, |out| {
-                        for &length in &self.key_fields {
-                            out.nest(LIST_ITEM, |out| out.number(1, length));
-                        }
-                    });
-                }
-            });
+        if let Some(size) = self.size {
+            out.nest(SET_DESCRIPTION, |out| out.number(SET_SIZE, size));
         }
         if self.counters {
             out.nest(EXPRESSION, |out| out.text(EXPRESSION_NAME, COUNTER));
         }
         out.raw(USER_DATA, &self.user_data);
-    }
-
-    fn has_field_ranges(&self) -> bool {
-        self.intervals && self.key_fields.len() > 1
     }
 }
 
@@ -205,6 +181,8 @@ pub enum Verdict {
     Accept,
     /// It is dropped.
     Drop,
+    /// It goes back to the chain that jumped here.
+    Return,
     /// It goes through that chain, and comes back if that decides nothing.
     Jump(Name),
     /// It goes on in that chain instead of this one.
@@ -228,12 +206,14 @@ const DROP: i32 = 0;
 const ACCEPT: u32 = 1;
 const JUMP: i32 = -3;
 const GOTO: i32 = -4;
+const RETURN: i32 = -5;
 
 impl Verdict {
     pub(super) fn encode(&self, out: &mut Writer) {
         let (code, chain) = match self {
             Self::Accept => (ACCEPT.cast_signed(), None),
             Self::Drop => (DROP, None),
+            Self::Return => (RETURN, None),
             Self::Jump(chain) => (JUMP, Some(chain)),
             Self::Goto(chain) => (GOTO, Some(chain)),
             Self::Other(code) => (*code, None),
@@ -260,10 +240,8 @@ impl Verdict {
 /// An element of a set or a map.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Element {
-    /// Its key, or the start of its range. Empty for the catch-all element, `*`.
+    /// Its key. Empty for the catch-all element, `*`.
     pub key: Bytes,
-    /// The inclusive end of its range; empty if it is not one.
-    pub key_end: Bytes,
     /// What it maps to.
     pub value: Value,
     /// Shown by `nft`, which takes no more than 128 bytes.
@@ -293,7 +271,6 @@ impl Element {
     const EXPIRATION: u16 = 5;
     const USER_DATA: u16 = 6;
     const EXPRESSION: u16 = 7;
-    const KEY_END: u16 = 10;
     const CATCH_ALL: u32 = 2;
     /// The type of a comment in the user data, which is a list of a one-byte type, a one-byte
     /// length and a value.
@@ -304,9 +281,6 @@ impl Element {
             return out.number(Self::FLAGS, Self::CATCH_ALL);
         }
         out.nest(Self::KEY, |out| out.raw(DATA_VALUE, &self.key));
-        if !self.key_end.is_empty() {
-            out.nest(Self::KEY_END, |out| out.raw(DATA_VALUE, &self.key_end));
-        }
     }
 
     pub(super) fn encode(&self, out: &mut Writer) {
@@ -333,7 +307,6 @@ impl Element {
             let content = attribute.value();
             match (attribute.kind_bare(), content) {
                 (Self::KEY, _) => element.key = bytes(content)?,
-                (Self::KEY_END, _) => element.key_end = bytes(content)?,
                 (Self::DATA, _) => {
                     element.value = match Attributes(content).nested(DATA_VERDICT) {
                         Some(verdict) => Value::Verdict(Verdict::decode(verdict)?),

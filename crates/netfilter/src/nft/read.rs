@@ -152,7 +152,7 @@ impl Connection {
         for listing in 0..LISTINGS {
             let mut has_repeats = false;
             self.sample_elements(table, set, |element| {
-                let key = hasher.hash_one((&element.key, &element.key_end));
+                let key = hasher.hash_one(&element.key);
                 match last_listed_in.insert(key, listing) {
                     None => each(element),
                     Some(last) => has_repeats |= last == listing,

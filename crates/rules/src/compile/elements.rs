@@ -2,22 +2,22 @@
 
 use ipnet::IpNet;
 use sluice_model::{Backend, Destination};
-use sluice_netfilter::nft::{Element, Value, Verdict};
+use sluice_netfilter::nft::{Element, Value};
 
 use super::shared::SharedAddress;
+use crate::layout::dispatch::NumberKind;
 use crate::layout::failover::FailoverSet;
 use crate::layout::key::{FrontendKey, Packer, Scope};
-use crate::layout::set::{CounterKind, RangeCopy, Set};
-
-/// A verdict and its comment.
-type CommentedVerdict = (Verdict, Option<String>);
+use crate::layout::set::{CounterKind, Set};
 
 /// The elements that have one destination in their key. Those that were read from the kernel may be
 /// inconsistent with each other.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct FrontendElements {
-    pub(crate) verdict: Option<CommentedVerdict>,
-    pub(crate) record_pin: Option<CommentedVerdict>,
+    /// For each kind of number, the frontend's.
+    pub(crate) numbers: [Option<u32>; 3],
+    /// The comment on its route.
+    pub(crate) comment: Option<String>,
     /// For each scope, sorted by slot.
     pub(crate) slots: [Vec<(u32, Backend)>; 2],
     /// For each scope, sorted by pin.
@@ -28,8 +28,8 @@ pub(crate) struct FrontendElements {
     /// For each kind of counter, whether the frontend has one.
     pub(crate) counted: [bool; 2],
     pub(crate) restricted: bool,
-    /// For each copy, sorted.
-    pub(crate) allowed_sources: [Vec<IpNet>; 2],
+    /// Sorted.
+    pub(crate) allowed_sources: Vec<IpNet>,
 }
 
 /// What is done to an element.
@@ -44,7 +44,8 @@ impl FrontendElements {
     /// Passes to `emit` the edits that turn `self` into `new`.
     ///
     /// A very large Service needs several commits, so the edits come in an order that can be cut
-    /// anywhere: a verdict never leads to slots that are not there.
+    /// anywhere: a route never leads to slots that are not there, and no slot is
+    /// without its restriction.
     pub(crate) fn diff(
         &self,
         new: &Self,
@@ -52,19 +53,25 @@ impl FrontendElements {
         mut emit: impl FnMut(Edit, &Set, Element),
     ) {
         let (keyed_by, key) = (FrontendKey::of(to), Packer::frontend(to));
-        let verdict = |old: &Option<CommentedVerdict>, new: &Option<CommentedVerdict>| {
+        let number = |kind: NumberKind| {
+            let [old, new] = [self, new].map(|it| {
+                let comment = it.comment.as_ref().filter(|_| kind == NumberKind::Route);
+                it.numbers[kind as usize].map(|number| (number, comment))
+            });
             let edit = match (old, new) {
                 (Some(_), None) => Edit::Delete,
                 (None, Some(_)) => Edit::Add,
                 _ if old != new => Edit::Replace,
                 _ => return None,
             };
-            let (verdict, comment) = new.clone().or_else(|| old.clone())?;
-            Some((edit, Element { value: Value::Verdict(verdict), comment, ..plain(key.clone()) }))
+            let (number, comment) = new.or(old)?;
+            let value = Value::Bytes(Packer::default().number(number).0);
+            let element = Element { value, comment: comment.cloned(), ..plain(key.clone()) };
+            Some((edit, Set::Numbers(kind, keyed_by), element))
         };
-        let mut frontend = verdict(&self.verdict, &new.verdict);
-        if let Some((edit, element)) = frontend.take_if(|(edit, _)| *edit == Edit::Delete) {
-            emit(edit, &Set::Frontends(keyed_by), element);
+        let mut route = number(NumberKind::Route);
+        if let Some((edit, map, element)) = route.take_if(|(edit, ..)| *edit == Edit::Delete) {
+            emit(edit, &map, element);
         }
 
         for kind in CounterKind::BOTH {
@@ -78,7 +85,15 @@ impl FrontendElements {
             let edit = if new.has_failover { Edit::Add } else { Edit::Delete };
             emit(edit, &Set::Failover(FailoverSet::Frontends(keyed_by)), plain(key.clone()));
         }
-        self.diff_source_ranges(new, &key, &mut emit);
+        new.ranges_missing_from(self, &key).for_each(|(set, it)| emit(Edit::Add, &set, it));
+        if new.restricted && !self.restricted {
+            emit(Edit::Add, &Set::Restricted, plain(key.clone()));
+        }
+        // Ranges that go are deleted before a new Service's endpoints can be reached through them.
+        let mut old_ranges = self.ranges_missing_from(new, &key);
+        if new.restricted {
+            old_ranges.by_ref().for_each(|(set, it)| emit(Edit::Delete, &set, it));
+        }
         let maps = Scope::BOTH.into_iter().enumerate().flat_map(|(index, scope)| {
             [
                 (Set::Backends(keyed_by, scope), &self.slots[index], &new.slots[index]),
@@ -104,17 +119,17 @@ impl FrontendElements {
             }
         }
 
-        if let Some((edit, element)) = verdict(&self.record_pin, &new.record_pin) {
-            emit(edit, &Set::Affinity(keyed_by), element);
-        }
-        if let Some((edit, element)) = frontend {
-            emit(edit, &Set::Frontends(keyed_by), element);
-        }
+        let numbers = [number(NumberKind::Port), number(NumberKind::Recorder), route];
+        numbers.into_iter().flatten().for_each(|(edit, map, element)| emit(edit, &map, element));
         for (map, old, new) in maps {
             for item in old.iter().rev().filter(|item| find(new, item.0).is_none()) {
                 emit(Edit::Delete, &map, numbered(item));
             }
         }
+        if self.restricted && !new.restricted {
+            emit(Edit::Delete, &Set::Restricted, plain(key.clone()));
+        }
+        old_ranges.for_each(|(set, it)| emit(Edit::Delete, &set, it));
     }
 
     /// The shared addresses on which the frontend may rely.
@@ -124,30 +139,15 @@ impl FrontendElements {
             .chain([SharedAddress::ClusterIp(to.address)])
     }
 
-    /// Old ranges are deleted before new ones are added, because the kernel refuses an overlap.
-    fn diff_source_ranges(
+    fn ranges_missing_from(
         &self,
-        new: &Self,
+        other: &Self,
         key: &Packer,
-        emit: &mut impl FnMut(Edit, &Set, Element),
-    ) {
-        if self.restricted && !new.restricted {
-            emit(Edit::Delete, &Set::Restricted, plain(key.clone()));
-        }
-        for copy in RangeCopy::BOTH {
-            let [old, new] = [self, new].map(|it| &it.allowed_sources[copy as usize]);
-            for (edit, these, those) in [(Edit::Delete, old, new), (Edit::Add, new, old)] {
-                for range in these.iter().filter(|range| those.binary_search(range).is_err()) {
-                    let [key, key_end] =
-                        [range.network(), range.broadcast()].map(|it| key.clone().address(it).0);
-                    let element = Element { key, key_end, ..Element::default() };
-                    emit(edit, &Set::AllowedSources(copy), element);
-                }
-            }
-        }
-        if new.restricted && !self.restricted {
-            emit(Edit::Add, &Set::Restricted, plain(key.clone()));
-        }
+    ) -> impl Iterator<Item = (Set, Element)> {
+        let ranges = self.allowed_sources.iter();
+        ranges.filter(|it| other.allowed_sources.binary_search(it).is_err()).map(|range| {
+            (Set::AllowedSources(range.prefix_len()), plain(key.clone().address(range.network())))
+        })
     }
 }
 

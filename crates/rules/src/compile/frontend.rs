@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use sluice_model::{Backend, Distribution, Frontend, Name, Plan, PortPlan};
-use sluice_netfilter::nft::Verdict;
+use sluice_netfilter::nft;
 
 use super::elements::FrontendElements;
 use super::slots::arrange;
+use crate::layout::affinity::PinMap;
 use crate::layout::chain::{Chain, Choice, Route};
+use crate::layout::dispatch::NumberKind;
 use crate::layout::key::{FrontendKey, LONGEST_TEXT, PortId, Scope, sanitize};
 use crate::layout::pin::{pin, pins};
 use crate::layout::slots::SizeClass;
@@ -31,9 +33,21 @@ pub(crate) struct CompiledFrontend {
     alternatives: [Box<[(u32, Backend)]>; 2],
     /// Whether there is another endpoint to turn to when one fails.
     has_failover: bool,
-    affinity: Option<NonZeroU32>,
+    /// Where the pins of its clients are, and for how many seconds.
+    affinity: Option<(PinMap, NonZeroU32)>,
     allowed_sources: Option<Box<[IpNet]>>,
     is_counted: bool,
+    /// For each kind, the number of what it [names](Self::named). The table assigns them.
+    pub(crate) numbers: [Option<NonZeroU32>; 3],
+}
+
+/// A Service port, with what the table has decided for it.
+pub(crate) struct PortContext<'a> {
+    pub(crate) plan: &'a Plan,
+    pub(crate) port: &'a PortPlan,
+    pub(crate) id: Arc<PortId>,
+    /// `None` without session affinity.
+    pub(crate) pin_map: Option<PinMap>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,8 +62,7 @@ enum Action {
 impl CompiledFrontend {
     /// Endpoints keep the slots that they have in `elements`, as far as they can.
     pub(crate) fn new(
-        plan: &Plan,
-        (id, port): (&Arc<PortId>, &PortPlan),
+        PortContext { plan, port, id, pin_map }: &PortContext<'_>,
         frontend: Frontend,
         elements: &FrontendElements,
     ) -> Self {
@@ -83,8 +96,11 @@ impl CompiledFrontend {
             port_name: port.port.name.clone(),
             action,
             slots,
-            affinity: plan.service.affinity,
-            allowed_sources: plan.allowed_sources(frontend).map(Vec::into_boxed_slice),
+            affinity: pin_map.clone().zip(plan.service.affinity),
+            allowed_sources: (plan.allowed_sources(frontend))
+                .filter(|ranges| ranges.iter().all(|it| it.prefix_len() > 0))
+                .map(Vec::into_boxed_slice),
+            numbers: [None; 3],
             is_counted: plan.host().service_metrics,
         }
     }
@@ -95,7 +111,8 @@ impl CompiledFrontend {
 
     /// The chains that the frontend needs, each after those that it calls.
     pub(crate) fn chains(&self) -> Vec<Chain> {
-        let mut chains = Vec::from_iter(self.record_pin());
+        let load_pin = self.affinity.as_ref().map(|(map, _)| Chain::LoadPin(map.clone()));
+        let mut chains = Vec::from_iter(load_pin.into_iter().chain(self.record_pin()));
         if let Action::Route(route) = self.action {
             chains.extend(route.pickers(Choice::Random));
             if self.affinity.is_some() {
@@ -103,25 +120,44 @@ impl CompiledFrontend {
                 chains.extend([Choice::Random, Choice::Pinned].map(|it| Chain::Route(route, it)));
             }
         }
-        chains.extend(self.first_chain());
+        chains.push(self.first_chain());
         chains
     }
 
+    /// Whether the two need the same chains, sets and numbers.
+    pub(crate) fn needs_same_as(&self, other: &Self) -> bool {
+        (&self.port, self.action, &self.affinity) == (&other.port, other.action, &other.affinity)
+            && self.prefix_lengths().eq(other.prefix_lengths())
+    }
+
+    /// The chain or the port for which the frontend needs a number of this kind.
+    pub(crate) fn named(&self, kind: NumberKind) -> Option<nft::Name> {
+        match kind {
+            NumberKind::Route => Some(self.first_chain().name()),
+            NumberKind::Recorder => self.record_pin().map(|chain| chain.name()),
+            NumberKind::Port => matches!(self.affinity, Some((PinMap::Shared, _)))
+                .then(|| self.port.identifier().into()),
+        }
+    }
+
+    /// The prefix length of each of its source ranges.
+    pub(crate) fn prefix_lengths(&self) -> impl Iterator<Item = u8> {
+        self.allowed_sources.iter().flatten().map(IpNet::prefix_len)
+    }
+
     pub(crate) fn elements(&self) -> FrontendElements {
-        let verdict = self.first_chain().map_or(Verdict::Drop, |it| Verdict::Jump(it.name()));
         let numbered = |slots: &[Backend]| (0..).zip(slots.iter().copied()).collect();
         let pinned = |slots| if self.affinity.is_some() { pins(slots) } else { Vec::new() };
         FrontendElements {
-            verdict: Some((verdict, Some(self.comment()))),
-            record_pin: self.record_pin().map(|chain| (Verdict::Goto(chain.name()), None)),
+            numbers: self.numbers.map(|it| it.map(NonZeroU32::get)),
+            comment: Some(self.comment()),
             slots: self.slots.each_ref().map(|slots| numbered(slots)),
             pins: self.slots.each_ref().map(|slots| pinned(slots)),
             alternatives: self.alternatives.each_ref().map(|it| it.to_vec()),
             has_failover: self.has_failover,
             counted: [self.is_counted; 2],
             restricted: self.allowed_sources.is_some(),
-            allowed_sources: [self.allowed_sources.as_deref().unwrap_or_default(); 2]
-                .map(Vec::from),
+            allowed_sources: self.allowed_sources.as_deref().unwrap_or_default().into(),
         }
     }
 
@@ -133,16 +169,16 @@ impl CompiledFrontend {
         comment
     }
 
-    fn first_chain(&self) -> Option<Chain> {
-        match (self.action, self.affinity) {
-            (Action::Drop, _) => self.is_counted.then_some(Chain::NoLocalEndpoints),
-            (Action::Reject, _) => Some(Chain::NoEndpoints),
-            (Action::Route(route), None) => Some(Chain::Route(route, Choice::Random)),
-            (Action::Route(route), Some(_)) => Some(Chain::Sticky(self.port.clone(), route)),
+    fn first_chain(&self) -> Chain {
+        match (self.action, &self.affinity) {
+            (Action::Drop, _) => Chain::NoLocalEndpoints,
+            (Action::Reject, _) => Chain::NoEndpoints,
+            (Action::Route(route), None) => Chain::Route(route, Choice::Random),
+            (Action::Route(route), Some((map, _))) => Chain::Sticky(map.clone(), route),
         }
     }
 
     fn record_pin(&self) -> Option<Chain> {
-        Some(Chain::RecordPin(self.port.clone(), self.affinity?))
+        self.affinity.clone().map(|(map, seconds)| Chain::RecordPin(map, seconds))
     }
 }

@@ -2,13 +2,13 @@
 
 use std::fmt;
 use std::num::NonZeroU32;
-use std::sync::Arc;
 
 use sluice_model::{Host, TrafficPath};
 use sluice_netfilter::nft::{Hook, HookKind, HookPoint, Name};
 
+use super::affinity::PinMap;
 use super::failover::FailoverChain;
-use super::key::{FrontendKey, PortId, Scope};
+use super::key::{FrontendKey, Scope};
 use super::set::Set;
 use super::slots::SizeClass;
 
@@ -31,18 +31,24 @@ const AFTER_DNAT: i32 = -95;
 pub(crate) enum Chain {
     Layout,
     Failover(FailoverChain),
+    /// Drops the clients that a frontend does not allow. It looks for ranges of these prefix lengths.
+    SourceRanges(Vec<u8>),
+    /// Gives the packet the number of its Service port.
+    LoadPortNumber,
     /// Translates to a random endpoint.
     Pick(FrontendKey, Scope, SizeClass),
     /// Translates to the endpoint that the packet's pin names.
     PickPinned(FrontendKey, Scope),
     NoEndpoints,
-    /// Drops under the internal policy Local. It exists only with `--service-metrics`, to count.
+    /// Drops under the internal policy Local.
     NoLocalEndpoints,
     Route(Route, Choice),
+    /// Gives the packet its client's pin, or none. The map exists as long as this chain does.
+    LoadPin(PinMap),
     /// Follows a client's pin while its endpoint is in use, and otherwise deletes the pin.
-    Sticky(Arc<PortId>, Route),
+    Sticky(PinMap, Route),
     /// Pins a client to the endpoint that it was given, for this many seconds.
-    RecordPin(Arc<PortId>, NonZeroU32),
+    RecordPin(PinMap, NonZeroU32),
     /// Finds the [`Chain::RecordPin`] for a translated connection.
     Affinity,
     NodePorts,
@@ -77,7 +83,7 @@ impl Chain {
     /// The chains that [`fixed`](Self::fixed) gives under any settings.
     pub(crate) fn known() -> impl Iterator<Item = Self> {
         let failover = FailoverChain::retries().chain(FailoverChain::filters()).map(Self::Failover);
-        failover.chain(Self::FIXED).chain(Self::RESETS)
+        failover.chain([Self::LoadPortNumber]).chain(Self::FIXED).chain(Self::RESETS)
     }
 
     /// The chains that do not depend on Services. They are chosen when the table is taken over.
@@ -91,8 +97,8 @@ impl Chain {
     }
 
     /// Whether it is one of the fixed chains that Services' chains call.
-    pub(crate) fn is_called_by_pickers(&self) -> bool {
-        matches!(self, Self::Failover(FailoverChain::Retry(..)))
+    pub(crate) fn is_called_by_services(&self) -> bool {
+        matches!(self, Self::LoadPortNumber | Self::Failover(FailoverChain::Retry(..)))
     }
 
     pub(crate) fn name(&self) -> Name {
@@ -109,9 +115,12 @@ impl Chain {
             Self::NoLocalEndpoints => "no-local-endpoints".into(),
             Self::Route(route, Choice::Random) => route.to_string().into(),
             Self::Route(route, Choice::Pinned) => format!("{route}-pinned").into(),
-            Self::Sticky(port, route) => format!("sticky/{}/{route}", port.identifier()).into(),
-            Self::RecordPin(port, seconds) => {
-                format!("remember/{}/{seconds}s", port.identifier()).into()
+            Self::SourceRanges(_) => "source-ranges".into(),
+            Self::LoadPortNumber => "load-port-number".into(),
+            Self::LoadPin(map) => format!("load-pin/{}", map.identifier()).into(),
+            Self::Sticky(map, route) => format!("sticky/{}/{route}", map.identifier()).into(),
+            Self::RecordPin(map, seconds) => {
+                format!("remember/{}/{seconds}s", map.identifier()).into()
             }
             Self::Affinity => "affinity".into(),
             Self::NodePorts => "nodeports".into(),

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use ipnet::IpNet;
 use sluice_model::{Backend, Destination, Family, Name, Protocol, ServicePort};
 use sluice_netfilter::nft::Bytes;
 
@@ -124,7 +123,7 @@ impl Packer {
         Self::default().address(backend.address).port(backend.port)
     }
 
-    /// A slot or a pin.
+    /// A slot, a pin or a [number](super::dispatch).
     pub(crate) fn number(self, number: u32) -> Self {
         self.field(&number.to_ne_bytes())
     }
@@ -190,10 +189,4 @@ impl Unpacker<'_> {
         self.rest = rest;
         Some(*field)
     }
-}
-
-/// The prefix that reaches from `first` to `last`, if there is one.
-pub(crate) fn prefix(first: IpAddr, last: IpAddr) -> Option<IpNet> {
-    let mut ranges = (0..=128).filter_map(|length| IpNet::new(first, length).ok());
-    ranges.find(|range| range.network() == first && range.broadcast() == last)
 }

@@ -9,6 +9,8 @@ use super::key::Packer;
 /// Look-ups cannot nest, so a pin passes from one to the next in the packet's priority. The only
 /// other such field is the mark, which belongs to the CNI.
 pub(crate) const PIN: Field = META_PRIORITY;
+/// So does a frontend's [number](super::dispatch).
+pub(crate) const NUMBER: Field = META_PRIORITY;
 
 /// The arguments of the kernel's `jhash` expression. They are part of the stored layout.
 pub(crate) const SEED: u32 = 1;
@@ -33,7 +35,7 @@ pub fn pin(backend: Backend) -> u32 {
 }
 
 /// Bob Jenkins's lookup3 hash of at least one byte, which the kernel calls `jhash`.
-fn lookup3(bytes: &[u8], seed: u32) -> u32 {
+pub(crate) fn lookup3(bytes: &[u8], seed: u32) -> u32 {
     let mut state = [0xdead_beef_u32.wrapping_add(bytes.len() as u32).wrapping_add(seed); 3];
     for (index, block) in bytes.chunks(12).enumerate() {
         if index > 0 {

@@ -7,11 +7,12 @@ mod common;
 mod failover;
 mod reset;
 mod route;
+mod source_ranges;
 
 use sluice_model::{Family, Host};
 
 pub use self::base::DEAD_FLOW_MARK;
-use self::common::{count_refusal, reject, source_ranges};
+use self::common::{count_refusal, reject};
 pub(super) use self::reset::reset_silent_endpoints;
 use super::chain::Chain;
 use super::key::FrontendKey;
@@ -26,12 +27,15 @@ impl Chain {
             &Self::PickPinned(keyed_by, scope) => affinity::pick_pinned(keyed_by, scope),
             Self::NoEndpoints => {
                 let refusals = reject(&[]).map(|it| count_refusal(host, &FrontendKey::BOTH, it));
-                [source_ranges(host), refusals.concat()].concat()
+                [vec![source_ranges::check()], refusals.concat()].concat()
             }
             Self::NoLocalEndpoints => count_refusal(host, &[FrontendKey::Address], vec![DROP]),
             &Self::Route(route, choice) => route::rules(route, choice, host, family),
-            Self::Sticky(port, route) => affinity::sticky(port, *route, host),
-            Self::RecordPin(port, seconds) => affinity::record_pin(port, *seconds),
+            Self::SourceRanges(lengths) => source_ranges::rules(lengths, host, family),
+            Self::LoadPortNumber => affinity::load_port_number(),
+            Self::LoadPin(map) => affinity::load_pin(map),
+            Self::Sticky(map, route) => affinity::sticky(map, *route, host),
+            Self::RecordPin(map, seconds) => affinity::record_pin(map, *seconds),
             Self::Affinity => affinity::dispatch(),
             Self::NodePorts => base::dispatch(host, FrontendKey::NodePort),
             Self::Services => base::services(host, family),

@@ -1,29 +1,20 @@
 //! The sets and maps, which hold all that is known about Services.
 
-use std::sync::Arc;
-
+use ipnet::IpNet;
 use sluice_model::{Family, Host};
 use sluice_netfilter::nft::{self, Name, SetData};
 
-use super::affinity::MAX_PINNED_CLIENTS;
+use super::affinity::PinMap;
+use super::dispatch::NumberKind;
 use super::failover::FailoverSet;
 use super::field::{
     CT_ORIGINAL_DADDR, CT_ORIGINAL_DPORT, CT_PROTOCOL, Field, IP_DADDR, IP_SADDR, TH_DPORT, numgen,
     octet,
 };
 use super::key::{BACKEND, Data, FrontendKey, PortId, Scope};
-use super::pin::PIN;
+use super::pin::{NUMBER, PIN};
 use super::reset::ResetSet;
 use super::user_data;
-
-/// Source ranges are stored twice. In older kernels, such as 6.1, a look-up finds neither the old
-/// nor the new ranges while a commit replaces them. So the copies change in different commits, and
-/// either one admits a client.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum RangeCopy {
-    First,
-    Second,
-}
 
 /// What is counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,22 +28,23 @@ pub enum CounterKind {
 /// A set or a map.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Set {
-    /// Frontend to the chain that routes it.
-    Frontends(FrontendKey),
+    /// Frontend to a number. Every frontend has a [`NumberKind::Route`].
+    Numbers(NumberKind, FrontendKey),
+    /// Number to chain, for the [`NumberKind::CHAINS`].
+    Chains(NumberKind),
     /// Frontend and slot to endpoint.
     Backends(FrontendKey, Scope),
     /// Frontend and pin to endpoint, for the endpoints in use of Services with affinity.
     Pinned(FrontendKey, Scope),
-    /// Frontend to the chain that records a client's pin.
-    Affinity(FrontendKey),
-    /// The addresses of those frontends' endpoints, which spare other connections that look-up.
+    /// The addresses of those endpoints. Other connections are spared the search for a recorder.
     AffinityEndpoints,
     /// The destinations whose clients did not fit their map of pins. Rules fill this set.
     AffinityOverflows,
     /// The frontends that have source ranges.
     Restricted,
-    /// Their source ranges.
-    AllowedSources(RangeCopy),
+    /// Their source ranges of one prefix length. A set of intervals would be copied for each commit,
+    /// and before Linux 6.1.135 and 6.12.24 its look-up ignores one octet of an IPv6 address.
+    AllowedSources(u8),
     /// The ClusterIPs that we route.
     ClusterIps,
     /// The ClusterIPs that another proxy routes.
@@ -77,15 +69,8 @@ pub(crate) enum Set {
     Failover(FailoverSet),
     /// It is in a [table of its own](super::reset).
     Reset(ResetSet),
-    /// Client to pin, for one Service port. Rules fill this map.
-    Clients(Arc<PortId>),
-}
-
-/// The start of the name of each [`Set::Clients`].
-pub(crate) const CLIENTS: &str = "clients/";
-
-impl RangeCopy {
-    pub(crate) const BOTH: [Self; 2] = [Self::First, Self::Second];
+    /// Client to pin. Rules fill this map.
+    Clients(PinMap),
 }
 
 impl CounterKind {
@@ -100,17 +85,22 @@ impl Set {
             Self::Failover(_) => host.failover,
             _ => true,
         };
-        Self::known().into_iter().filter(is_wanted)
+        Self::ever_fixed().into_iter().filter(is_wanted)
+    }
+
+    /// Every set that a table of `family` can have, but for the ports' own maps of clients.
+    pub(crate) fn known(family: Family) -> impl Iterator<Item = Self> {
+        let longest = IpNet::from(family.unspecified()).max_prefix_len();
+        let on_demand = (1..=longest).map(Self::AllowedSources);
+        Self::ever_fixed().into_iter().chain(on_demand).chain([Self::Clients(PinMap::Shared)])
     }
 
     /// The sets that [`fixed`](Self::fixed) gives under any settings.
-    pub(crate) fn known() -> Vec<Self> {
+    fn ever_fixed() -> Vec<Self> {
         let mut sets = vec![
             Self::AffinityEndpoints,
             Self::AffinityOverflows,
             Self::Restricted,
-            Self::AllowedSources(RangeCopy::First),
-            Self::AllowedSources(RangeCopy::Second),
             Self::ClusterIps,
             Self::DelegatedIps,
             Self::EqualOctets,
@@ -119,12 +109,13 @@ impl Set {
             Self::PrimaryIp,
         ];
         for keyed_by in FrontendKey::BOTH {
-            sets.extend([Self::Frontends(keyed_by), Self::Affinity(keyed_by)]);
+            sets.extend(NumberKind::ALL.map(|kind| Self::Numbers(kind, keyed_by)));
             sets.extend([Self::Arrivals(keyed_by), Self::Senders(keyed_by)]);
             sets.extend(Scope::BOTH.map(|scope| Self::Backends(keyed_by, scope)));
             sets.extend(Scope::BOTH.map(|scope| Self::Pinned(keyed_by, scope)));
             sets.extend(CounterKind::BOTH.map(|kind| Self::Counters(keyed_by, kind)));
         }
+        sets.extend(NumberKind::CHAINS.map(Self::Chains));
         sets.extend(FailoverSet::all().map(Self::Failover));
         sets.sort();
         sets
@@ -133,10 +124,16 @@ impl Set {
     /// A set whose type changes must get a new name, so that old and new can stand side by side
     /// while a table is taken over.
     pub(crate) fn name(&self) -> Name {
-        use {FrontendKey::*, Scope::*};
+        use {FrontendKey::*, NumberKind::*, Scope::*};
         Name::Borrowed(match self {
-            Self::Frontends(Address) => "addresses",
-            Self::Frontends(NodePort) => "nodeports",
+            Self::Numbers(Route, Address) => "address-routes",
+            Self::Numbers(Route, NodePort) => "nodeport-routes",
+            Self::Numbers(Recorder, Address) => "address-recorders",
+            Self::Numbers(Recorder, NodePort) => "nodeport-recorders",
+            Self::Numbers(Port, Address) => "address-port-numbers",
+            Self::Numbers(Port, NodePort) => "nodeport-port-numbers",
+            Self::Chains(Route) => "routes",
+            Self::Chains(_) => "recorders",
             Self::Backends(Address, Main) => "address-backends",
             Self::Backends(Address, Local) => "address-local-backends",
             Self::Backends(NodePort, Main) => "nodeport-backends",
@@ -145,8 +142,6 @@ impl Set {
             Self::Pinned(Address, Local) => "address-local-pins",
             Self::Pinned(NodePort, Main) => "nodeport-pins",
             Self::Pinned(NodePort, Local) => "nodeport-local-pins",
-            Self::Affinity(Address) => "address-affinity",
-            Self::Affinity(NodePort) => "nodeport-affinity",
             Self::Arrivals(Address) => "address-arrivals",
             Self::Arrivals(NodePort) => "nodeport-arrivals",
             Self::Senders(Address) => "address-senders",
@@ -158,8 +153,7 @@ impl Set {
             Self::AffinityEndpoints => "affinity-endpoints",
             Self::AffinityOverflows => "affinity-overflows",
             Self::Restricted => "restricted",
-            Self::AllowedSources(RangeCopy::First) => "allowed-sources",
-            Self::AllowedSources(RangeCopy::Second) => "allowed-sources-copy",
+            Self::AllowedSources(length) => return format!("allowed-sources-{length}").into(),
             Self::ClusterIps => "cluster-ips",
             Self::DelegatedIps => "delegated-ips",
             Self::EqualOctets => "equal-octets",
@@ -168,26 +162,20 @@ impl Set {
             Self::PrimaryIp => "primary-ip",
             Self::Failover(set) => set.name(),
             Self::Reset(set) => set.name(),
-            Self::Clients(port) => return format!("{CLIENTS}{}", port.identifier()).into(),
+            Self::Clients(map) => return map.name(),
         })
     }
 
     pub(crate) fn key(&self) -> Vec<Field> {
         match self {
-            Self::Frontends(keyed_by)
-            | Self::Affinity(keyed_by)
-            | Self::Arrivals(keyed_by)
-            | Self::Counters(keyed_by, _) => keyed_by.fields(&[]),
-            // nft 1.0.6 aborts on a rule that changes a map with a key of more than 16 bytes.
-            Self::Senders(FrontendKey::Address) => vec![IP_DADDR],
-            Self::Senders(keyed_by) => keyed_by.fields(&[]),
+            Self::Chains(_) => vec![NUMBER],
+            Self::Numbers(_, keyed_by) | Self::Arrivals(keyed_by) | Self::Counters(keyed_by, _) => {
+                keyed_by.fields(&[])
+            }
             Self::Backends(keyed_by, _) => keyed_by.fields(&[numgen(2)]),
             Self::Pinned(keyed_by, _) => keyed_by.fields(&[PIN]),
             Self::Restricted => FrontendKey::Address.fields(&[]),
-            // In a look-up of ranges, some versions of `nft` swap the bytes of `meta l4proto`.
-            Self::AllowedSources(_) => {
-                vec![IP_DADDR, CT_PROTOCOL, TH_DPORT, IP_SADDR]
-            }
+            Self::AllowedSources(_) => FrontendKey::Address.fields(&[IP_SADDR]),
             Self::ClusterIps
             | Self::DelegatedIps
             | Self::LocalEndpoints
@@ -201,13 +189,19 @@ impl Set {
             Self::HealthChecks => vec![IP_DADDR, TH_DPORT, TH_DPORT],
             Self::Failover(set) => set.key(),
             Self::Reset(set) => set.key(),
-            Self::Clients(_) => vec![IP_SADDR],
+            Self::Clients(PinMap::Own(_)) => vec![IP_SADDR],
+            // nft 1.0.6 aborts on a rule that changes a map with a key of more than 16 bytes.
+            Self::Senders(FrontendKey::Address) => vec![IP_DADDR],
+            Self::Senders(keyed_by) => keyed_by.fields(&[]),
+            // For the same reason, a hash stands for the client.
+            Self::Clients(PinMap::Shared) => vec![NUMBER, numgen(2)],
         }
     }
 
     pub(crate) fn data(&self) -> Data {
         match self {
-            Self::Frontends(_) | Self::Affinity(_) => Data::Verdict,
+            Self::Numbers(..) => Data::Fields(&[NUMBER]),
+            Self::Chains(_) => Data::Verdict,
             Self::Backends(..) | Self::Pinned(..) => Data::Fields(BACKEND),
             Self::Clients(_) => Data::Fields(&[PIN]),
             Self::Senders(_) => Data::Fields(&[IP_SADDR]),
@@ -224,12 +218,9 @@ impl Set {
             Self::Backends(..)
                 | Self::Pinned(..)
                 | Self::EqualOctets
+                | Self::Clients(PinMap::Shared)
                 | Self::Failover(FailoverSet::Alternatives(..) | FailoverSet::Attempts)
         )
-    }
-
-    pub(crate) fn has_intervals(&self) -> bool {
-        matches!(self, Self::AllowedSources(_))
     }
 
     pub(crate) fn has_counters(&self) -> bool {
@@ -243,7 +234,7 @@ impl Set {
 
     /// Without one, the kernel allows 65,535 elements in a set that rules fill.
     pub(crate) fn size(&self) -> Option<u32> {
-        matches!(self, Self::Clients(_)).then_some(MAX_PINNED_CLIENTS)
+        if let Self::Clients(map) = self { Some(map.size()) } else { None }
     }
 
     /// Whether rules add the elements.
@@ -257,26 +248,27 @@ impl Set {
         }
     }
 
-    /// The declaration that all [`Set::Clients`] share, apart from their names.
+    /// The declaration that all maps of a [`PinMap::Own`] share, apart from their names.
     pub(crate) fn any_clients(family: Family) -> nft::Set {
-        Self::Clients(PortId::placeholder()).declare(family)
+        Self::Clients(PinMap::Own(PortId::placeholder())).declare(family)
     }
 
     pub(crate) fn declare(&self, family: Family) -> nft::Set {
         let (key, data) = (self.key(), self.data());
+        let length =
+            |fields: &[Field]| fields.iter().map(|it| it.data_type.registers(family) * 4).sum();
         nft::Set {
             name: self.name(),
             key_type: user_data::type_number(&key, family),
-            key_fields: key.iter().map(|field| field.data_type.info(family).length).collect(),
+            key_length: length(&key),
             data: match data {
                 Data::Nothing => SetData::Nothing,
                 Data::Verdict => SetData::Verdict,
                 Data::Fields(fields) => SetData::Bytes {
                     data_type: user_data::type_number(fields, family),
-                    length: fields.iter().map(|field| field.data_type.registers(family) * 4).sum(),
+                    length: length(fields),
                 },
             },
-            intervals: self.has_intervals(),
             dynamic: self.is_dynamic(),
             size: self.size(),
             counters: self.has_counters(),

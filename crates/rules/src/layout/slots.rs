@@ -1,7 +1,7 @@
 //! A frontend's endpoints fill numbered slots, from which the rules draw at random.
 
-/// The power of two below which slots are drawn. A new class means a new verdict, which makes the
-/// kernel validate the whole table, so classes are coarse.
+/// The power of two below which slots are drawn. Each class needs chains of its own, so classes
+/// are coarse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct SizeClass(u32);
 

@@ -4,10 +4,11 @@ use ipnet::IpNet;
 use sluice_model::{InterfaceName, Protocol};
 use sluice_netfilter::nft::{Compare, Rate, SetUpdate, Verdict};
 
+use super::affinity::PinMap;
 use super::chain::Chain;
 use super::failover::{CONNECTION, FailoverSet};
-use super::field::{DataType, Field};
-use super::pin::{MODULUS, OFFSET, SEED};
+use super::field::{DataType, Field, IP_SADDR};
+use super::pin::{MODULUS, NUMBER, OFFSET, SEED};
 use super::set::Set;
 
 /// The kernel runs the statements of a rule in order, and leaves the rule at the first that fails.
@@ -43,7 +44,7 @@ pub(crate) enum Statement {
     Reject,
     /// `reject with tcp reset`
     RejectWithReset,
-    /// `accept`, `drop`, `jump` or `goto`
+    /// `accept`, `drop`, `return`, `jump` or `goto`
     Verdict(Verdict),
 }
 
@@ -94,6 +95,7 @@ pub(crate) enum Constant {
 
 pub(crate) const ACCEPT: Statement = Statement::Verdict(Verdict::Accept);
 pub(crate) const DROP: Statement = Statement::Verdict(Verdict::Drop);
+pub(crate) const RETURN: Statement = Statement::Verdict(Verdict::Return);
 
 pub(crate) fn jump(chain: Chain) -> Statement {
     Statement::Verdict(Verdict::Jump(chain.name()))
@@ -127,6 +129,9 @@ impl Set {
     pub(crate) fn key_in_rules(&self) -> Expression {
         match self {
             Self::Failover(FailoverSet::Attempts) => hash(CONNECTION),
+            Self::Clients(PinMap::Shared) => {
+                Expression::Concat(vec![NUMBER.into(), hash(&[IP_SADDR])])
+            }
             _ => concat(&self.key()),
         }
     }

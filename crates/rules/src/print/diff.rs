@@ -10,7 +10,6 @@ use sluice_model::{Family, Host, Name, Plan};
 use sluice_netfilter::nft::{self, Element, Operation};
 
 use super::{json, syntax, text};
-use crate::layout::chain::Chain;
 use crate::layout::set::Set;
 use crate::layout::statement::Rule;
 use crate::layout::table::table;
@@ -37,7 +36,8 @@ impl Diff {
             operations.extend(step.operations().cloned());
             Ok::<_, Infallible>(())
         });
-        let sets = Set::known().into_iter().map(|it| (it.name(), it)).collect();
+        let sets =
+            Family::BOTH.into_iter().flat_map(Set::known).map(|it| (it.name(), it)).collect();
         Self { ruleset, operations, sets }
     }
 
@@ -54,8 +54,7 @@ impl Diff {
     fn changes(&self) -> impl Iterator<Item = Change<'_>> {
         self.ruleset.tables.iter().flat_map(move |ours| {
             let (family, host, sets) = (ours.family, &ours.host, &self.sets);
-            let chains = ours.chains.keys().cloned().chain(Chain::fixed(host));
-            let chains: HashMap<_, _> = chains.map(|it| (it.name(), it)).collect();
+            let chains: HashMap<_, _> = ours.all_chains().map(|it| (it.name(), it)).collect();
             let operations = self.operations.iter().filter(move |it| it.0 == table(family));
             operations.map(move |(_, operation)| {
                 use {Action::*, Operation::*};

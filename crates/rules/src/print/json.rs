@@ -101,9 +101,6 @@ fn add_set(set: &Set, family: Family) -> Value {
         "name": set.name(),
         "type": describe(&set.key()),
     });
-    if set.has_intervals() {
-        object["flags"] = json!(["interval"]);
-    }
     if let Some(size) = set.size() {
         object["size"] = json!(size);
     }
@@ -122,11 +119,11 @@ fn add_set(set: &Set, family: Family) -> Value {
 }
 
 pub(super) fn element(set: &Set, element: &Element, family: Family) -> Json {
-    let fields = |fields: &[Field], bytes: &[u8], end: &[u8]| {
-        let parts = Vec::from_iter(constants(fields, family, bytes, end).iter().map(constant));
+    let fields = |fields: &[Field], bytes: &[u8]| {
+        let parts = Vec::from_iter(constants(fields, family, bytes).iter().map(constant));
         <[_; 1]>::try_from(parts).map_or_else(|it| Json::Named(Named::Concat(it)), |[only]| only)
     };
-    let mut key = fields(&set.key(), &element.key, &element.key_end);
+    let mut key = fields(&set.key(), &element.key);
     if let Some(comment) = element.comment.clone() {
         let comment = Some(comment.into());
         key = Json::Named(Named::Elem(Elem { val: key.into(), comment, ..Elem::default() }));
@@ -137,7 +134,7 @@ pub(super) fn element(set: &Set, element: &Element, family: Family) -> Json {
             Verdict::Goto(target) => expr::Verdict::Goto(JumpTarget { target }),
             _ => expr::Verdict::Drop,
         }),
-        (nft::Value::Bytes(bytes), Data::Fields(data)) => fields(data, bytes, &[]),
+        (nft::Value::Bytes(bytes), Data::Fields(data)) => fields(data, bytes),
         _ => return key,
     };
     Json::List(vec![key, value])

@@ -8,10 +8,12 @@ use sluice_netfilter::nft::Element;
 
 use crate::compile::elements::FrontendElements;
 use crate::layout::chain::Chain;
+use crate::layout::dispatch::NumberKind;
 use crate::layout::field::{DataType, Field};
-use crate::layout::key::{Unpacker, prefix};
+use crate::layout::key::Unpacker;
 use crate::layout::set::Set;
 use crate::layout::statement::{Constant, Rule};
+use crate::reconcile::numbers;
 use crate::reconcile::table::Table;
 
 /// A table in a fixed order. Its elements are the bytes that the kernel would get.
@@ -24,9 +26,19 @@ pub(super) struct Listing {
 
 impl Listing {
     pub(super) fn of(table: &Table) -> Self {
-        let clients = table.clients.keys().cloned().map(Set::Clients);
+        let is_unused = |length| table.prefix_lengths[&length] == 0;
+        let used = table.chains.iter().filter(|(_, users)| **users > 0).map(|(chain, _)| chain);
+        let fixed = Chain::fixed(&table.host).chain([table.source_ranges(is_unused)]);
+        let mut chains: Vec<_> = used.cloned().chain(fixed).collect();
+        let on_demand = chains.iter().flat_map(|chain| match chain {
+            Chain::LoadPin(map) => vec![Set::Clients(map.clone())],
+            Chain::SourceRanges(lengths) => {
+                lengths.iter().copied().map(Set::AllowedSources).collect()
+            }
+            _ => Vec::new(),
+        });
         let mut sets: BTreeMap<_, Vec<_>> =
-            Set::fixed(&table.host).chain(clients).map(|set| (set, Vec::new())).collect();
+            Set::fixed(&table.host).chain(on_demand).map(|set| (set, Vec::new())).collect();
         let mut add = |set: &Set, element| sets.entry(set.clone()).or_default().push(element);
         for (&to, compiled) in BTreeMap::from_iter(&table.frontends) {
             FrontendElements::default()
@@ -36,8 +48,12 @@ impl Listing {
             let (set, element) = shared.element();
             add(&set, element);
         }
-        let used = table.chains.iter().filter(|(_, users)| **users > 0).map(|(chain, _)| chain);
-        let mut chains: Vec<_> = used.cloned().chain(Chain::fixed(&table.host)).collect();
+        for kind in NumberKind::CHAINS {
+            for (number, name) in BTreeMap::from_iter(table.numbers[kind as usize].iter()) {
+                let element = numbers::element(kind, number.get(), name.clone());
+                element.into_iter().for_each(|it| add(&Set::Chains(kind), it));
+            }
+        }
         chains.sort_by_key(|chain| {
             (chain.hook().map_or(u8::MAX, |it| it.point as u8), Reverse(chain.clone()))
         });
@@ -49,26 +65,15 @@ impl Listing {
     }
 }
 
-/// Decodes the key or the value of an element. An address that differs in `end` starts a range.
-pub(super) fn constants(
-    fields: &[Field],
-    family: Family,
-    bytes: &[u8],
-    end: &[u8],
-) -> Vec<Constant> {
-    let [mut first, mut last] = [bytes, end].map(|rest| Unpacker { family, rest });
-    let read = |field: &Field, from: &mut Unpacker<'_>| match field.data_type {
+/// Decodes the key or the value of an element.
+pub(super) fn constants(fields: &[Field], family: Family, bytes: &[u8]) -> Vec<Constant> {
+    let mut from = Unpacker { family, rest: bytes };
+    let read = |field: &Field| match field.data_type {
         DataType::Address => from.address().map(|it| Constant::Prefix(it.into())),
         DataType::InetProto => from.protocol().map(Constant::Protocol),
         DataType::InetService => from.port().map(|it| Constant::Number(it.into())),
         DataType::Byte => from.octet().map(|it| Constant::Number(it.into())),
         _ => from.number().map(Constant::Number),
     };
-    let read_range = |field| match (read(field, &mut first)?, read(field, &mut last)) {
-        (Constant::Prefix(first), Some(Constant::Prefix(last))) => {
-            prefix(first.addr(), last.addr()).map(Constant::Prefix)
-        }
-        (constant, _) => Some(constant),
-    };
-    fields.iter().map_while(read_range).collect()
+    fields.iter().map_while(read).collect()
 }

@@ -39,9 +39,6 @@ fn write(listing: &Listing, out: &mut dyn Write) -> io::Result<()> {
         let gap = if index == 0 { "" } else { "\n" };
         let kind = if set.data() == Data::Nothing { "set" } else { "map" };
         writeln!(out, "{gap}\t{kind} {} {{\n\t\t{}", set.name(), set_type(set, family))?;
-        if set.has_intervals() {
-            writeln!(out, "\t\tflags interval")?;
-        }
         if let Some(size) = set.size() {
             writeln!(out, "\t\tsize {size}")?;
         }
@@ -78,17 +75,17 @@ fn set_type(set: &Set, family: Family) -> String {
 }
 
 pub(super) fn element(set: &Set, element: &Element, family: Family) -> String {
-    let decode = |fields: &[Field], bytes: &[u8], end: &[u8]| {
-        join(constants(fields, family, bytes, end).iter().map(text::constant), " . ")
+    let decode = |fields: &[Field], bytes: &[u8]| {
+        join(constants(fields, family, bytes).iter().map(text::constant), " . ")
     };
-    let mut key = decode(&set.key(), &element.key, &element.key_end);
+    let mut key = decode(&set.key(), &element.key);
     if let Some(comment) = &element.comment {
         key += &format!(" comment \"{comment}\"");
     }
     match (&element.value, set.data()) {
         (Value::Verdict(verdict), _) => format!("{key} : {}", text::verdict(verdict)),
         (Value::Bytes(bytes), Data::Fields(data)) => {
-            format!("{key} : {}", decode(data, bytes, &[]))
+            format!("{key} : {}", decode(data, bytes))
         }
         _ => key,
     }

@@ -30,6 +30,11 @@ impl Garbage {
         self.recent.contains(unused) || self.due.contains(unused)
     }
 
+    /// Whether the next collection deletes it.
+    pub(crate) fn is_due(&self, unused: &Unused) -> bool {
+        self.due.contains(unused)
+    }
+
     pub(crate) fn add(&mut self, unused: Unused) {
         self.recent.insert(unused);
     }

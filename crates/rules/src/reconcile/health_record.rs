@@ -10,6 +10,7 @@ use sluice_netfilter::nft::{Element, TableDump};
 use super::kernel_table::KernelTable;
 use crate::compile::shared::SharedAddress;
 use crate::layout::chain::Chain;
+use crate::layout::dispatch::NumberKind;
 use crate::layout::key::FrontendKey;
 use crate::layout::set::Set;
 
@@ -46,7 +47,7 @@ impl HealthRecord {
         if table.dormant || !is_hooked {
             return Ok(None);
         }
-        let frontends = Set::Frontends(FrontendKey::Address);
+        let frontends = Set::Numbers(NumberKind::Route, FrontendKey::Address);
         let needed =
             [Set::HealthChecks, Set::PrimaryIp, Set::ClusterIps, frontends].map(|it| it.name());
         let found = KernelTable::read(family, table, |set, _, each| {
@@ -90,7 +91,7 @@ fn service_names(table: &KernelTable) -> HashMap<IpAddr, Name> {
     let named =
         frontends.filter(|(to, _)| table.shared.contains(&SharedAddress::ClusterIp(to.address)));
     let names = named.filter_map(|(to, elements)| {
-        let comment = elements.verdict.as_ref()?.1.as_deref()?;
+        let comment = elements.comment.as_deref()?;
         let (namespace, name) = comment.split(':').next()?.split_once('/')?;
         Some((to.address, Name::new(namespace, name)))
     });

@@ -93,8 +93,8 @@ impl Ruleset {
     }
 
     /// The operations, in order, that [`update`](Self::update) would write for this one Service
-    /// under the node's present settings. The ruleset stays as it is, and the cost does not depend
-    /// on the other Services.
+    /// under the node's present settings. The ruleset stays as it is, and the other Services'
+    /// elements are not looked at.
     pub fn preview(&self, revision: &Revision) -> Vec<(nft::Table, Operation)> {
         let Some(first) = self.tables.first() else { return Vec::new() };
         let mut copy =
@@ -128,7 +128,7 @@ impl Ruleset {
     ) -> Result<(), E> {
         let due = |ours: &Table| {
             let family = ours.family;
-            ours.garbage.operations().into_iter().map(move |operation| (table(family), operation))
+            Vec::from_iter(ours.due_garbage().map(|operation| (table(family), operation)))
         };
         commit(&Step { change: self.tables.iter().flat_map(due).collect(), ..Step::default() })?;
         self.tables.iter_mut().for_each(Table::garbage_collected);

@@ -4,7 +4,7 @@ use sluice_model::{Destination, Family, Name};
 use sluice_netfilter::nft::{self, Element, Operation};
 
 use crate::compile::elements::{Edit, FrontendElements};
-use crate::layout::set::{RangeCopy, Set};
+use crate::layout::set::Set;
 use crate::layout::table::table;
 
 /// A group of operations. Steps must be committed in order, and may share a commit.
@@ -12,9 +12,8 @@ use crate::layout::table::table;
 pub struct Step {
     /// The Service that the operations are for.
     pub service: Option<Name>,
-    /// The operations that must be in an earlier commit than `change`. These are new sets, one of
-    /// the two copies of source ranges, and new chains, which a packet in flight during a commit
-    /// finds empty.
+    /// The operations that must be in an earlier commit than `change`. These are new sets, and
+    /// new chains, which a packet in flight during a commit finds empty.
     pub prepare: Vec<(nft::Table, Operation)>,
     /// These operations are best committed together, but every state between them routes correctly.
     pub change: Vec<(nft::Table, Operation)>,
@@ -45,9 +44,7 @@ impl Step {
             Edit::Replace => Operation::ReplaceElement(set.name(), element),
             Edit::Delete => Operation::DeleteElement(set.name(), element),
         };
-        let is_first_copy = *set == Set::AllowedSources(RangeCopy::First);
-        let phase = if is_first_copy { &mut self.prepare } else { &mut self.change };
-        phase.push((table(family), operation));
+        self.change.push((table(family), operation));
     }
 
     /// Passes the step to `emit`, unless it is empty, and clears it for the next use.

@@ -9,20 +9,15 @@ use sluice_netfilter::nft::Operation;
 
 use super::garbage::{Garbage, Unused};
 use super::kernel_table::KernelTable;
+use super::numbers::Numbers;
 use super::step::Step;
 use crate::compile::elements::{Edit, FrontendElements};
-use crate::compile::frontend::CompiledFrontend;
+use crate::compile::frontend::{CompiledFrontend, PortContext};
 use crate::compile::shared::SharedAddress;
 use crate::layout::chain::Chain;
-use crate::layout::key::{FrontendKey, PortId, Scope};
-use crate::layout::netlink::lower;
+use crate::layout::key::{PortId, Scope};
 use crate::layout::set::Set;
-use crate::layout::slots::SizeClass;
 use crate::layout::table::table;
-
-/// For each rule that is added, the kernel checks every element of the map that the rule reads: 2 s
-/// for a picker at 500,000 slots. So a map that reaches this size gets the pickers of all classes.
-const MANY_SLOTS: usize = 1024;
 
 #[derive(Debug)]
 pub(crate) struct Table {
@@ -32,12 +27,14 @@ pub(crate) struct Table {
     /// The chains that frontends need, each with the number of those frontends. A chain whose count
     /// is zero stays until it is collected.
     pub(crate) chains: BTreeMap<Chain, u32>,
-    /// The maps of clients, with the same kind of count.
-    pub(crate) clients: BTreeMap<Arc<PortId>, u32>,
+    /// The prefix lengths that have a set of source ranges, with the same kind of count.
+    pub(crate) prefix_lengths: BTreeMap<u8, u32>,
+    /// By kind.
+    pub(crate) numbers: [Numbers; 3],
     /// The shared addresses, each with the number of Services that need it.
     pub(crate) shared: HashMap<SharedAddress, u32>,
     /// How many slots are full, by kind of key and scope.
-    slots: [[usize; 2]; 2],
+    pub(super) slots: [[usize; 2]; 2],
     pub(crate) garbage: Garbage,
     /// The frontends that a take-over [preserved](KernelTable::preserve), and that no Service has claimed
     /// since.
@@ -64,7 +61,8 @@ impl Table {
             host,
             frontends: HashMap::new(),
             chains: BTreeMap::new(),
-            clients: BTreeMap::new(),
+            prefix_lengths: BTreeMap::new(),
+            numbers: Default::default(),
             shared: HashMap::new(),
             slots: Default::default(),
             garbage: Garbage::default(),
@@ -76,27 +74,21 @@ impl Table {
 
     /// A copy of only the state that decides which operations `revision` causes.
     pub(crate) fn subset_for(&self, revision: &Revision) -> Self {
-        let mut copy = Self { slots: self.slots, ..Self::empty(self.family, self.host.clone()) };
+        let mut copy = Self {
+            chains: self.chains.clone(),
+            prefix_lengths: self.prefix_lengths.clone(),
+            numbers: self.numbers.clone(),
+            slots: self.slots,
+            ..Self::empty(self.family, self.host.clone())
+        };
         for plan in revision.old.iter().chain(&revision.new) {
             let ports = plan.select(self.family);
             for shared in SharedAddress::of(plan, self.family, &ports) {
                 copy.shared.extend(self.shared.get(&shared).map(|&users| (shared, users)));
             }
-            for port in &ports {
-                let id = PortId::new(&revision.name, &port.port);
-                copy.clients.extend(self.clients.get(&id).map(|&users| (id.clone(), users)));
-                for &frontend in &port.frontends {
-                    let to = frontend.destination;
-                    copy.frontends.extend(self.frontends.get(&to).map(|it| (to, it.clone())));
-                    copy.preserved.extend(self.preserved.get(&to).map(|it| (to, it.clone())));
-                    let empty = FrontendElements::default();
-                    let needed =
-                        CompiledFrontend::new(plan, (&id, port), frontend, &empty).chains();
-                    let pickers = Scope::BOTH.map(|it| usual_pickers(FrontendKey::of(to), it));
-                    for chain in needed.into_iter().chain(pickers.into_iter().flatten()) {
-                        copy.chains.extend(self.chains.get(&chain).map(|&users| (chain, users)));
-                    }
-                }
+            for to in ports.iter().flat_map(|port| &port.frontends).map(|it| it.destination) {
+                copy.frontends.extend(self.frontends.get(&to).map(|it| (to, it.clone())));
+                copy.preserved.extend(self.preserved.get(&to).map(|it| (to, it.clone())));
             }
         }
         copy
@@ -105,13 +97,20 @@ impl Table {
     /// Rewrites the chains whose rules depend on what has changed.
     pub(crate) fn set_host(&mut self, host: &Arc<Host>, step: &mut Step) {
         let old = mem::replace(&mut self.host, host.clone());
-        for chain in self.chains.keys().cloned().chain(Chain::fixed(host)) {
-            let rules = chain.rules(host, self.family);
-            if rules != chain.rules(&old, self.family) {
-                let rewrite = Operation::SetRules(chain.name(), lower(&rules, self.family));
-                step.change.push((table(self.family), rewrite));
+        for chain in self.all_chains() {
+            if chain.rules(host, self.family) != chain.rules(&old, self.family) {
+                // Its rules also change as Services need new sets, which is an earlier commit.
+                let is_early = matches!(chain, Chain::SourceRanges(_));
+                let phase = if is_early { &mut step.prepare } else { &mut step.change };
+                phase.push((table(self.family), self.set_rules(&chain)));
             }
         }
+    }
+
+    /// Its chains, including those that wait to be collected.
+    pub(crate) fn all_chains(&self) -> impl Iterator<Item = Chain> {
+        let fixed = Chain::fixed(&self.host).chain([self.source_ranges(|_| false)]);
+        self.chains.keys().cloned().chain(fixed)
     }
 
     /// Writes what a Service has gained or changed, and returns what it has released.
@@ -138,10 +137,11 @@ impl Table {
         let mut kept = Vec::new();
         for (plan, port) in new.iter().flat_map(|plan| new_ports.iter().map(move |it| (plan, it))) {
             let id = PortId::new(name, &port.port);
+            let pin_map = plan.service.affinity.map(|_| self.pin_map(&id, port));
+            let context = PortContext { plan, port, id, pin_map };
             for &frontend in &port.frontends {
                 let to = frontend.destination;
-                let compile =
-                    |old: &_| Some(CompiledFrontend::new(plan, (&id, port), frontend, old));
+                let compile = |old: &_| Some(CompiledFrontend::new(&context, frontend, old));
                 self.set_frontend(to, compile, step);
                 kept.push(to);
             }
@@ -174,11 +174,21 @@ impl Table {
         }
     }
 
+    /// The operations that delete the garbage that is due.
+    pub(crate) fn due_garbage(&self) -> impl Iterator<Item = Operation> {
+        let is_due = |length| self.garbage.is_due(&Unused::Set(Set::AllowedSources(length).name()));
+        let loses_set = self.prefix_lengths.keys().any(|&length| is_due(length));
+        let rewrite = loses_set.then(|| self.set_rules(&self.source_ranges(is_due)));
+        rewrite.into_iter().chain(self.garbage.operations())
+    }
+
     /// The garbage that was due has been deleted.
     pub(crate) fn garbage_collected(&mut self) {
         self.garbage.collected();
         let is_waiting = |chain: &Chain| self.garbage.contains(&Unused::Chain(chain.name()));
         self.chains.retain(|chain, users| *users > 0 || is_waiting(chain));
+        let is_waiting = |set: Set| self.garbage.contains(&Unused::Set(set.name()));
+        self.prefix_lengths.retain(|&it, users| *users > 0 || is_waiting(Set::AllowedSources(it)));
     }
 
     pub(super) fn add_shared(&mut self, shared: SharedAddress, step: &mut Step) {
@@ -201,12 +211,13 @@ impl Table {
             .or_else(|| self.unclaimed.frontends.remove(&to))
             .or_else(|| self.preserved.remove(&to))
             .unwrap_or_default();
-        let new = compile(&elements);
-        let [had, needs] =
-            [&old, &new].map(|it| it.as_ref().map(CompiledFrontend::chains).unwrap_or_default());
-        if had != needs {
-            needs.into_iter().for_each(|chain| self.acquire(chain, step));
-            had.iter().for_each(|chain| self.release(chain));
+        let mut new = compile(&elements);
+        let unchanged =
+            old.as_ref().filter(|old| new.as_ref().is_some_and(|it| it.needs_same_as(old)));
+        match (&mut new, unchanged) {
+            (Some(new), Some(old)) => new.numbers = old.numbers,
+            (Some(new), None) => self.provide(new, &elements, step),
+            (None, _) => {}
         }
         for scope in Scope::BOTH {
             let counts = [&old, &new].map(|it| it.as_ref().map_or(0, |it| it.slot_count(scope)));
@@ -214,77 +225,11 @@ impl Table {
         }
         let wanted = new.as_ref().map(CompiledFrontend::elements).unwrap_or_default();
         step.write_frontend(self.family, to, &elements, &wanted);
+        if let Some(old) = old.as_ref().filter(|_| unchanged.is_none()) {
+            self.withdraw(old, step);
+        }
         self.frontends.extend(new.map(|compiled| (to, compiled)));
     }
-
-    fn count_slots(
-        &mut self,
-        to: Destination,
-        scope: Scope,
-        [had, has]: [usize; 2],
-        step: &mut Step,
-    ) {
-        let keyed_by = FrontendKey::of(to);
-        let count = &mut self.slots[keyed_by as usize][scope as usize];
-        let before = mem::replace(count, *count - had + has);
-        let pickers = usual_pickers(keyed_by, scope);
-        match (before >= MANY_SLOTS, *count >= MANY_SLOTS) {
-            (false, true) => pickers.for_each(|chain| self.acquire(chain, step)),
-            (true, false) => pickers.for_each(|chain| self.release(&chain)),
-            _ => {}
-        }
-    }
-
-    fn acquire(&mut self, chain: Chain, step: &mut Step) {
-        if let Chain::RecordPin(port, _) = &chain
-            && count_up(self.clients.entry(port.clone()).or_default())
-        {
-            let set = Set::Clients(port.clone()).declare(self.family);
-            self.garbage.cancel(&Unused::Set(set.name.clone()));
-            // Declaring a map again gives it the new size and keeps its elements, from Linux 6.5 on.
-            if self.unclaimed.table.sets.remove(&*set.name).is_none_or(|it| it.size() != set.size) {
-                step.prepare.push((table(self.family), Operation::AddSet(set)));
-            }
-        }
-        let exists = self.chains.contains_key(&chain);
-        if count_up(self.chains.entry(chain.clone()).or_default()) {
-            self.garbage.cancel(&Unused::Chain(chain.name()));
-        }
-        if !exists {
-            self.ensure_chain(&chain, step);
-        }
-    }
-
-    fn release(&mut self, chain: &Chain) {
-        if let Chain::RecordPin(port, _) = chain
-            && self.clients.get_mut(port).is_some_and(count_down)
-        {
-            self.clients.remove(port);
-            self.garbage.add(Unused::Set(Set::Clients(port.clone()).name()));
-        }
-        if self.chains.get_mut(chain).is_some_and(count_down) {
-            self.garbage.add(Unused::Chain(chain.name()));
-        }
-    }
-
-    pub(super) fn ensure_chain(&mut self, chain: &Chain, step: &mut Step) {
-        let (name, hook) = (chain.name(), chain.hook());
-        let rules = lower(&chain.rules(&self.host, self.family), self.family);
-        match self.unclaimed.table.chains.remove(&*name) {
-            Some(found) if found.has_rules(&rules) => {}
-            Some(_) => self.rewrites.push(Operation::SetRules(name, rules)),
-            None => {
-                let made =
-                    [Operation::AddChain(name.clone(), hook), Operation::SetRules(name, rules)];
-                let phase = if hook.is_some() { &mut step.change } else { &mut step.prepare };
-                phase.extend(made.map(|it| (table(self.family), it)));
-            }
-        }
-    }
-}
-
-fn usual_pickers(keyed_by: FrontendKey, scope: Scope) -> impl Iterator<Item = Chain> {
-    SizeClass::usual().map(move |class| Chain::Pick(keyed_by, scope, class))
 }
 
 /// Adds a user, and returns whether it is the first.
@@ -294,7 +239,7 @@ pub(super) fn count_up(users: &mut u32) -> bool {
 }
 
 /// Removes a user, and returns whether it was the last.
-fn count_down(users: &mut u32) -> bool {
+pub(super) fn count_down(users: &mut u32) -> bool {
     *users -= 1;
     *users == 0
 }

@@ -1,6 +1,8 @@
 //! The phases in which a table that was read from the kernel becomes the one that the plans need.
 
+use std::collections::HashSet;
 use std::mem;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use sluice_model::Host;
@@ -8,11 +10,13 @@ use sluice_netfilter::nft::Operation;
 
 use super::garbage::Unused;
 use super::kernel_table::KernelTable;
+use super::numbers;
 use super::step::Step;
 use super::table::{Table, count_up};
 use crate::compile::elements::{Edit, FrontendElements};
 use crate::compile::shared::SharedAddress;
 use crate::layout::chain::Chain;
+use crate::layout::dispatch::NumberKind;
 use crate::layout::set::Set;
 use crate::layout::table::table;
 
@@ -42,7 +46,18 @@ impl Table {
         let mut ours = Self::empty(family, host);
         ours.unclaimed = found;
         (0..=u8::MAX).for_each(|it| ours.add_shared(SharedAddress::EqualOctets(it), step));
-        for chain in Chain::fixed(&ours.host).filter(Chain::is_called_by_pickers) {
+        ours.reserve_numbers();
+        // The sets of source ranges stay in force until every Service has claimed its own.
+        for set in Set::known(family) {
+            if let Set::AllowedSources(length) = set
+                && ours.unclaimed.table.sets.remove(&*set.name()).is_some()
+            {
+                ours.prefix_lengths.insert(length, 0);
+                ours.garbage.add(Unused::Set(set.name()));
+            }
+        }
+        let called = Chain::fixed(&ours.host).filter(Chain::is_called_by_services);
+        for chain in called.chain([ours.source_ranges(|_| false)]) {
             ours.ensure_chain(&chain, step);
         }
         ours
@@ -64,12 +79,37 @@ impl Table {
         for (to, elements) in mem::take(&mut self.unclaimed.frontends) {
             step.write_frontend(self.family, to, &elements, &FrontendElements::default());
         }
+        self.remove_unclaimed_numbers(step);
+    }
+
+    /// A preserved frontend counts as a user of its numbers.
+    fn remove_unclaimed_numbers(&mut self, step: &mut Step) {
+        let mut kept = HashSet::new();
+        for elements in self.preserved.values() {
+            let numbers = NumberKind::ALL.into_iter().zip(elements.numbers);
+            kept.extend(numbers.filter_map(|(kind, number)| Some((kind, number?))));
+        }
+        for (kind, numbers) in NumberKind::ALL.into_iter().zip(&mut self.numbers) {
+            numbers.reserved.retain(|number| kept.contains(&(kind, number.get())));
+            let shared = numbers.iter().filter(|(number, _)| kept.contains(&(kind, number.get())));
+            for (number, name) in Vec::from_iter(shared.map(|(it, name)| (it, name.clone()))) {
+                numbers.hold(name, number);
+            }
+        }
+        for ((kind, name), number) in mem::take(&mut self.unclaimed.chain_numbers) {
+            if let Some(number) = NonZeroU32::new(number).filter(|_| kept.contains(&(kind, number)))
+            {
+                self.numbers[kind as usize].hold(name, number);
+            } else if let Some(element) = numbers::element(kind, number, name) {
+                step.edit(self.family, Edit::Delete, &Set::Chains(kind), element);
+            }
+        }
     }
 
     /// Adds the fixed chains and writes the rules that differ. A new table sees no packet before
     /// this.
     pub(crate) fn install_fixed_chains(&mut self, step: &mut Step) {
-        for chain in Chain::fixed(&self.host).filter(|it| !it.is_called_by_pickers()) {
+        for chain in Chain::fixed(&self.host).filter(|it| !it.is_called_by_services()) {
             self.ensure_chain(&chain, step);
         }
         step.change.extend(self.rewrites.drain(..).map(|it| (table(self.family), it)));

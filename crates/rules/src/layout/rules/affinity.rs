@@ -1,35 +1,49 @@
 //! The rules of session affinity, which keep a [pin](crate::layout::pin) for each client.
 
 use std::num::NonZeroU32;
-use std::sync::Arc;
 use std::time::Duration;
 
 use sluice_model::{Host, Protocol};
 use sluice_netfilter::nft::SetUpdate;
 
-use super::common::clear_pin;
+use super::common::{NO_PRIORITY, clear_priority};
 use super::failover::pin_is_untried;
-use crate::layout::affinity::OVERFLOW_TIMEOUT;
+use crate::layout::affinity::{OVERFLOW_TIMEOUT, PinMap};
 use crate::layout::chain::{Chain, Choice, Route};
+use crate::layout::dispatch::NumberKind;
 use crate::layout::field::{CT_ORIGINAL_DADDR, CT_ORIGINAL_DPORT, CT_PROTOCOL, META_L4PROTO};
-use crate::layout::key::{BACKEND, FrontendKey, PortId, Scope};
-use crate::layout::pin::PIN;
+use crate::layout::key::{BACKEND, FrontendKey, Scope};
+use crate::layout::pin::{NUMBER, PIN};
 use crate::layout::set::Set;
-use crate::layout::statement::Statement::{Assign, Dnat, Vmap};
-use crate::layout::statement::{ACCEPT, Constant, Rule, concat, goto, hash, jump};
+use crate::layout::statement::Statement::{self, Assign, Dnat, UpdateSet};
+use crate::layout::statement::{
+    ACCEPT, Constant, Expression, RETURN, Rule, concat, goto, hash, jump,
+};
+
+/// The kernel checks every element of a map for each new rule that reads it. So this is the only
+/// such rule, and it outlasts changes of route.
+pub(super) fn load_pin(map: &PinMap) -> Vec<Rule> {
+    let load = vec![Assign(PIN, Set::Clients(map.clone()).look_up()), RETURN];
+    prepare_key(map).into_iter().chain([load, vec![clear_priority()]]).collect()
+}
 
 /// Follows the client's pin. If its endpoint is no longer in use or has just failed this connection,
 /// the pin is deleted, and an endpoint is chosen anew.
-pub(super) fn sticky(port: &Arc<PortId>, route: Route, host: &Host) -> Vec<Rule> {
-    let untried = (host.failover && port.protocol == Protocol::Tcp).then(pin_is_untried);
-    let follow = untried.into_iter().flatten().chain([jump(Chain::Route(route, Choice::Pinned))]);
-    let clients = || Set::Clients(port.clone());
-    vec![
-        vec![clear_pin()],
-        [Assign(PIN, clients().look_up())].into_iter().chain(follow).collect(),
-        vec![clients().update(SetUpdate::Delete)],
-        vec![clear_pin(), goto(Chain::Route(route, Choice::Random))],
-    ]
+pub(super) fn sticky(map: &PinMap, route: Route, host: &Host) -> Vec<Rule> {
+    let follow = |tests: &[Statement]| {
+        [&[PIN.is_not(NO_PRIORITY)], tests, &[jump(Chain::Route(route, Choice::Pinned))]].concat()
+    };
+    let mut rules = vec![vec![jump(Chain::LoadPin(map.clone()))]];
+    if host.failover {
+        let is_not_tcp = META_L4PROTO.is_not(Constant::Protocol(Protocol::Tcp));
+        rules.extend([follow(&pin_is_untried()), follow(&[is_not_tcp])]);
+    } else {
+        rules.push(follow(&[]));
+    }
+    rules.extend(prepare_key(map));
+    rules.push(vec![Set::Clients(map.clone()).update(SetUpdate::Delete)]);
+    rules.push(vec![goto(Chain::Route(route, Choice::Random))]);
+    rules
 }
 
 pub(super) fn pick_pinned(keyed_by: FrontendKey, scope: Scope) -> Vec<Rule> {
@@ -37,30 +51,48 @@ pub(super) fn pick_pinned(keyed_by: FrontendKey, scope: Scope) -> Vec<Rule> {
 }
 
 /// A client that has a pin keeps it, and only its timeout starts again. The update fails when the
-/// map is full, which ends the first rule.
-pub(super) fn record_pin(port: &Arc<PortId>, seconds: NonZeroU32) -> Vec<Rule> {
-    let refresh = SetUpdate::Refresh(Duration::from_secs(seconds.get().into()));
-    let (record, overflow) = (
-        Set::Clients(port.clone()).update(refresh),
-        Set::AffinityOverflows.update(SetUpdate::Refresh(OVERFLOW_TIMEOUT)),
-    );
-    vec![
-        vec![Assign(PIN, hash(BACKEND)), record, clear_pin(), ACCEPT],
-        vec![clear_pin(), CT_PROTOCOL.is(Constant::Protocol(port.protocol)), overflow],
-    ]
+/// map is full, which ends its rule.
+pub(super) fn record_pin(map: &PinMap, seconds: NonZeroU32) -> Vec<Rule> {
+    let set = Set::Clients(map.clone());
+    let update = SetUpdate::Refresh(Duration::from_secs(seconds.get().into()));
+    let record = UpdateSet { update, key: set.key_in_rules(), value: Some(hash(BACKEND)), set };
+    let overflow = |protocol| {
+        let note = Set::AffinityOverflows.update(SetUpdate::Refresh(OVERFLOW_TIMEOUT));
+        vec![clear_priority(), CT_PROTOCOL.is(Constant::Protocol(protocol)), note]
+    };
+    let mut rules = Vec::from_iter(prepare_key(map));
+    rules.push(vec![record, clear_priority(), ACCEPT]);
+    rules.extend(Protocol::ALL.map(overflow));
+    rules
 }
 
-/// Finds the frontend of a connection. There is a rule for each protocol, because `nft`
-/// knows the type of the original port only after a test for one protocol.
+/// Finds the recorder of a translated connection.
 ///
 /// Another Service's port may have a NodePort's number. Its clients then refresh their pin for that
 /// NodePort, or get one that names no endpoint and is deleted at its first use.
 pub(super) fn dispatch() -> Vec<Rule> {
+    load_number(NumberKind::Recorder, &Set::Chains(NumberKind::Recorder).vmap())
+}
+
+pub(super) fn load_port_number() -> Vec<Rule> {
+    load_number(NumberKind::Port, &RETURN)
+}
+
+/// What must precede a rule that reads the key of `map` from the packet.
+fn prepare_key(map: &PinMap) -> Option<Rule> {
+    (*map == PinMap::Shared).then(|| vec![jump(Chain::LoadPortNumber)])
+}
+
+/// Looks the connection's frontend up, before or after its translation. There is a rule for each
+/// protocol, because `nft` knows the type of the original port only after a test for one protocol.
+fn load_number(kind: NumberKind, then: &Statement) -> Vec<Rule> {
     let original = [CT_ORIGINAL_DADDR, META_L4PROTO, CT_ORIGINAL_DPORT];
     let keys = [(FrontendKey::Address, &original[..]), (FrontendKey::NodePort, &original[1..])];
     let rules = keys.map(|(keyed_by, key)| {
-        let look_up = Vmap(concat(key), Set::Affinity(keyed_by));
-        Protocol::ALL.map(|it| vec![META_L4PROTO.is(Constant::Protocol(it)), look_up.clone()])
+        let load =
+            Assign(NUMBER, Expression::Map(concat(key).into(), Set::Numbers(kind, keyed_by)));
+        Protocol::ALL
+            .map(|it| vec![META_L4PROTO.is(Constant::Protocol(it)), load.clone(), then.clone()])
     });
     rules.concat()
 }

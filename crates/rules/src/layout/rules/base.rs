@@ -10,8 +10,10 @@ use sluice_netfilter::nft::Compare;
 
 use super::common::{IS_TRANSLATED, LOCAL, count, masquerade_bit, reject};
 use crate::layout::chain::Chain;
+use crate::layout::dispatch::NumberKind;
 use crate::layout::field::*;
 use crate::layout::key::FrontendKey;
+use crate::layout::pin::NUMBER;
 use crate::layout::set::{CounterKind, Set};
 use crate::layout::statement::Statement::*;
 use crate::layout::statement::{BitOperator, Constant, DROP, Rule, concat, jump};
@@ -79,7 +81,8 @@ pub(super) fn services(host: &Host, family: Family) -> Vec<Rule> {
 /// and a commit can empty the slots of the chain that the first look-up named.
 pub(super) fn dispatch(host: &Host, keyed_by: FrontendKey) -> Vec<Rule> {
     let count = host.service_metrics.then(|| vec![count(keyed_by, CounterKind::New)]);
-    let look_up = vec![Set::Frontends(keyed_by).vmap()];
+    let route = Set::Numbers(NumberKind::Route, keyed_by).look_up();
+    let look_up = vec![Assign(NUMBER, route), Set::Chains(NumberKind::Route).vmap()];
     count.into_iter().chain([look_up.clone(), look_up]).collect()
 }
 

@@ -2,11 +2,10 @@
 
 use sluice_model::{Host, Protocol};
 
-use crate::layout::field::{CT_STATUS, META_L4PROTO, META_MARK};
+use crate::layout::field::{CT_STATUS, META_L4PROTO, META_MARK, META_PRIORITY};
 use crate::layout::key::FrontendKey;
-use crate::layout::pin::PIN;
-use crate::layout::set::{CounterKind, RangeCopy, Set};
-use crate::layout::statement::{BitOperator, Constant, DROP, Expression, Rule, Statement};
+use crate::layout::set::{CounterKind, Set};
+use crate::layout::statement::{BitOperator, Constant, Expression, Rule, Statement};
 
 /// `RTN_LOCAL`, the route type of the node's own addresses.
 pub(super) const LOCAL: Constant = Constant::Symbol("local", 2);
@@ -15,8 +14,11 @@ pub(super) const LOCAL: Constant = Constant::Symbol("local", 2);
 pub(super) const IS_TRANSLATED: Statement =
     Statement::MatchFlags(CT_STATUS, Constant::Symbol("dnat", 0x20));
 
-pub(super) fn clear_pin() -> Statement {
-    PIN.set_to(Constant::Symbol("none", 0))
+pub(super) const NO_PRIORITY: Constant = Constant::Symbol("none", 0);
+
+/// Removes the pin or the number that the packet carries.
+pub(super) fn clear_priority() -> Statement {
+    META_PRIORITY.set_to(NO_PRIORITY)
 }
 
 /// The packet's mark, combined with the bit that asks for masquerade.
@@ -32,13 +34,6 @@ pub(super) fn reject(tests: &[Statement]) -> [Rule; 2] {
         [&[is_tcp], tests, &[Statement::RejectWithReset]].concat(),
         [tests, &[Statement::Reject]].concat(),
     ]
-}
-
-/// Drops the clients that a frontend's source ranges do not allow.
-pub(super) fn source_ranges(host: &Host) -> Vec<Rule> {
-    let [first, second] = RangeCopy::BOTH.map(|copy| Set::AllowedSources(copy).lacks());
-    let refusal = vec![Set::Restricted.contains(), first, second, DROP];
-    count_refusal(host, &[FrontendKey::Address], refusal)
 }
 
 /// `refusal` is a rule that ends in a reject or a drop. With `--service-metrics`, a copy that also

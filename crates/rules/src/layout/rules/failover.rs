@@ -9,7 +9,7 @@ use std::time::Duration;
 use sluice_model::{FailureCause, Family, Host, InterfaceName, NodePortScope, Protocol};
 use sluice_netfilter::nft::{Compare, Rate, SetUpdate};
 
-use super::common::{IS_TRANSLATED, clear_pin};
+use super::common::{IS_TRANSLATED, clear_priority};
 use crate::layout::chain::Chain;
 use crate::layout::failover::FailoverSet::{self, *};
 use crate::layout::failover::{FailoverChain, LOG_GROUP};
@@ -75,7 +75,7 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
             [Attempts, Tried, Refused]
                 .map(delete)
                 .into_iter()
-                .chain([tcp([refresh(Served)]), vec![clear_pin()]])
+                .chain([tcp([refresh(Served)]), vec![clear_priority()]])
                 .collect()
         }
         TcpSuspect => tcp_suspect(family),
@@ -104,7 +104,7 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
             ]
             .into_iter()
             .chain(icmp_errors(family).map(unreachable))
-            .chain([vec![clear_pin()]])
+            .chain([vec![clear_priority()]])
             .collect()
         }
     }
@@ -163,7 +163,7 @@ fn tcp_first_syn() -> Vec<Rule> {
         // Otherwise the repeat would follow its client's pin to the same endpoint.
         tcp([load_endpoint(), add(Attempts), lacks(Refused), add(Tried)]),
         report(Protocol::Tcp, vec![contains(OnTrial)], FailureCause::Unanswered),
-        vec![clear_pin()],
+        vec![clear_priority()],
     ]
 }
 
@@ -185,14 +185,14 @@ fn tcp_failure(cause: FailureCause) -> Vec<Rule> {
         FailureCause::Unanswered => vec![tcp([add(Attempts), add(Tried)])],
     };
     let evidence = vec![tcp([load_endpoint()]), report(Protocol::Tcp, Vec::new(), cause)];
-    [evidence, rescue, vec![vec![clear_pin()]]].concat()
+    [evidence, rescue, vec![vec![clear_priority()]]].concat()
 }
 
 /// A client must ignore a reset that acknowledges the wrong number. Linux also takes the first such
 /// reset as a cue to repeat its SYN at once, where a dropped one would cost it a second.
 fn suppress(cause: FailureCause) -> Vec<Rule> {
     let action = if cause == FailureCause::Refused { TCP_ACKSEQ.set_to(Number(1)) } else { DROP };
-    vec![tcp([add(Attempts), add(Tried), action]), vec![clear_pin()]]
+    vec![tcp([add(Attempts), add(Tried), action]), vec![clear_priority()]]
 }
 
 /// The packet's pin is that of the endpoint which was tried first. No rule can run after a

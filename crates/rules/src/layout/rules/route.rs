@@ -4,8 +4,9 @@
 use sluice_model::{Clause, Clients, Family, Host, PodMatch, TrafficPath};
 use sluice_netfilter::nft::{Compare, SetUpdate};
 
-use super::common::{LOCAL, count_refusal, masquerade_bit, source_ranges};
+use super::common::{LOCAL, clear_priority, count_refusal, masquerade_bit};
 use super::failover::retry_if_repeated;
+use super::source_ranges;
 use crate::layout::arrivals::{ARRIVAL_TIMEOUT, SENDER_TIMEOUT};
 use crate::layout::chain::{Choice, Route};
 use crate::layout::field::{FIB_SADDR_TYPE, IIFNAME, IP_SADDR, META_MARK, numgen};
@@ -22,14 +23,15 @@ pub(super) fn rules(route: Route, choice: Choice, host: &Host, family: Family) -
         || vec![Set::Arrivals(keyed_by).update(SetUpdate::Refresh(ARRIVAL_TIMEOUT))];
     let record_sender = || vec![Set::Senders(keyed_by).update(SetUpdate::Add(SENDER_TIMEOUT))];
     let mark = || Assign(META_MARK, masquerade_bit(host, BitOperator::Or));
-    let mut rules = match (path, keyed_by) {
-        (TrafficPath::InternalLocal, _) if host.drain_port.is_some() => vec![record_arrival()],
+    let mut rules = Vec::from_iter((choice == Choice::Random).then(|| vec![clear_priority()]));
+    rules.extend(match (path, keyed_by) {
+        (TrafficPath::InternalLocal, _) if host.drain_port.is_some() => Some(record_arrival()),
         (
             TrafficPath::External | TrafficPath::ExternalLocal | TrafficPath::ExternalOverflow,
             FrontendKey::Address,
-        ) => source_ranges(host),
-        _ => Vec::new(),
-    };
+        ) => Some(source_ranges::check()),
+        _ => None,
+    });
     for Clause { clients, masquerade, policy } in path.clauses(host, family) {
         for mut rule in client_tests(clients, host.stacks[family].pods.as_ref()) {
             rule.extend(masquerade.then(mark));

@@ -75,6 +75,7 @@ fn statement(statement: &Statement, family: Family) -> Value {
         }
         Statement::Verdict(it) => match it.clone() {
             Verdict::Accept => Out::Accept(None),
+            Verdict::Return => Out::Return(None),
             Verdict::Jump(target) => Out::Jump(JumpTarget { target }),
             Verdict::Goto(target) => Out::Goto(JumpTarget { target }),
             Verdict::Drop | Verdict::Other(_) => Out::Drop(None),

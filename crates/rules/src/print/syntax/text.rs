@@ -120,6 +120,7 @@ pub(crate) fn constant(constant: &Constant) -> String {
 pub(crate) fn verdict(verdict: &Verdict) -> String {
     match verdict {
         Verdict::Accept => "accept".to_owned(),
+        Verdict::Return => "return".to_owned(),
         Verdict::Jump(chain) => format!("jump {chain}"),
         Verdict::Goto(chain) => format!("goto {chain}"),
         Verdict::Drop | Verdict::Other(_) => "drop".to_owned(),

@@ -6,6 +6,7 @@ use std::mem;
 use sluice_model::Family;
 use sluice_netfilter::nft::{self, Bytes, Element, Expression, Operation, Value, Verdict};
 
+use crate::layout::dispatch::NumberKind::Route;
 use crate::layout::key::{FrontendKey, Packer, Scope, Unpacker};
 use crate::layout::pin::pin;
 use crate::layout::set::Set;
@@ -18,7 +19,7 @@ type Id = (sluice_netfilter::Family, String);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Fake {
     chains: BTreeMap<Id, Vec<Vec<Expression>>>,
-    sets: BTreeMap<Id, BTreeMap<(Bytes, Bytes), Element>>,
+    sets: BTreeMap<Id, BTreeMap<Bytes, Element>>,
 }
 
 impl Fake {
@@ -34,7 +35,7 @@ impl Fake {
     /// The elements, as a new daemon would read them. It finds no chains, and writes them again.
     pub(super) fn read(&self, family: Family) -> KernelTable {
         let mut found = KernelTable::absent(family);
-        for set in Set::known() {
+        for set in Set::known(family) {
             self.elements(family, &set).rev().for_each(|it| found.add(&set, it.clone()));
         }
         found.sort_elements();
@@ -53,7 +54,7 @@ impl Fake {
             for element in mem::take(elements).into_values() {
                 let key =
                     |number| Packer(frontend(&element.key).try_into().unwrap()).number(number).0;
-                let slot = |number| slots.get(&(key(number), Bytes::new())).map(|it| &it.value);
+                let slot = |number| slots.get(&key(number)).map(|it| &it.value);
                 let Some(Value::Bytes(first)) = slot(0) else { panic!("{element:?} has no slots") };
                 assert_eq!(
                     element.key,
@@ -63,7 +64,7 @@ impl Fake {
                     slot(1).is_none_or(|second| *second == element.value)
                         && slot(0) != Some(&element.value)
                 );
-                elements.insert((key(0), Bytes::new()), Element::default());
+                elements.insert(key(0), Element::default());
             }
         }
         for (_, elements) in canonical.sets.iter_mut().filter(|(id, _)| id.1.ends_with("backends"))
@@ -85,7 +86,7 @@ impl Fake {
 
     fn operate(&mut self, table: nft::Table, operation: &Operation) {
         let id = |name: &str| (table.family, name.to_owned());
-        let key = |element: &Element| (element.key.clone(), element.key_end.clone());
+        let key = |element: &Element| element.key.clone();
         let done = match operation {
             Operation::AddTable => true,
             Operation::DeleteTable => false,
@@ -103,10 +104,7 @@ impl Fake {
                 self.chains.insert(id(name), rules.clone()).is_some()
             }
             Operation::AddElement(set, new) => {
-                let set = self.sets.get_mut(&id(set)).unwrap();
-                let overlaps = |old: &Element| old.key <= new.key_end && new.key <= old.key_end;
-                (new.key_end.is_empty() || !set.values().any(overlaps))
-                    && set.insert(key(new), new.clone()).is_none()
+                self.sets.get_mut(&id(set)).unwrap().insert(key(new), new.clone()).is_none()
             }
             Operation::ReplaceElement(set, new) => {
                 let old = self.sets.get_mut(&id(set)).unwrap().insert(key(new), new.clone());
@@ -148,7 +146,7 @@ impl Fake {
         }
     }
 
-    /// A frontend that is routed has slot 0, to which every draw falls back.
+    /// A frontend leads to a chain. If that routes it, it has slot 0, to which every draw falls back.
     fn check_slots(&self) {
         for (family, keyed_by) in
             Family::BOTH.into_iter().flat_map(|it| FrontendKey::BOTH.map(|keyed_by| (it, keyed_by)))
@@ -158,9 +156,15 @@ impl Fake {
             .filter(|it| it.key.ends_with(&[0; 4]))
             .map(|it| frontend(&it.key))
             .collect();
-            for element in self.elements(family, &Set::Frontends(keyed_by)) {
-                let routed = matches!(&element.value, Value::Verdict(Verdict::Jump(to)) if !to.starts_with("no-"));
-                assert!(!routed || firsts.contains(&element.key[..]), "no slot for {element:?}");
+            let routes: BTreeMap<_, _> =
+                self.elements(family, &Set::Chains(Route)).map(|it| (&it.key, &it.value)).collect();
+            for element in self.elements(family, &Set::Numbers(Route, keyed_by)) {
+                let Value::Bytes(number) = &element.value else { panic!("{element:?}") };
+                let Some(Value::Verdict(Verdict::Jump(chain))) = routes.get(number) else {
+                    panic!("no chain for {element:?}");
+                };
+                let is_routed = !chain.starts_with("no-");
+                assert!(!is_routed || firsts.contains(&element.key[..]), "no slot for {element:?}");
             }
         }
     }

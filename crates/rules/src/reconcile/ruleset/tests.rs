@@ -140,7 +140,7 @@ fn one_service_of_each_shape() {
 }
 
 #[test]
-fn one_endpoint_of_thousands_costs_a_few_elements_and_no_verdict() {
+fn one_endpoint_of_thousands_costs_a_few_elements() {
     let mut daemon = Daemon::start(&mut Fake::default());
     let all = Vec::from_iter((0..5000).map(|host| (host, false, true)));
     let mut operations = |endpoints: &[_]| {
@@ -171,6 +171,29 @@ fn no_rule_is_added_to_read_a_large_map() {
         }));
     });
     assert_eq!(new_chains, ["cluster-ip-32"; 2]);
+}
+
+#[test]
+fn a_new_service_on_a_known_route_writes_no_verdict_and_no_rule() {
+    let mut daemon = Daemon::start(&mut Fake::default());
+    let ranges = |text| Some([range(text)].into());
+    let of = |number, sources| {
+        let affinity = NonZeroU32::new(60);
+        let service = Service { affinity, source_ranges: sources, ..exposed(number, number) };
+        snapshot(service, &[(1, true, true)])
+    };
+    let names = Vec::from_iter((0..130).map(|it| format!("old-{it}")));
+    let old = (1..).zip(&names).map(|(it, name)| (&**name, of(it, ranges("192.0.2.0/24"))));
+    daemon.sync(old.collect(), |_| {});
+    let mut written = Vec::new();
+    daemon.sync(vec![("new", of(200, ranges("198.51.100.0/24")))], |step| {
+        written.extend(step.operations().map(|it| it.1.clone()));
+    });
+    let is_data = |operation: &Operation| match operation {
+        Operation::AddElement(_, it) => !matches!(it.value, nft::Value::Verdict(_)),
+        _ => false,
+    };
+    assert!(!written.is_empty() && written.iter().all(is_data), "{written:?}");
 }
 
 #[test]
