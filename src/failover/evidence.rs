@@ -6,7 +6,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
 use sluice_failover::{Attempt, Failure, Observations, PortId};
 use sluice_model::{Backend, Destination, FailureCause, Family, Name, Plan, Protocol};
 use sluice_netfilter::{Error, conntrack, nft};
@@ -64,7 +63,8 @@ impl Evidence {
                     set.read(&element).and_then(|(it, age)| Some((it, now.checked_sub(age)?))),
                 )
             };
-            list(&mut self.nftables, set.set(), add)?;
+            let (table, name) = set.set();
+            self.nftables.sample_elements(table, name, add)?;
         }
         let (committed, own) = (self.committed.borrow(), self.addresses.borrow());
         let is_new = |(report, at): &(&Report, &Instant)| {
@@ -111,7 +111,8 @@ impl Evidence {
                 counts
                     .extend(Rescues(family).read(&element).map(|(cause, it)| ((family, cause), it)))
             };
-            list(&mut self.nftables, Rescues(family).set(), add)?;
+            let (table, name) = Rescues(family).set();
+            self.nftables.sample_elements(table, name, add)?;
         }
         Ok(counts)
     }
@@ -138,17 +139,5 @@ impl Observations for Evidence {
 
     fn has_served(&mut self, client: IpAddr, to: Destination) -> bool {
         self.age(&Record::served(client, to)).is_some()
-    }
-}
-
-/// A set is missing before the first sync, and until a repair.
-fn list(
-    connection: &mut nft::Connection,
-    (table, set): (nft::Table, &str),
-    each: impl FnMut(nft::Element),
-) -> Result<(), Error> {
-    match connection.sample_elements(table, set, each) {
-        Err(error) if error.errno() == Some(Errno::ENOENT) => Ok(()),
-        result => result,
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use nix::errno::Errno;
 use sluice_model::{Destination, Family};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
@@ -13,11 +12,7 @@ pub(crate) fn overflows(families: &[Family]) -> Result<BTreeSet<Destination>, Er
     let (mut connection, mut found) = (Connection::open()?, BTreeSet::new());
     for overflows in families.iter().copied().map(AffinityOverflows) {
         let (table, set) = overflows.set();
-        match connection.sample_elements(table, &set, |it| found.extend(overflows.read(&it))) {
-            // The set is missing before the first sync.
-            Err(error) if error.errno() == Some(Errno::ENOENT) => {}
-            result => result?,
-        }
+        connection.sample_elements(table, &set, |it| found.extend(overflows.read(&it)))?;
     }
     Ok(found)
 }

@@ -6,7 +6,6 @@ use std::mem;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use nix::errno::Errno;
 use sluice_model::{Destination, Family, Name, Plan, Protocol};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
@@ -129,14 +128,9 @@ fn read(connection: &mut Connection, families: &[Family]) -> Result<Readings, Er
     let mut readings = Readings::new();
     for counters in families.iter().copied().flat_map(Counters::of) {
         let (table, set) = counters.set();
-        let listed = connection.read_elements(table, &set, |element| {
+        connection.read_elements(table, &set, |element| {
             readings.extend(counters.read(&element).map(|(to, it)| ((to, counters.kind), it)));
-        });
-        match listed {
-            // No sync has made the set yet.
-            Err(error) if error.errno() == Some(Errno::ENOENT) => {}
-            other => other?,
-        }
+        })?;
     }
     Ok(readings)
 }

@@ -169,6 +169,8 @@ impl Connection {
     /// Lists a set once, which is all that can be done for one that packets change. Elements may be
     /// missed or come twice: for each 32 KiB of its answer, the kernel starts over and skips as many
     /// as it has sent. That also makes the time quadratic.
+    ///
+    /// A missing set counts as empty, here as in the other reads of elements.
     pub fn sample_elements(
         &mut self,
         table: Table,
@@ -181,7 +183,10 @@ impl Connection {
         };
         let request = format!("list the elements of set {set:?}");
         let header = Request::GetElement.header(table);
-        self.socket.dump(&request, header, filter, |message| elements(message, &mut each)).map(drop)
+        match self.socket.dump(&request, header, filter, |message| elements(message, &mut each)) {
+            Ok(_) | Err(Error::Refused { errno: Errno::ENOENT, .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     /// Looks up each run of keys, up to the first that is missing. A run has at most 64 keys.
