@@ -12,11 +12,11 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use nix::sys::socket::{setsockopt, sockopt};
 use sluice_drain::RequestId;
 use sluice_drain::protocol::Answer;
 use sluice_drain::protocol::datagram::{self, MAX_BYTES};
 use sluice_model::{Backoff, Family, PerFamily};
+use sluice_netfilter::buffer;
 use socket2::{Domain, Socket, Type};
 use tokio::io::ReadBuf;
 use tokio::net::UdpSocket;
@@ -162,12 +162,9 @@ fn bind(family: Family, port: u16) -> io::Result<UdpSocket> {
     if family == Family::V6 {
         socket.set_only_v6(true)?;
     }
-    // In a user namespace the sizes cannot be forced, and sysctls cap them. A datagram to a lost
-    // neighbour stays in the send buffer until ARP gives up.
-    setsockopt(&socket, sockopt::RcvBufForce, &BUFFER)
-        .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &BUFFER))?;
-    setsockopt(&socket, sockopt::SndBufForce, &BUFFER)
-        .or_else(|_| setsockopt(&socket, sockopt::SndBuf, &BUFFER))?;
+    buffer::grow_receive(&socket, BUFFER)?;
+    // A datagram to a lost neighbour stays in the send buffer until ARP gives up.
+    buffer::grow_send(&socket, BUFFER)?;
     socket.bind(&address.into())?;
     UdpSocket::from_std(socket.into())
 }

@@ -1,5 +1,6 @@
 //! nftables and conntrack over blocking netlink sockets. This crate knows nothing of Kubernetes.
 
+pub mod buffer;
 pub mod conntrack;
 mod error;
 pub mod log;

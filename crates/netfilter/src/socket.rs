@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_DUMP_INTR};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, getsockopt, recv, setsockopt, sockopt};
+use nix::sys::socket::{MsgFlags, getsockopt, recv, sockopt};
 
-use crate::Error;
 use crate::wire::{Header, Message, Writer, messages};
+use crate::{Error, buffer};
 
 /// `NLMSG_ERROR`, which with a code of 0 is an acknowledgement.
 const ERROR: u16 = 2;
@@ -45,17 +45,13 @@ impl Socket {
 
     /// Asks for a send buffer that takes `wanted` bytes at once, and returns how many it does take.
     pub(crate) fn grow_send_buffer(&self, wanted: usize) -> Result<usize, Error> {
-        // In a user namespace the size cannot be forced, and `net.core.wmem_max` caps it.
-        setsockopt(&self.socket, sockopt::SndBufForce, &wanted)
-            .or_else(|_| setsockopt(&self.socket, sockopt::SndBuf, &wanted))?;
+        buffer::grow_send(&self.socket, wanted)?;
         Ok(getsockopt(&self.socket, sockopt::SndBuf)?.saturating_sub(SEND_OVERHEAD).min(wanted))
     }
 
     /// Asks for a receive buffer of `wanted` bytes.
     pub(crate) fn grow_receive_buffer(&self, wanted: usize) -> Result<(), Error> {
-        setsockopt(&self.socket, sockopt::RcvBufForce, &wanted)
-            .or_else(|_| setsockopt(&self.socket, sockopt::RcvBuf, &wanted))?;
-        Ok(())
+        Ok(buffer::grow_receive(&self.socket, wanted)?)
     }
 
     /// The socket's netlink port, which the kernel puts in the notifications of its commits.
