@@ -213,7 +213,7 @@ impl DrainGate {
 
     /// Every [`Action::SendDatagram`] so far has been carried out.
     pub fn handle_datagrams_sent(&mut self, now: Instant) {
-        self.input(now).peers.is_sending_datagrams = false;
+        self.input(now).peers.handle_datagrams_sent();
     }
 
     /// The result of [`Action::LookUpNode`].
