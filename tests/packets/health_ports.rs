@@ -6,11 +6,11 @@ use std::{
 };
 
 use sluice_lab::{
-    Family, Frontend, HEALTHZ_PORT, Host, Lab, Manifests, Protocol, Service, Source,
+    Family, Frontend, HEALTHZ_PORT, Host, Lab, Manifests, Protocol, Proxy, Service, Source,
     addresses::LAN, wait_for_eq,
 };
 
-use crate::support::{Cluster, Expect::Direct, assert_routes};
+use crate::support::{Cluster, Expect::Direct, Site, assert_routes};
 
 /// Waits for the whole answer that kube-proxy gives for `count` ready local endpoints.
 #[track_caller]
@@ -40,6 +40,14 @@ fn wait_for_count(client: &Host, node: &Host, service: &Service, count: usize) {
 fn wait_for_status(client: &Host, address: SocketAddr, expected: Result<u16, ErrorKind>) {
     let ask = || client.get(address, "/").map(|reply| reply.status).map_err(|error| error.kind());
     wait_for_eq(&address.to_string(), ask, expected);
+}
+
+fn start_with_a_local_endpoint() -> (Site, Service, Proxy) {
+    let (site, web) = (Site::new(), Service::new("web", 1).external_local());
+    site.manifests.apply_service(&web, &[site.pods[0].ready()]);
+    let proxy = site.sluice().start();
+    wait_for_count(&site.lab.client, site.node(), &web, 1);
+    (site, web, proxy)
 }
 
 const CLOSED: Result<u16, ErrorKind> = Err(ErrorKind::ConnectionRefused);
@@ -107,15 +115,8 @@ fn a_pass_means_that_the_rules_are_in() {
 
 #[test]
 fn it_follows_the_nodes_addresses() {
-    let lab = Lab::new();
-    let (balancer, node) = (&lab.client, &lab.nodes[0]);
-    let pod = node.pod("web");
-    let web = Service::new("web", 1).external_local();
-    let manifests = Manifests::new();
-    manifests.apply(&[node.object()]);
-    manifests.apply_service(&web, &[pod.ready()]);
-    let _proxy = node.sluice(&manifests).start();
-    wait_for_count(balancer, node, &web, 1);
+    let (site, web, _proxy) = start_with_a_local_endpoint();
+    let (balancer, node) = (&site.lab.client, site.node());
 
     let second = LAN.pair(100);
     for ip in second {
@@ -127,7 +128,7 @@ fn it_follows_the_nodes_addresses() {
     for (index, ip) in second.iter().enumerate() {
         moved["status"]["addresses"][index]["address"] = ip.to_string().into();
     }
-    manifests.apply(&[moved]);
+    site.manifests.apply(&[moved]);
     for ip in second {
         wait_for_status(balancer, (ip, web.health_port()).into(), Ok(200));
         wait_for_status(balancer, node.at(Family::of(ip), web.health_port()), CLOSED);
@@ -136,15 +137,8 @@ fn it_follows_the_nodes_addresses() {
 
 #[test]
 fn it_answers_at_a_balancers_address_that_a_route_makes_local() {
-    let lab = Lab::new();
-    let (balancer, node) = (&lab.client, &lab.nodes[0]);
-    let pod = node.pod("web");
-    let web = Service::new("web", 1).external_local();
-    let manifests = Manifests::new();
-    manifests.apply(&[node.object()]);
-    manifests.apply_service(&web, &[pod.ready()]);
-    let _proxy = node.sluice(&manifests).start();
-    wait_for_count(balancer, node, &web, 1);
+    let (site, web, _proxy) = start_with_a_local_endpoint();
+    let (balancer, node) = (&site.lab.client, site.node());
 
     for family in Family::ALL {
         let ip = web.load_balancer(family).ip();
@@ -153,7 +147,7 @@ fn it_answers_at_a_balancers_address_that_a_route_makes_local() {
         let healthz = || balancer.get((ip, HEALTHZ_PORT).into(), "/healthz").map(|it| it.status);
         wait_for_eq("/healthz", || healthz().ok(), Some(200));
         wait_for_status(balancer, (ip, web.health_port()).into(), Ok(200));
-        assert_eq!(balancer.probe(Protocol::Tcp, web.load_balancer(family)).pod(), Some("web"));
+        assert_eq!(balancer.probe(Protocol::Tcp, web.load_balancer(family)).pod(), Some("one"));
     }
 }
 
