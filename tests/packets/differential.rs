@@ -1,14 +1,15 @@
 //! sluice against the real kube-proxy: one cluster, one node, the same probes. What they meet
-//! is also what `sluice explain` must say.
+//! is also what `sluice explain` must say. The node has stock kernel settings and a CNI's rules.
 
 mod coinciding;
+mod stock_node;
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    ControlPlane, Family, HEALTHZ_PORT, Lab, Outcome, Proxy, ProxyCommand, Response, Source,
-    wait_for,
+    ControlPlane, Family, HEALTHZ_PORT, Lab, Outcome, Protocol, Proxy, ProxyCommand, Response,
+    Source, wait_for,
 };
 
 use crate::inspect::foretell;
@@ -26,14 +27,26 @@ fn packets_and_health_replies_are_those_of_kube_proxy_and_of_explain() {
     let control_plane = ControlPlane::start(&lab);
     let matrix = Matrix::new(&lab);
     control_plane.apply(&matrix.objects());
-    let (node, cases) = (matrix.node(), matrix.cases());
+    let (node, mut cases) = (matrix.node(), matrix.cases());
+    // The kernel's limit turns most ICMP errors into silence, so the cases that need one come last,
+    // and run without it. kube-proxy refuses TCP with such an error too.
+    let is_refused = |case: &Case<'_>| case.expected.contains(&Outcome::Refused);
+    let needs_icmp = |case: &Case<'_>| is_refused(case) && case.protocol != Protocol::Tcp;
+    cases.sort_by_key(|case| (is_refused(case), needs_icmp(case)));
 
     let start = |proxy| start(proxy, &lab, &control_plane, &matrix);
-    let record = |proxy| record(proxy, &lab, &control_plane, &matrix, &cases);
-    let theirs = record(start(node.kube_proxy(&control_plane)));
+    let record = |proxy, needs_icmp: &dyn Fn(&Case<'_>) -> bool| {
+        let (limited, unlimited) = cases.split_at(cases.partition_point(|it| !needs_icmp(it)));
+        stock_node::use_stock_sysctls(&lab);
+        let mut outcomes = matrix::probe(limited);
+        node.use_lab_sysctls();
+        outcomes.extend(matrix::probe(unlimited));
+        Record { outcomes, replies: ask_and_stop(proxy, &lab, &control_plane, &matrix) }
+    };
+    let theirs = record(start(node.kube_proxy(&control_plane)), &is_refused);
     let sluice = start(node.sluice(&control_plane));
     let foretold = foretell(&matrix, &cases);
-    let ours = record(sluice);
+    let ours = record(sluice, &needs_icmp);
 
     let mut faults = Vec::new();
     for ((case, theirs), ours) in cases.iter().zip(&theirs.outcomes).zip(&ours.outcomes) {
@@ -66,6 +79,7 @@ fn start(
     control_plane: &ControlPlane,
     matrix: &Matrix<'_>,
 ) -> Proxy {
+    stock_node::add_cni_rules(matrix.node());
     let proxy = proxy.arg("--iptables-min-sync-period=0").start();
     // Health ports follow the rules, so only a second sync shows that the first is over.
     for _ in 0..2 {
@@ -74,17 +88,14 @@ fn start(
     proxy
 }
 
-/// Probes a proxy, and then stops it and removes its rules.
-fn record(
+/// Asks a proxy's health ports, and then stops it and removes its rules.
+fn ask_and_stop(
     proxy: Proxy,
     lab: &Lab,
     control_plane: &ControlPlane,
     matrix: &Matrix<'_>,
-    cases: &[Case<'_>],
-) -> Record {
+) -> Vec<(String, Response)> {
     let node = matrix.node();
-    let outcomes = matrix::probe(cases);
-
     let mut replies = Vec::new();
     let on_node = node.at(Family::V4, HEALTHZ_PORT);
     let draining = json!([{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]);
@@ -100,7 +111,7 @@ fn record(
 
     drop(proxy);
     node.nft("flush ruleset");
-    Record { outcomes, replies }
+    replies
 }
 
 /// The reply, byte for byte but for the times in it.

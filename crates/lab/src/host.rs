@@ -13,6 +13,18 @@ use crate::{
     Tally, Traffic, http, links::Links, probe::SourcePorts, process, tool, traffic, wait_for,
 };
 
+const LAB_SYSCTLS: &[(&str, &str)] = &[
+    // Rate limits would turn some refusals into silence.
+    ("ipv4/icmp_ratemask", "0"),
+    ("ipv6/icmp/ratemask", "\n"),
+    // A node forwards out of the interface that a packet came in on.
+    ("ipv4/conf/all/send_redirects", "0"),
+    ("ipv4/conf/default/send_redirects", "0"),
+    // These are inherited from the machine.
+    ("ipv4/conf/all/rp_filter", "0"),
+    ("ipv4/conf/default/rp_filter", "0"),
+];
+
 /// A namespace with a name and, on its `eth0`, an address in each family.
 #[derive(Clone, Debug)]
 pub struct Host {
@@ -26,24 +38,33 @@ pub struct Host {
 impl Host {
     pub(crate) fn new(name: &str, ips: [IpAddr; 2]) -> Self {
         let netns = Netns::new();
+        netns.sysctl(LAB_SYSCTLS);
         netns.sysctl(&[
             ("ipv6/conf/all/accept_dad", "0"),
             ("ipv6/conf/default/accept_dad", "0"),
-            // Rate limits would turn some refusals into silence.
-            ("ipv4/icmp_ratemask", "0"),
-            ("ipv6/icmp/ratemask", "\n"),
-            // A node forwards out of the interface that a packet came in on.
-            ("ipv4/conf/all/send_redirects", "0"),
-            ("ipv4/conf/default/send_redirects", "0"),
             ("ipv6/conf/default/accept_redirects", "0"),
-            // These are inherited from the machine.
-            ("ipv4/conf/all/rp_filter", "0"),
-            ("ipv4/conf/default/rp_filter", "0"),
+            // It is inherited from the machine.
             ("ipv4/ip_forward", "0"),
         ]);
         let links = Links::open(&netns);
         links.set_up("lo");
         Self { name: name.into(), ips, netns, links, source_ports: Arc::default() }
+    }
+
+    /// Makes it send redirects and limit its ICMP errors, as the kernel does by default, and check
+    /// reverse paths strictly, as many distributions do.
+    pub fn use_stock_sysctls(&self) {
+        self.netns.sysctl(&[
+            ("ipv4/icmp_ratemask", "6168"),
+            ("ipv6/icmp/ratemask", "0-1,3-127"),
+            ("ipv4/conf/all/send_redirects", "1"),
+            ("ipv4/conf/all/rp_filter", "1"),
+        ]);
+    }
+
+    /// Returns to the settings of a new host.
+    pub fn use_lab_sysctls(&self) {
+        self.netns.sysctl(LAB_SYSCTLS);
     }
 
     /// Its name, which its backends put in their answers.

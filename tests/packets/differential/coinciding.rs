@@ -1,4 +1,4 @@
-//! Addresses and ports that coincide, on a node with a CNI's rules and the default limit on ICMP.
+//! Addresses and ports that coincide, on a node with a CNI's rules and stock kernel settings.
 
 use std::net::SocketAddr;
 use std::thread;
@@ -9,7 +9,10 @@ use sluice_lab::{
     ControlPlane, Endpoint, Family, Host, Lab, Outcome, Protocol, ProxyCommand, Service, Source,
 };
 
+use super::stock_node;
 use crate::support::patient;
+
+const PORTS: [(&str, Protocol); 2] = [("tcp", Protocol::Tcp), ("udp", Protocol::Udp)];
 
 #[test]
 fn coinciding_addresses_are_routed_as_by_kube_proxy() {
@@ -17,7 +20,7 @@ fn coinciding_addresses_are_routed_as_by_kube_proxy() {
     let control_plane = ControlPlane::start(&lab);
     let [node, other] = &lab.nodes;
     let (near, far, bystander) = (node.pod("near"), other.pod("far"), node.pod("bystander"));
-    node.netns().sysctl(&[("ipv4/icmp_ratemask", "6168"), ("ipv6/icmp/ratemask", "0-1,3-127")]);
+    stock_node::use_stock_sysctls(&lab);
     Family::ALL.into_iter().for_each(|it| lab.client.route(PODS.net(it), node.ip(it)));
 
     let (mut servers, mut frontends) = (Vec::new(), Vec::new());
@@ -32,9 +35,14 @@ fn coinciding_addresses_are_routed_as_by_kube_proxy() {
                 if home.name() == node.name() { service.external_local() } else { service };
             // The port is the target port too, and may also be the Service's NodePort.
             let port = if is_node_port { service.node_port() } else { 7000 + number };
-            let ports = [json!({"name": "tcp", "port": port, "nodePort": service.node_port()})];
+            let ports = PORTS.map(|(name, _)| {
+                let (protocol, node_port) = (name.to_uppercase(), service.node_port());
+                json!({"name": name, "protocol": protocol, "port": port, "nodePort": node_port})
+            });
             let spec = json!({"spec": {"ports": ports, "externalIPs": external.ips()}});
-            let service = service.port("tcp", Protocol::Tcp, port, port).with(spec);
+            let service = (PORTS.into_iter())
+                .fold(service, |service, (name, protocol)| service.port(name, protocol, port, port))
+                .with(spec);
             control_plane.apply_service(&service, &[Endpoint::new(endpoint.ips(), home.name())]);
             servers.push(endpoint.serve(port));
             frontends.extend(Family::ALL.into_iter().flat_map(|family| {
@@ -44,9 +52,11 @@ fn coinciding_addresses_are_routed_as_by_kube_proxy() {
         }
     }
 
+    let frontends = PORTS.iter().flat_map(|port| frontends.iter().map(|&to| (port.1, to)));
+    let frontends = Vec::from_iter(frontends);
     let clients: [&Host; 4] = [&bystander, &near, node, &lab.client];
     let record = |proxy: ProxyCommand| -> [Vec<Outcome>; 4] {
-        masquerade_as_kindnet(node);
+        stock_node::add_cni_rules(node);
         let proxy = proxy.arg("--iptables-min-sync-period=0").start();
         lab.settle(&control_plane, [node]);
         let outcomes = thread::scope(|scope| {
@@ -65,7 +75,7 @@ fn coinciding_addresses_are_routed_as_by_kube_proxy() {
         for ((to, theirs), ours) in frontends.iter().zip(theirs).zip(ours) {
             if theirs != ours || ours.pod().is_none() {
                 faults.push(format!(
-                    "{} to {to}: kube-proxy {theirs:?}, sluice {ours:?}",
+                    "{} to {to:?}: kube-proxy {theirs:?}, sluice {ours:?}",
                     client.name()
                 ));
             }
@@ -75,17 +85,7 @@ fn coinciding_addresses_are_routed_as_by_kube_proxy() {
 }
 
 /// The first packet to a new neighbour can be late, so silence counts only if it lasts.
-fn connect(client: &Host, to: SocketAddr) -> Outcome {
-    let mut outcomes = (0..3).map(|_| client.send(patient(Protocol::Tcp, to)));
+fn connect(client: &Host, (protocol, to): (Protocol, SocketAddr)) -> Outcome {
+    let mut outcomes = (0..3).map(|_| client.send(patient(protocol, to)));
     outcomes.find(|it| *it != Outcome::Silent).unwrap_or(Outcome::Silent)
-}
-
-fn masquerade_as_kindnet(node: &Host) {
-    for family in Family::ALL {
-        let (ip, pods) = (family.pick("ip", "ip6"), PODS.net(family));
-        node.nft(&format!(
-            "table {ip} cni {{ chain out {{ type nat hook postrouting priority 90; \
-             {ip} saddr {pods} {ip} daddr != {pods} fib daddr type != local masquerade; }}; }}"
-        ));
-    }
 }
