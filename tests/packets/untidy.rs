@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use serde_json::json;
 use sluice_lab::addresses::{CLIENTS, SERVICES};
 use sluice_lab::{
-    Endpoint, Family, Frontend, Outcome, POD_PORT, Protocol, SERVICE_PORT, Service, Source,
+    Endpoint, Family, Frontend, Lab, Outcome, POD_PORT, Protocol, SERVICE_PORT, Service, Source,
+    StubApi,
 };
 
 use crate::support::{Site, patient, service_cidr};
@@ -28,6 +29,14 @@ fn a_pod_reaches_itself_whichever_node_its_slice_names() {
             assert_eq!(other.send(probe), Outcome::answered("one", other.ip(family)));
         }
     }
+}
+
+#[test]
+fn a_name_that_no_node_has_is_reported() {
+    let lab = Lab::new();
+    let (node, api) = (&lab.nodes[0], StubApi::start(&lab));
+    let warning = node.sluice(&api).spawn().wait_for_log(r#"no Node called "node-a""#);
+    assert!(warning.contains("WARN") && warning.contains("--hostname-override"), "{warning}");
 }
 
 /// By default the kernel sends each client six errors, and then one a second.
