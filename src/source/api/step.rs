@@ -21,6 +21,8 @@ impl Step {
         match failure {
             Some(Failure::Regressed { .. }) => Self::List(Freshness::Latest),
             Some(failure) if failure.needs_relist() => Self::List(Freshness::NotOlderThan(from)),
+            // A whole restore fits into the time that it takes to notice silence.
+            Some(Failure::Silent(_)) => Self::CheckRevision { from, was_server_down: true },
             _ => Self::CheckRevision { from, was_server_down: false },
         }
     }
@@ -53,6 +55,8 @@ pub(super) fn check_order(seen: &str, current: &str) -> Result<(), Failure> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use sluice_model::ApiStatus;
 
     use super::*;
@@ -78,6 +82,7 @@ mod tests {
         for (failure, next) in [
             (None, check(false)),
             (Some(Failure::Closed), check(false)),
+            (Some(Failure::Silent(Duration::from_secs(85))), check(true)),
             (Some(refused(410)), Step::List(Freshness::NotOlderThan("200".into()))),
             (check_order("200", "7").err(), Step::List(Freshness::Latest)),
         ] {
