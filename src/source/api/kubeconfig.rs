@@ -28,9 +28,13 @@ pub(super) async fn load(path: &Path, master: Option<&Uri>) -> anyhow::Result<Co
     let empty_path = path.parent().unwrap_or(path).join("").display().to_string();
     for cluster in file.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
         unset_empty_cluster_fields(cluster, &empty_path);
+        if let Some(data) = &mut cluster.certificate_authority_data {
+            // `base64` wraps its lines, and Go's decoder skips the breaks.
+            data.retain(|it| !matches!(it, '\r' | '\n'));
+        }
         cluster.proxy_url.get_or_insert_with(|| UNSET_PROXY.into());
         if let Some(master) = master {
-            cluster.server = Some(master.to_string());
+            cluster.server = Some(master.to_string().trim_end_matches('/').into());
         }
     }
     let options = KubeConfigOptions::default();
@@ -59,5 +63,7 @@ fn unset_empty_user_fields(user: &mut AuthInfo, empty_path: &str) {
     for path in [&mut user.token_file, &mut user.client_certificate, &mut user.client_key] {
         path.take_if(|it| it == empty_path);
     }
-    user.client_certificate_data.take_if(|it| it.is_empty());
+    for text in [&mut user.client_certificate_data, &mut user.username] {
+        text.take_if(|it| it.is_empty());
+    }
 }

@@ -66,7 +66,8 @@ impl BearerToken {
 }
 
 fn read(path: &Path) -> Result<HeaderValue, TokenError> {
-    let text = fs::read_to_string(path).map_err(|it| TokenError::Unreadable(path.into(), it))?;
+    let bytes = fs::read(path).map_err(|it| TokenError::Unreadable(path.into(), it))?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     header(&text).ok_or_else(|| TokenError::MalformedFile(path.into()))
 }
 
@@ -93,7 +94,8 @@ mod tests {
         let token = BearerToken::of(&user).unwrap().unwrap();
         let mut now = Instant::now();
         assert_eq!(token.header(now), "Bearer inline");
-        for (content, expected) in [("a\n", "a"), ("", "a"), ("b\nc", "a"), (" d\r\n", "d")] {
+        for (content, expected) in [("a\n", "a"), ("", "a"), ("b\nc", "a"), ("\u{feff} d\r\n", "d")]
+        {
             fs::write(&path, content).unwrap();
             now += REREAD_INTERVAL;
             assert_eq!(token.header(now), format!("Bearer {expected}"));

@@ -78,6 +78,12 @@ fn check_clients(cases: &Cases) {
 }
 
 fn check_servers(cases: &Cases) {
+    let wrapped = json!({
+        "tls-server-name": "p256-sha512",
+        "certificate-authority": "",
+        "certificate-authority-data": openssl(cases.dir.path(), "base64 -in P-256.crt"),
+    });
+    cases.connects("a CA in several lines of base64", cases.sluice(wrapped, cases.user()));
     for (name, _, ca, _) in SERVERS {
         let trusting = |file| {
             let cluster = json!({"tls-server-name": name, "certificate-authority": file});
