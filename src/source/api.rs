@@ -8,8 +8,10 @@ mod failure;
 mod kubeconfig;
 mod objects;
 mod peer_slices;
+mod plugin;
 mod proxy;
 mod reflector;
+mod renewal;
 mod request;
 mod retry;
 mod step;
@@ -51,7 +53,7 @@ impl ApiSource {
     ) -> anyhow::Result<Self> {
         let config = connect::configure(kubeconfig, master).await?;
         let server = config.cluster_url.to_string().into();
-        let client = connect::renewing(connect::client(&config)?, &config, kubeconfig);
+        let client = renewal::client(config, kubeconfig)?;
         Ok(Self { client, server, node_name: node_name.into() })
     }
 

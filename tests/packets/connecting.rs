@@ -3,6 +3,7 @@
 //! The cases share one API server. They run `--dry-run`, which connects as the daemon does.
 
 mod certificates;
+mod plugins;
 mod proxies;
 mod proxy_server;
 mod tokens;
@@ -25,6 +26,7 @@ fn sluice_connects_wherever_kube_proxy_does() {
     without_ca::check(&cases);
     proxies::check(&cases);
     certificates::check(&cases);
+    plugins::check(&cases);
 
     let failures = cases.failures.take();
     assert!(failures.is_empty(), "{}", failures.join("\n"));

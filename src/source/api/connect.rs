@@ -1,18 +1,12 @@
 //! Finds the API server and the credentials for it.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{anyhow, bail};
 use http::header::{HeaderValue, USER_AGENT};
 use http::uri::{Scheme, Uri};
-use http::{Request, StatusCode};
-use kube::client::Body;
 use kube::{Client, Config};
-use parking_lot::Mutex;
 use sluice_status::Diagnosis;
-use tokio::task::spawn_blocking;
-use tracing::debug;
 
 use super::failure::causes;
 use super::proxy::Proxy;
@@ -66,36 +60,4 @@ pub(super) fn client(config: &Config) -> anyhow::Result<Client> {
             "check the certificates, key and token that the kubeconfig or the service account supplies",
         ))
     })
-}
-
-/// A client that reads its credentials afresh after each 401. A token file would otherwise be read
-/// again only after a minute, and a certificate never.
-pub(super) fn renewing(first: Client, config: &Config, kubeconfig: Option<&Path>) -> Client {
-    let current = Arc::new(Mutex::new(first));
-    let origin = Arc::new((kubeconfig.map(Path::to_owned), config.clone()));
-    let send = move |request: Request<Body>| {
-        let (current, origin) = (current.clone(), origin.clone());
-        async move {
-            let client = current.lock().clone();
-            let response = client.send(request).await?;
-            if response.status() == StatusCode::UNAUTHORIZED {
-                match renew(origin.0.as_deref(), &origin.1).await {
-                    Ok(renewed) => *current.lock() = renewed,
-                    Err(error) => debug!("the old credentials stay: {error}"),
-                }
-            }
-            Ok::<_, kube::Error>(response)
-        }
-    };
-    Client::new(tower::service_fn(send), &config.default_namespace)
-}
-
-async fn renew(kubeconfig: Option<&Path>, first: &Config) -> anyhow::Result<Client> {
-    let config = match kubeconfig {
-        Some(_) => configure(kubeconfig, Some(&first.cluster_url)).await?,
-        // It names the service account's token file, which a new client reads.
-        None => first.clone(),
-    };
-    // A kubeconfig may name a program that makes the token.
-    spawn_blocking(move || client(&config)).await?
 }

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use sluice_model::{ApiStatus, Kind, StreamError};
 
+use super::plugin::PluginError;
+
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
     #[error("{}", causes(.0))]
@@ -90,6 +92,9 @@ impl Failure {
             (_, Some(404)) | (Self::Malformed(_), _) => {
                 "check that the address is that of an API server, of Kubernetes 1.21 or later"
                     .into()
+            }
+            (Self::Transport(kube::Error::Service(cause)), _) if cause.is::<PluginError>() => {
+                "check that the plugin works on this node".into()
             }
             (Self::Transport(_) | Self::Silent(_), _) => {
                 "check the server's address and certificate, and that this node can reach it".into()

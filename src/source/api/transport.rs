@@ -34,7 +34,7 @@ const KEEPALIVE_RETRY: Duration = Duration::from_secs(1);
 
 pub(super) fn client(config: &Config, proxy: Option<Proxy>) -> anyhow::Result<Client> {
     let token = BearerToken::of(&config.auth_info)?.map(Arc::new);
-    let other_credentials = if token.is_none() { config.auth_layer()? } else { None };
+    let basic_auth = if token.is_none() { config.auth_layer()? } else { None };
     // A tunnel takes the proxy's password in its CONNECT, and must not pass it on to the server.
     let forwarder = proxy.as_ref().filter(|proxy| proxy.forwards_to(&config.cluster_url));
     let proxy_authorization = forwarder.and_then(Proxy::authorization);
@@ -58,7 +58,7 @@ pub(super) fn client(config: &Config, proxy: Option<Proxy>) -> anyhow::Result<Cl
     };
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
-        .option_layer(other_credentials)
+        .option_layer(basic_auth)
         .layer(config.extra_headers_layer()?)
         .map_request(authorize)
         .map_err(name_proxy)
