@@ -78,7 +78,7 @@ spec:
             - {name: config, mountPath: /etc/sluice, readOnly: true}
             - {name: xtables-lock, mountPath: /run/xtables.lock, readOnly: true}
       volumes:
-        # sluice holds this lock while it removes kube-proxy's rules from legacy iptables.
+        # sluice holds this lock while it changes legacy iptables.
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: config

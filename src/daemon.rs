@@ -19,7 +19,7 @@ use crate::drain::{self, Drain};
 use crate::failover;
 use crate::handover::{Handover, Instance};
 use crate::http::{Server, Sockets};
-use crate::node::firewall;
+use crate::node::firewall::{self, Firewall};
 use crate::node::interfaces;
 use crate::node::migration::Migration;
 use crate::node::sysctl;
@@ -48,7 +48,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     kernel.check_features(&settings.routing)?;
     info!("sluice {} starts on node {}", env!("CARGO_PKG_VERSION"), settings.node_name);
     sysctl::adjust_oom_score(settings.oom_score_adj);
-    firewall::check();
+    firewall::check(settings.mode);
 
     let (instance, control_socket) =
         Instance::register().context("cannot look for other instances")?;
@@ -168,6 +168,11 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let relay = Relay::new();
     tokio::spawn(relay.clone().serve(Server::new(sockets.clone())));
 
+    let firewall = Arc::<Firewall>::default();
+    let open_firewall =
+        firewall.clone().run(kernel.families().to_vec(), in_force.clone(), lease.clone());
+    let open_firewall = tokio::spawn(open_firewall);
+
     let handover = Handover {
         instance,
         lease: lease.clone(),
@@ -182,7 +187,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     // The node reports a commit as made only when the parts before the publisher have followed it.
     let mut subscribers: Vec<Arc<dyn Subscriber>> =
-        vec![relay, Arc::new(conntrack.clone()), health, balancers];
+        vec![relay, Arc::new(conntrack.clone()), health, balancers, firewall];
     subscribers.extend(drain.clone().map(|it| Arc::new(it) as _));
     subscribers.push(Arc::new(publisher));
     let writer = store.writer();
@@ -201,6 +206,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         Some(_) = OptionFuture::from(failover.as_mut().map(|it| it.wait_for(|_| false))) => bail!("the failover thread has crashed"),
         _ = health_ports => bail!("the health servers have crashed"),
         Some(ended) = own_ports.join_next() => match ended.context("a server has crashed")?? {},
+        ended = open_firewall => ended?.context("cannot keep the host's firewall open"),
         _ = handover => bail!("the hand-over has crashed"),
         result = shutdown.run(&sockets, hooks) => result,
     }

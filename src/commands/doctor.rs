@@ -12,7 +12,7 @@ use sluice_rules::MAX_PINNED_CLIENTS;
 use sluice_status::doctor::{Check, Diagnosis, Finding, Report};
 
 use crate::commands::output;
-use crate::node::{affinity, firewall};
+use crate::node::affinity;
 use crate::reconcile::kernel::Kernel;
 
 pub(crate) async fn run(settings: &Settings, format: Format) -> anyhow::Result<()> {
@@ -31,7 +31,7 @@ async fn run_checks(settings: &Settings) -> Vec<Finding> {
             findings.extend(features(&mut kernel, settings));
             findings.extend(failover::check(&kernel, settings).await);
             findings.extend(full_affinity(kernel.families()));
-            findings.push(host_firewall());
+            findings.push(network::firewall(settings.mode));
             findings.extend(leftovers::check(kernel.families(), settings).await);
         }
         Err(error) => findings.push(failure(
@@ -72,18 +72,6 @@ fn full_affinity(families: &[Family]) -> Vec<Finding> {
     match affinity::overflows(families) {
         Ok(overflows) => overflows.into_iter().map(warn).collect(),
         Err(error) => vec![inconclusive(Check::Affinity, &error.into())],
-    }
-}
-
-fn host_firewall() -> Finding {
-    match firewall::dropping_chains() {
-        (chains, _) if !chains.is_empty() => Check::Firewall.warning(
-            format!("packets are dropped by default in {}", chains.join(", ")),
-            "accept Service traffic there (in forward: `ct status dnat accept`) and the health \
-             check ports",
-        ),
-        (_, Some(error)) => inconclusive(Check::Firewall, &error),
-        _ => Check::Firewall.ok("no input or forward chain drops by default"),
     }
 }
 

@@ -21,7 +21,7 @@ pub(crate) fn run(settings: &Settings) -> anyhow::Result<()> {
     commit(&mut Connection::open()?, &operations)
         .context("this kernel cannot do NAT; run `modprobe nft_chain_nat` on the node")?;
     sysctl::apply(&settings.conntrack);
-    firewall::check();
+    firewall::check(settings.mode);
     info!("the kernel is prepared");
     Ok(())
 }

@@ -21,6 +21,7 @@ mod errors;
 mod etcd;
 mod events;
 mod failover;
+mod firewall;
 mod flows;
 mod frontends;
 mod handover;

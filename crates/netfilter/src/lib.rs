@@ -6,6 +6,7 @@ pub mod log;
 pub mod nft;
 mod socket;
 mod wire;
+pub mod xtables;
 
 pub use error::Error;
 

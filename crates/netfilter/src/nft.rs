@@ -8,6 +8,7 @@ mod expression;
 mod firewalls;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod iptables;
 mod monitor;
 mod objects;
 mod read;
@@ -16,6 +17,8 @@ pub use batch::{Batch, Operation};
 pub use expression::{
     Compare, Direction, Expression, PayloadBase, Rate, Register, SetUpdate, Source,
 };
+pub use firewalls::DroppingChain;
+pub use iptables::FilterDump;
 pub use monitor::{Monitor, Notification, Program};
 pub use objects::{
     Bytes, Element, Hook, HookKind, HookPoint, Name, Set, SetData, Table, Value, Verdict,

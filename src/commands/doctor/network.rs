@@ -1,14 +1,18 @@
-//! The kernel's network settings.
+//! The kernel's network settings, and the host's firewall.
 
 use std::fs;
 
 use anyhow::{Context, bail};
 use futures_util::TryStreamExt;
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkInfo, LinkMessage};
+use sluice_config::Mode;
 use sluice_model::Family;
+use sluice_netfilter::nft::DroppingChain;
 use sluice_status::doctor::{Check, Finding};
 
 use super::inconclusive;
+use crate::handover::registry::{self, Group};
+use crate::node::firewall;
 
 fn sysctl(name: &str) -> anyhow::Result<u64> {
     let text = fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")));
@@ -27,6 +31,42 @@ pub(super) fn forwarding(family: Family) -> Finding {
         ),
         Ok(_) => Check::Forwarding.ok(format!("{name} is on")),
         Err(error) => inconclusive(Check::Forwarding, &error),
+    }
+}
+
+pub(super) fn firewall(mode: Mode) -> Finding {
+    const ACCEPT: &str = "accept Service traffic there (in forward: `ct status dnat accept`) and \
+                          the health check ports";
+    let (chains, error) = firewall::dropping_chains();
+    let names =
+        |chains: &[DroppingChain]| Vec::from_iter(chains.iter().map(|it| &*it.name)).join(", ");
+    let warn = |chains, remedy: &str| {
+        Check::Firewall
+            .warning(format!("packets are dropped by default in {}", names(chains)), remedy)
+    };
+    let opens = firewall::is_opened_in(mode);
+    let (ours, others): (Vec<_>, Vec<_>) =
+        chains.into_iter().partition(|it| opens && it.is_iptables);
+    let is_running = || registry::members(Group::Daemons).is_ok_and(|it| !it.is_empty());
+    if others.iter().any(|it| it.is_iptables) {
+        warn(
+            &others,
+            &format!("{ACCEPT}; with --proxy-mode=iptables, sluice opens iptables itself"),
+        )
+    } else if !others.is_empty() {
+        warn(&others, ACCEPT)
+    } else if !ours.is_empty() && is_running() {
+        warn(
+            &ours,
+            "move the jump to sluice's chain ahead of the rule that drops; if there is no such \
+             jump, sluice has not synced yet, or its log says why it cannot add one",
+        )
+    } else if let Some(error) = error {
+        inconclusive(Check::Firewall, &error)
+    } else if !ours.is_empty() {
+        Check::Firewall.ok(format!("sluice will open {} for Service traffic", names(&ours)))
+    } else {
+        Check::Firewall.ok("no input or forward chain drops Service traffic by default")
     }
 }
 

@@ -5,8 +5,10 @@ use std::fmt;
 use anyhow::ensure;
 use sluice_model::Family;
 use sluice_netfilter::nft::{Connection, Operation, Table};
+use sluice_netfilter::xtables::{Chains, Edit};
 
-use super::legacy::{LEGACY, Legacy};
+use super::accepts;
+use super::legacy::{self, LEGACY, Legacy};
 
 /// One backend in one family.
 #[derive(Clone, Copy)]
@@ -28,6 +30,28 @@ pub(crate) enum Removal {
     Flush,
     /// Remove it with its rules. That fails if a rule that remains jumps to it.
     Delete,
+}
+
+/// Something that is cheap to ask for, and that changes with a filter table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Version {
+    /// It also changes with every other table.
+    Generation(u32),
+    /// It misses a new policy, and a rule that replaces one of the same size.
+    Summary(Vec<u8>),
+}
+
+/// What [`Iptables::update_filter`] has done.
+#[derive(Default)]
+pub(super) struct Updated {
+    pub(super) edits: Vec<Edit>,
+    pub(super) rules_read: usize,
+}
+
+impl Updated {
+    pub(super) fn has_opened_or_closed(&self) -> bool {
+        self.edits.iter().any(|it| matches!(it, Edit::AddJump { .. } | Edit::DeleteChain(_)))
+    }
 }
 
 impl Iptables {
@@ -54,6 +78,41 @@ impl Iptables {
             _ if chains.is_empty() => Ok(()),
             Backend::Nft => remove_from_nft(self.nft_table(table), removal, chains),
             Backend::Legacy => Ok(self.legacy().remove(table, removal, chains)?),
+        }
+    }
+
+    /// `None` if reading the table costs little more.
+    pub(super) fn filter_version(
+        self,
+        connection: &mut Connection,
+    ) -> anyhow::Result<Option<Version>> {
+        const SMALL: usize = 16 * 1024;
+        Ok(match self.backend {
+            Backend::Nft => Some(Version::Generation(connection.generation()?)),
+            Backend::Legacy => match self.legacy().summary("filter")? {
+                Some(summary) if legacy::size(&summary)? > SMALL => Some(Version::Summary(summary)),
+                _ => None,
+            },
+        })
+    }
+
+    /// Shows `plan` the [chains that matter](accepts::chain_names), and applies its edits atomically.
+    /// It fails if another program is writing, and can then be repeated.
+    pub(super) fn update_filter(
+        self,
+        connection: &mut Connection,
+        plan: impl Fn(&Chains) -> Vec<Edit>,
+    ) -> anyhow::Result<Updated> {
+        match self.backend {
+            Backend::Legacy => Ok(self.legacy().update_filter(plan)?),
+            Backend::Nft => {
+                let family = self.nft_table("filter").family;
+                let read = connection.read_filter(family, accepts::chain_names())?;
+                let edits = plan(&read.chains);
+                let rules_read = read.chains.values().map(|chain| chain.rules.len()).sum();
+                connection.edit_filter(read, &edits)?;
+                Ok(Updated { edits, rules_read })
+            }
         }
     }
 

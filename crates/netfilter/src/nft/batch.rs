@@ -40,8 +40,8 @@ pub(super) const RULE_EXPRESSIONS: u16 = 4;
 pub(super) const SET_NAME: u16 = 2;
 pub(super) const ELEMENTS: u16 = 3;
 
-const BEGIN: u16 = 16;
-const END: u16 = 17;
+pub(super) const BEGIN: u16 = 16;
+pub(super) const END: u16 = 17;
 const END_LENGTH: usize = 20;
 /// An attribute holds under 64 KiB, and one element takes under 1 KiB.
 const LONGEST_LIST: usize = 63 * 1024;

@@ -290,7 +290,7 @@ fn plain(out: &mut Writer, name: &str, numbers: &[(u16, u32)]) {
 }
 
 /// `numbers` pairs values with the attributes in the kernel's `enum nft_<name>_attributes`.
-fn instruction(
+pub(super) fn instruction(
     out: &mut Writer,
     name: &str,
     numbers: &[(u16, u32)],

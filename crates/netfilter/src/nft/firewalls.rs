@@ -1,18 +1,27 @@
 //! Finding other programs' chains that drop by default.
 
 use super::batch::{CHAIN_NAME, RULE_CHAIN, RULE_EXPRESSIONS, TABLE};
-use super::{Connection, Request, SUBSYSTEM};
+use super::{Connection, Request, SUBSYSTEM, Verdict};
 use crate::Error;
 use crate::wire::{Attributes, Header, Writer};
 
-const HOOK: u16 = 4;
-const HOOK_NUMBER: u16 = 1;
-const POLICY: u16 = 5;
-const DROP: u32 = 0;
+pub(super) const HOOK: u16 = 4;
+pub(super) const HOOK_NUMBER: u16 = 1;
+pub(super) const POLICY: u16 = 5;
+pub(super) const DROP: u32 = 0;
 const INPUT: u32 = 1;
 const FORWARD: u32 = 2;
 /// The kernel allows no deeper calls.
 const DEEPEST: usize = 16;
+
+/// An input or forward chain that drops by default.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DroppingChain {
+    /// As the program that lists it names it.
+    pub name: String,
+    /// Whether it is `INPUT` or `FORWARD` in the filter table of iptables.
+    pub is_iptables: bool,
+}
 
 /// A rule that applies to every packet, or at least to every translated one.
 enum Step {
@@ -38,13 +47,15 @@ struct Walk<'a> {
     family: u8,
     table: &'a str,
     hook: u32,
+    accepting: &'a [&'a str],
 }
 
 impl Connection {
-    /// The input and forward chains that drop by default, each as `nft` names it: by their policy,
-    /// or by a drop or reject that has no condition, there or in a chain that they always call.
-    /// A forward chain does not count if it first accepts all that is translated.
-    pub fn dropping_chains(&mut self) -> Result<Vec<String>, Error> {
+    /// The input and forward chains that drop by default: by their policy, or by a drop or reject
+    /// that has no condition, there or in a chain that they always call. A chain does not count if
+    /// it first calls one of `accepting`, nor a forward chain that first accepts all that is
+    /// translated.
+    pub fn dropping_chains(&mut self, accepting: &[&str]) -> Result<Vec<DroppingChain>, Error> {
         let mut found = Vec::new();
         for (family, family_name) in [(1, "inet"), (2, "ip"), (10, "ip6")] {
             let mut hooked = Vec::new();
@@ -61,9 +72,15 @@ impl Connection {
                 },
             )?;
             for ([table, name], hook, policy) in hooked {
-                let end = self.walk(Walk { family, table: &table, hook }, &name, 0)?;
+                let end = self.walk(Walk { family, table: &table, hook, accepting }, &name, 0)?;
                 if end == End::Drop || end == End::Return && policy == Some(DROP) {
-                    found.push(format!("{family_name} {table} {name}"));
+                    let is_iptables = family_name != "inet"
+                        && table == "filter"
+                        && matches!(&*name, "INPUT" | "FORWARD");
+                    found.push(DroppingChain {
+                        name: format!("{family_name} {table} {name}"),
+                        is_iptables,
+                    });
                 }
             }
         }
@@ -86,6 +103,7 @@ impl Connection {
         for step in steps {
             match step {
                 Step::End(end) => return Ok(end),
+                Step::Jump(next) if walk.accepting.contains(&&*next) => return Ok(End::Accept),
                 Step::Goto(next) => return self.walk(walk, &next, depth + 1),
                 Step::Jump(next) => match self.walk(walk, &next, depth + 1)? {
                     End::Return => {}
@@ -120,21 +138,31 @@ impl Connection {
 type Expression<'a> = (&'a str, Attributes<'a>);
 
 /// The name of an iptables match or target.
-const EXTENSION: u16 = 1;
+pub(super) const EXTENSION: u16 = 1;
 
-fn step(rule: Attributes<'_>) -> Option<Step> {
+pub(super) fn expressions(rule: Attributes<'_>) -> impl Iterator<Item = Expression<'_>> {
     const NAME: u16 = 1;
     const DATA: u16 = 2;
-    let expressions = (rule.iter().map(|it| Attributes(it.value())))
-        .map(|it| (it.text(NAME).unwrap_or_default(), it.nested(DATA).unwrap_or_default()));
+    (rule.iter().map(|it| Attributes(it.value())))
+        .map(|it| (it.text(NAME).unwrap_or_default(), it.nested(DATA).unwrap_or_default()))
+}
+
+pub(super) fn verdict_of((name, data): Expression<'_>) -> Option<Verdict> {
+    const IMMEDIATE_DATA: u16 = 2;
+    const DATA_VERDICT: u16 = 2;
+    let immediate = data.nested(IMMEDIATE_DATA).filter(|_| name == "immediate")?;
+    Verdict::decode(immediate.nested(DATA_VERDICT)?)
+}
+
+fn step(rule: Attributes<'_>) -> Option<Step> {
     let matters = |&(name, data): &Expression<'_>| match name {
         "counter" | "log" => false,
         "match" => data.text(EXTENSION) != Some("comment"),
         _ => true,
     };
-    let expressions = Vec::from_iter(expressions.filter(matters));
+    let expressions = Vec::from_iter(expressions(rule).filter(matters));
     let (&last, conditions) = expressions.split_last()?;
-    match (conditions, verdict(last)?) {
+    match (conditions, last_step(last)?) {
         ([], step) => Some(step),
         (_, Step::End(End::Return)) => Some(Step::MayReturn),
         (_, Step::End(End::Accept)) if is_translated(conditions) => Some(Step::AcceptTranslated),
@@ -142,23 +170,18 @@ fn step(rule: Attributes<'_>) -> Option<Step> {
     }
 }
 
-fn verdict((name, data): Expression<'_>) -> Option<Step> {
-    const IMMEDIATE_DATA: u16 = 2;
-    const DATA_VERDICT: u16 = 2;
-    const CODE: u16 = 1;
-    const CHAIN: u16 = 2;
+fn last_step((name, data): Expression<'_>) -> Option<Step> {
+    const RETURN: i32 = -5;
     if name == "reject" || name == "target" && data.text(EXTENSION) == Some("REJECT") {
         return Some(Step::End(End::Drop));
     }
-    let verdict = data.nested(IMMEDIATE_DATA).filter(|_| name == "immediate")?;
-    let verdict = verdict.nested(DATA_VERDICT)?;
-    match verdict.number(CODE)?.cast_signed() {
-        0 => Some(Step::End(End::Drop)),
-        1 => Some(Step::End(End::Accept)),
-        -3 => Some(Step::Jump(verdict.text(CHAIN)?.into())),
-        -4 => Some(Step::Goto(verdict.text(CHAIN)?.into())),
-        -5 => Some(Step::End(End::Return)),
-        _ => None,
+    match verdict_of((name, data))? {
+        Verdict::Drop => Some(Step::End(End::Drop)),
+        Verdict::Accept => Some(Step::End(End::Accept)),
+        Verdict::Jump(chain) => Some(Step::Jump(chain.into())),
+        Verdict::Goto(chain) => Some(Step::Goto(chain.into())),
+        Verdict::Other(RETURN) => Some(Step::End(End::Return)),
+        Verdict::Other(_) => None,
     }
 }
 

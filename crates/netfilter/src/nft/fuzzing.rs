@@ -12,6 +12,8 @@ pub fn read(datagram: &[u8]) {
         for item in object.nested(ELEMENTS).unwrap_or_default().iter() {
             Element::decode(Attributes(item.value()));
         }
-        object.nested(RULE_EXPRESSIONS).unwrap_or_default().includes(object);
+        let rule = object.nested(RULE_EXPRESSIONS).unwrap_or_default();
+        rule.includes(object);
+        super::iptables::decode(rule);
     }
 }

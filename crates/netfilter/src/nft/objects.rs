@@ -246,9 +246,10 @@ impl Verdict {
         });
     }
 
-    fn decode(verdict: Attributes<'_>) -> Option<Self> {
+    pub(super) fn decode(verdict: Attributes<'_>) -> Option<Self> {
         let chain = verdict.text(VERDICT_CHAIN).map(|name| Name::Owned(name.to_owned()));
         Some(match (verdict.number(VERDICT_CODE)?.cast_signed(), chain) {
+            (code, _) if code == ACCEPT.cast_signed() => Self::Accept,
             (DROP, _) => Self::Drop,
             (JUMP, Some(chain)) => Self::Jump(chain),
             (GOTO, Some(chain)) => Self::Goto(chain),
