@@ -312,13 +312,19 @@ fn follow(lab: &Lab, machine: &Machine<'_>, number: u16) {
     };
 
     // A table that is merely there stays empty, and none is created.
-    machine.iptables("-P FORWARD ACCEPT");
+    machine.iptables("-P OUTPUT ACCEPT");
     let sluice =
         machine.sluice(manifests, "iptables").args(["--iptables-masquerade-bit=3", "-v=4"]).start();
     lab.settle(manifests, [node]);
     assert_eq!(machine.rules("SLUICE"), [""; 0], "{backend}");
 
-    // The firewall starts later.
+    // One that is in use is open before it starts to drop.
+    machine.iptables("-A OUTPUT -j ACCEPT");
+    machine.wait_for_rules("-j SLUICE-", 4);
+    machine.iptables("-P FORWARD DROP");
+    assert_eq!(passes(), [true; 2], "{backend}");
+
+    // A firewall replaces it.
     machine.restore([WALL; 2]);
     machine.wait_for_rules("-j SLUICE-", 4);
     assert_eq!(passes(), [true; 2], "{backend}");

@@ -4,6 +4,7 @@
 //! nftables would slow sluice's own large commits.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -42,6 +43,8 @@ pub(crate) struct Firewall(watch::Sender<Routed>);
 struct Routed {
     /// `None` until this instance has written the rules.
     masquerade_mark: Option<u32>,
+    /// How often this instance has become the writer.
+    take_overs: u64,
     /// Each Service's port, in the families that the Service has.
     health_check_ports: BTreeMap<Name, PerFamily<Option<u16>>>,
 }
@@ -57,6 +60,7 @@ impl Subscriber for Firewall {
                 (commit.origin != Origin::Planned).then(|| commit.host.masquerade_bit.mask());
             let mut is_news = commit.origin == Origin::TookOver || routed.masquerade_mark != mark;
             routed.masquerade_mark = mark;
+            routed.take_overs += u64::from(commit.origin == Origin::TookOver);
             for change in &commit.changes {
                 let new = change.new.as_ref().and_then(ports);
                 let old = match new {
@@ -92,10 +96,15 @@ impl Firewall {
     ) -> anyhow::Result<()> {
         let (mut routed, mut connection) = (self.0.subscribe(), Connection::open()?);
         let tables = families.into_iter().flat_map(Iptables::both).map(FilterTable::new);
-        let mut tables = Vec::from_iter(tables);
+        let (mut tables, mut take_overs) = (Vec::from_iter(tables), 0);
         loop {
             let opens = is_opened_in(settings.borrow_and_update().mode);
             let has_written = routed.borrow_and_update().masquerade_mark.is_some();
+            let latest = routed.borrow().take_overs;
+            if mem::replace(&mut take_overs, latest) != latest {
+                // Another instance may have written meanwhile.
+                tables.iter_mut().for_each(FilterTable::forget);
+            }
             let mut next = None;
             if let Some(permit) = lease.permit().filter(|_| has_written) {
                 for table in &mut tables {
@@ -108,9 +117,6 @@ impl Firewall {
                 };
                 (tables, connection) = spawn_blocking(poll).await?;
                 next = tables.iter().filter_map(|table| table.due).min();
-            } else {
-                // Another instance may write meanwhile.
-                tables.iter_mut().for_each(FilterTable::forget);
             }
             tokio::select! {
                 changed = routed.changed() => changed?,
