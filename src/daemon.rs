@@ -59,7 +59,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         sockets.stand_by();
     }
 
-    let migration = Migration::survey(kernel.families(), settings.metrics_address)
+    let migration = Migration::survey(kernel.families(), &settings)
         .context("cannot look for kube-proxy's tables")?;
     let has_rules = instance.has_predecessor || kernel.had_table() || migration.is_some();
     let progress = Progress::new(store.reader(), has_rules);

@@ -1,4 +1,4 @@
-//! `--cleanup`: removes sluice's tables.
+//! `--cleanup`: removes sluice's tables, and the routes of an unfinished migration.
 
 use std::thread;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use tracing::{info, warn};
 
 use crate::handover::registry::{self, Group};
 use crate::node::migration::iptables::marker;
+use crate::node::migration::ipvs::addresses;
 use crate::node::nftables::commit;
 use crate::reconcile::kernel::Kernel;
 
@@ -32,6 +33,7 @@ pub(crate) fn run() -> anyhow::Result<()> {
     let tables = kernel.families().iter().flat_map(|&family| [table(family), marker(family)]);
     let deletions = tables.map(|it| (it, Operation::DeleteTable));
     commit(&mut connection, &Vec::from_iter(deletions)).context("cannot remove the tables")?;
+    addresses::delete_all_routes()?;
     if registry::members(Group::Daemons).is_ok_and(|daemons| !daemons.is_empty()) {
         warn!(
             "sluice is still running on this node and will write its tables again; stop it, then repeat --cleanup"

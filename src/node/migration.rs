@@ -2,15 +2,18 @@
 //!
 //! A kube-proxy that came before us holds its ports, so it can be asked whether it still runs. One
 //! that came after us cannot get them, but its tables are younger than ours. That one is the way
-//! back, and the kernel remembers the order when sluice restarts. The [`iptables`] mode needs
-//! more to tell the two apart.
+//! back, and the kernel remembers the order when sluice restarts. The [`iptables`] and [`ipvs`]
+//! modes need more to tell the two apart.
 
 pub(crate) mod iptables;
+pub(crate) mod ipvs;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Context;
+use ipnet::IpNet;
+use sluice_config::Settings;
 use sluice_model::Family;
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::{Connection, Operation, Table};
@@ -42,14 +45,13 @@ pub(crate) struct Migration {
     new_families: Vec<Family>,
     /// Where kube-proxy may serve its metrics.
     addresses: Vec<SocketAddr>,
+    /// Where other programs have their virtual servers.
+    excluded: Vec<IpNet>,
 }
 
 impl Migration {
     /// `None` if no kube-proxy can have been here. Call it before any port is bound.
-    pub(crate) fn survey(
-        families: &[Family],
-        metrics_address: Option<SocketAddr>,
-    ) -> Result<Option<Self>, Error> {
+    pub(crate) fn survey(families: &[Family], settings: &Settings) -> Result<Option<Self>, Error> {
         let mut connection = Connection::open()?;
         let (mut found, mut new_families) = (Vec::new(), Vec::new());
         let mut has_iptables = firewall::has_legacy_table("nat");
@@ -61,7 +63,7 @@ impl Migration {
             has_iptables |= connection.table_handle(nat)?.is_some();
         }
         let mut addresses = vec![(Ipv4Addr::LOCALHOST, METRICS_PORT).into()];
-        addresses.extend(metrics_address.map(reachable));
+        addresses.extend(settings.metrics_address.map(reachable));
         addresses.dedup();
         let families = families.to_vec();
         Ok((has_iptables || !found.is_empty()).then_some(Self {
@@ -70,13 +72,15 @@ impl Migration {
             families,
             new_families,
             addresses,
+            excluded: settings.ipvs_exclude_cidrs.clone(),
         }))
     }
 
-    /// Waits until our rules are in force and kube-proxy has stopped, and then acts once.
+    /// Waits until our rules are in force and kube-proxy has stopped, and then removes its rules.
     pub(crate) async fn finish(mut self, lease: WriteLease, committed: CommittedReader) {
         for &family in &self.new_families {
             retry(move || iptables::note_predecessor(family)).await;
+            retry(move || ipvs::note_predecessor(family)).await;
         }
         let (mut has_warned, mut has_stopped) = (false, false);
         let permit = loop {
@@ -87,6 +91,7 @@ impl Migration {
                 if !self.kube_proxy_may_run().await {
                     if !std::mem::replace(&mut has_stopped, true) {
                         for &family in &self.families {
+                            retry(move || ipvs::note_stop(family)).await;
                             retry(move || iptables::note_stop(family)).await;
                         }
                     }
@@ -109,6 +114,7 @@ impl Migration {
         for backend in self.families.iter().copied().flat_map(Iptables::both) {
             retry(move || iptables::remove(backend).context(backend)).await;
         }
+        let drain = ipvs::Drain::new(self.families.clone(), std::mem::take(&mut self.excluded));
         // A large table takes the kernel a while.
         _ = spawn_blocking(move || {
             let _permit = permit;
@@ -122,6 +128,7 @@ impl Migration {
             }
         })
         .await;
+        drain.run(lease, committed).await;
     }
 
     pub(crate) async fn kube_proxy_may_run(&self) -> bool {
@@ -153,12 +160,12 @@ impl Migration {
     }
 }
 
-/// Runs one step of the removal from iptables until it succeeds, or gives up with a warning.
+/// Runs one step of the removal until it succeeds, or gives up with a warning.
 async fn retry(step: impl Fn() -> anyhow::Result<()> + Copy + Send + 'static) {
     for attempt in 1..=ATTEMPTS {
         match spawn_blocking(step).await {
             Ok(Err(error)) if attempt == ATTEMPTS => warn!(
-                "cannot remove kube-proxy's iptables rules ({error:#}); once kube-proxy has \
+                "cannot remove kube-proxy's rules ({error:#}); once kube-proxy has \
                  stopped, run `kube-proxy --cleanup` here, or reboot"
             ),
             Ok(Err(_)) => sleep(PAUSE).await,

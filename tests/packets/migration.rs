@@ -1,5 +1,7 @@
 //! From the real kube-proxy to sluice and back, under traffic.
 
+mod ipvs;
+
 use std::{env, fs, net::SocketAddr, os::unix::fs::symlink, path::Path, process::Command, thread};
 
 use serde_json::json;
@@ -16,6 +18,7 @@ enum Mode {
     Nftables,
     /// With the backend, as in the names of its programs.
     Iptables(&'static str),
+    Ipvs(&'static str),
 }
 
 /// What the kubelet, kube-router and an administrator might have. The chains sort before, among and
@@ -48,17 +51,16 @@ COMMIT
 /// A node, and the kube-proxy that it has.
 struct Rig<'a> {
     node: &'a Node,
-    cluster: &'a ControlPlane,
     mode: Mode,
     /// Holds the lock of legacy iptables, and the backend's programs under their plain names.
     dir: &'a Path,
 }
 
 impl<'a> Rig<'a> {
-    fn new(node: &'a Node, cluster: &'a ControlPlane, mode: Mode, dir: &'a Path) -> Self {
-        let rig = Self { node, cluster, mode, dir };
+    fn new(node: &'a Node, mode: Mode, dir: &'a Path) -> Self {
+        let rig = Self { node, mode, dir };
         fs::write(dir.join("lock"), "").unwrap();
-        if let Mode::Iptables(backend) = mode {
+        if let Mode::Iptables(backend) | Mode::Ipvs(backend) = mode {
             for program in ["iptables", "ip6tables"] {
                 for suffix in ["", "-save", "-restore"] {
                     let real = tool(&format!("{program}-{backend}{suffix}"));
@@ -73,15 +75,19 @@ impl<'a> Rig<'a> {
     }
 
     fn mode_flag(&self) -> &'static str {
-        if self.mode == Mode::Nftables { "--proxy-mode=nftables" } else { "--proxy-mode=iptables" }
+        match self.mode {
+            Mode::Nftables => "--proxy-mode=nftables",
+            Mode::Iptables(_) => "--proxy-mode=iptables",
+            Mode::Ipvs(_) => "--proxy-mode=ipvs",
+        }
     }
 
-    fn kube_proxy(&self) -> ProxyCommand {
+    fn kube_proxy(&self, cluster: &ControlPlane) -> ProxyCommand {
         let path = env::var("PATH").unwrap();
         // As in a container, an iptables-restore must not outlive the kube-proxy that started it.
         let mut unshare = tool("unshare");
         unshare.args(["--pid", "--kill-child"]);
-        (self.node.kube_proxy(self.cluster).wrapped_in(unshare))
+        (self.node.kube_proxy(cluster).wrapped_in(unshare))
             .args([self.mode_flag(), "--iptables-localhost-nodeports=false"])
             .env("PATH", format!("{}:{path}:/usr/sbin:/sbin", self.dir.display()))
             .env("XTABLES_LOCKFILE", self.dir.join("lock"))
@@ -169,7 +175,7 @@ fn there_and_back_loses_no_connection() {
 fn there_and_back(lab: &Lab, cluster: &ControlPlane, node: &Node, mode: Mode, first: u16) {
     let name = if let Mode::Iptables(backend) = mode { backend } else { "nftables" };
     let dir = scratch_dir();
-    let rig = Rig::new(node, cluster, mode, dir.path());
+    let rig = Rig::new(node, mode, dir.path());
     let service = |it: u16| Service::new(&format!("{name}-{it}"), first + it).exposed();
     let [web, moved, emptied, filled, deleted, late, closed, local] =
         [0, 1, 2, 3, 4, 5, 6, 7].map(service);
@@ -183,7 +189,7 @@ fn there_and_back(lab: &Lab, cluster: &ControlPlane, node: &Node, mode: Mode, fi
     for service in [&moved, &emptied, &deleted, &closed, &local, &web] {
         cluster.apply_service(service, &[old.ready()]);
     }
-    let before = rig.kube_proxy().spawn();
+    let before = rig.kube_proxy(cluster).spawn();
     rig.wait_for_their_rules(&web, true);
 
     let node_port = |service: &Service, family| node.at(family, service.node_port());
@@ -252,7 +258,7 @@ fn there_and_back(lab: &Lab, cluster: &ControlPlane, node: &Node, mode: Mode, fi
 
     // The way back, with a restart of sluice in the middle. This kube-proxy gets no port.
     cluster.apply_service(&late, &[new.ready()]);
-    let _after = rig.kube_proxy().spawn();
+    let _after = rig.kube_proxy(cluster).spawn();
     rig.wait_for_their_rules(&late, true);
     check("both again");
     let sluice = {
@@ -287,10 +293,10 @@ fn a_restarted_sluice_finishes_and_leaves_what_opens_the_firewall_or_is_not_kube
     let cluster = &ControlPlane::start(lab);
     let migrate = |node: &Node, backend: &'static str, number: u16| {
         let dir = scratch_dir();
-        let rig = Rig::new(node, cluster, Mode::Iptables(backend), dir.path());
+        let rig = Rig::new(node, Mode::Iptables(backend), dir.path());
         let (web, pod) = (Service::new(backend, number).exposed(), node.pod("web"));
         cluster.apply_service(&web, &[pod.ready()]);
-        let kube_proxy = rig.kube_proxy().spawn();
+        let kube_proxy = rig.kube_proxy(cluster).spawn();
         for family in Family::ALL {
             rig.iptables(family, "", &["-w", "-P", "FORWARD", "DROP"], "");
         }

@@ -149,6 +149,10 @@ fn kernel(given: &mut PartialSettings, file: &mut Document) -> Result<(), FileEr
         fill(flag, file, field, duration::parse)?;
     }
     fill(&mut given.conntrack_tcp_be_liberal, file, "conntrack.tcpBeLiberal", boolean)?;
+    let excluded = file.get("ipvs.excludeCIDRs", text)?;
+    if given.ipvs_exclude_cidrs.is_empty() {
+        given.ipvs_exclude_cidrs.extend(excluded);
+    }
     fill(&mut given.oom_score_adj, file, "oomScoreAdj", values::oom_score)
 }
 

@@ -124,6 +124,11 @@ pub(crate) struct PartialSettings {
     #[arg(value_name = "DURATION", value_parser = duration::parse, allow_hyphen_values = true)]
     pub(crate) ipvs_sync_period: Option<Duration>,
 
+    /// Where other programs have IPVS virtual servers, which a migration from the ipvs mode leaves alone
+    #[arg(long, help_heading = "Kernel", hide_short_help = true)]
+    #[arg(value_name = "CIDR[,CIDR]")]
+    pub(crate) ipvs_exclude_cidrs: Vec<String>,
+
     /// Raise the size of the conntrack table to this many entries for each CPU; 0 keeps the kernel's setting
     /// [default: 32768]
     #[arg(long, help_heading = "Kernel")]

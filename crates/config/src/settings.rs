@@ -5,10 +5,11 @@ use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use sluice_model::{InterfaceName, Name, NodePortAddresses, PodDetection, Routing};
 
 use crate::partial::PartialSettings;
-use crate::values::{DetectLocal, NodePortEntries, OrEmpty};
+use crate::values::{self, DetectLocal, NodePortEntries, OrEmpty};
 
 const MIN_SYNC_PERIOD: Duration = Duration::from_millis(10);
 const SYNC_PERIOD: Duration = Duration::from_secs(30);
@@ -62,6 +63,8 @@ pub struct Settings {
     pub oom_score_adj: i16,
     /// The kernel's connection tracking.
     pub conntrack: Conntrack,
+    /// Where other programs have IPVS virtual servers.
+    pub ipvs_exclude_cidrs: Vec<IpNet>,
     /// How much to log, on the scale of Kubernetes' `-v`.
     pub verbosity: u32,
     /// The form of a log line.
@@ -177,6 +180,9 @@ pub enum Error {
         /// The flag and field that it needs.
         needs: &'static str,
     },
+    /// An excluded range that is none.
+    #[error("--ipvs-exclude-cidrs (ipvs.excludeCIDRs): {0}")]
+    ExcludedRange(String),
     /// A sync period of zero.
     #[error("--sync-period is 0, so every change would be overdue; give a period such as 30s")]
     ZeroSyncPeriod,
@@ -229,6 +235,7 @@ impl Settings {
             shutdown_timeout: given.shutdown_timeout.unwrap_or(SHUTDOWN_TIMEOUT),
             oom_score_adj: given.oom_score_adj.unwrap_or(OOM_SCORE_ADJ),
             conntrack: conntrack(given),
+            ipvs_exclude_cidrs: ipvs_exclude_cidrs(given, mode)?,
             verbosity: given.verbosity.unwrap_or(0),
             log_format: given.logging_format.flatten().unwrap_or(LogFormat::Text),
         })
@@ -264,6 +271,13 @@ fn periods(given: &PartialSettings, mode: Mode) -> Result<(Duration, Duration), 
     } else {
         Ok((min, period))
     }
+}
+
+/// As in kube-proxy, a bad entry is an error in the ipvs mode only.
+fn ipvs_exclude_cidrs(given: &PartialSettings, mode: Mode) -> Result<Vec<IpNet>, Error> {
+    let ranges = given.ipvs_exclude_cidrs.iter().flat_map(|it| values::items(it)).map(values::cidr);
+    let checked = ranges.filter(|it| it.is_ok() || mode == Mode::Ipvs);
+    checked.collect::<Result<_, _>>().map_err(|cause| Error::ExcludedRange(cause.to_string()))
 }
 
 fn routing(given: &PartialSettings, mode: Mode) -> Result<Routing, Error> {

@@ -79,6 +79,9 @@ impl Settings {
             let named = ranges.iter().any(|range| range.addr().is_loopback());
             section["localhostNodePorts"] = (*localhost || named).into();
         }
+        if !self.ipvs_exclude_cidrs.is_empty() {
+            config["ipvs"]["excludeCIDRs"] = json!(self.ipvs_exclude_cidrs);
+        }
         config
     }
 }

@@ -233,11 +233,11 @@ impl ListenAddress {
     }
 }
 
-fn items(list: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
-fn cidr(text: &str) -> Result<IpNet, Invalid> {
+pub(crate) fn cidr(text: &str) -> Result<IpNet, Invalid> {
     match (text.parse::<IpNet>(), text.parse()) {
         (Ok(range), _) => Ok(range.trunc()),
         (_, Ok(address)) => Err(Invalid::BareAddress(address)),

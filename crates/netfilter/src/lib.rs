@@ -1,7 +1,10 @@
-//! nftables and conntrack over blocking netlink sockets. This crate knows nothing of Kubernetes.
+//! nftables, conntrack, ipset and IPVS over blocking netlink sockets. This crate knows nothing of
+//! Kubernetes.
 
 pub mod conntrack;
 mod error;
+pub mod ipset;
+pub mod ipvs;
 pub mod log;
 pub mod nft;
 mod socket;

@@ -36,7 +36,12 @@ pub(crate) enum Dump {
 
 impl Socket {
     pub(crate) fn open() -> Result<Self, Error> {
-        let mut socket = netlink_sys::Socket::new(NETLINK_NETFILTER)?;
+        Self::open_to(NETLINK_NETFILTER)
+    }
+
+    /// For another netlink protocol whose messages have the same framing.
+    pub(crate) fn open_to(protocol: isize) -> Result<Self, Error> {
+        let mut socket = netlink_sys::Socket::new(protocol)?;
         socket.bind_auto()?;
         // Otherwise each error carries a copy of its request, and a few fill the receive buffer.
         socket.set_cap_ack(true)?;

@@ -142,6 +142,10 @@ impl<'a> Attributes<'a> {
         self.raw(kind).map(Self)
     }
 
+    pub(crate) fn fixed<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
+        self.raw(kind)?.try_into().ok()
+    }
+
     pub(crate) fn number(self, kind: u16) -> Option<u32> {
         Some(u32::from_be_bytes(self.raw(kind)?.try_into().ok()?))
     }

@@ -1,6 +1,5 @@
 //! What kube-proxy has left on the node.
 
-use nix::ifaddrs::getifaddrs;
 use sluice_config::Settings;
 use sluice_model::Family;
 use sluice_netfilter::nft::{Connection, Table};
@@ -11,24 +10,21 @@ use super::inconclusive;
 use crate::node::firewall::Iptables;
 use crate::node::migration::Migration;
 use crate::node::migration::iptables::NODE_PORTS;
+use crate::node::migration::ipvs::addresses::{self, LINK};
+use crate::node::migration::ipvs::{NODE_PORT, Remains};
 
-/// A nat chain of the iptables mode and one of the ipvs mode. `KUBE-SERVICES` would not do, because
-/// a migration leaves it, empty.
-const KUBE_PROXY_CHAINS: [&str; 2] = [NODE_PORTS, "KUBE-NODE-PORT"];
 const CLEANUP: &str = "once kube-proxy has stopped, run `kube-proxy --cleanup` here, or reboot";
 
 pub(super) async fn check(families: &[Family], settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
-    if let Ok(Some(migration)) = Migration::survey(families, settings.metrics_address)
+    if let Ok(Some(migration)) = Migration::survey(families, settings)
         && migration.kube_proxy_may_run().await
     {
         let remedy = "stop it once sluice's rules are in force";
         findings.push(Check::Leftovers.warning("kube-proxy is still running", remedy));
     }
-    for search in [nftables, iptables, ipvs] {
-        findings.extend(
-            search(families).unwrap_or_else(|it| vec![inconclusive(Check::Leftovers, &it)]),
-        );
+    for found in [nftables(families), iptables(families, NODE_PORTS), ipvs(families, settings)] {
+        findings.extend(found.unwrap_or_else(|it| vec![inconclusive(Check::Leftovers, &it)]));
     }
     if findings.is_empty() {
         findings.push(Check::Leftovers.ok("kube-proxy has left nothing on this node"));
@@ -50,10 +46,12 @@ fn nftables(families: &[Family]) -> anyhow::Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn iptables(families: &[Family]) -> anyhow::Result<Vec<Finding>> {
+/// `chain` is a nat chain that only one mode has. `KUBE-SERVICES` would not do, because a migration
+/// leaves it, empty.
+fn iptables(families: &[Family], chain: &str) -> anyhow::Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for iptables in families.iter().copied().flat_map(Iptables::both) {
-        if iptables.chains("nat")?.iter().any(|it| KUBE_PROXY_CHAINS.contains(&it.as_str())) {
+        if iptables.chains("nat")?.iter().any(|it| it == chain) {
             let message =
                 format!("kube-proxy's iptables chains remain in {iptables} nat, and may be stale");
             findings.push(Check::Leftovers.warning(message, CLEANUP));
@@ -62,13 +60,32 @@ fn iptables(families: &[Family]) -> anyhow::Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn ipvs(_: &[Family]) -> anyhow::Result<Vec<Finding>> {
-    let addresses = getifaddrs()?.filter(|it| it.interface_name == "kube-ipvs0");
-    let count = (addresses.filter_map(|it| it.address))
-        .filter(|it| it.as_sockaddr_in().is_some() || it.as_sockaddr_in6().is_some())
-        .count();
-    let message = format!(
-        "Service addresses remain on kube-ipvs0 ({count}), so the node treats them as its own"
-    );
-    Ok(Vec::from_iter((count > 0).then(|| Check::Leftovers.warning(message, CLEANUP))))
+fn ipvs(families: &[Family], settings: &Settings) -> anyhow::Result<Vec<Finding>> {
+    let (mut scheduling, mut findings) = (0, Vec::new());
+    if let Some(Remains { servers, routes }) =
+        Remains::find(families, &settings.ipvs_exclude_cidrs)?
+    {
+        scheduling = servers.iter().filter(|it| it.is_scheduling).count();
+        let (servers, routes) = (servers.len(), routes.len());
+        if scheduling == 0 && servers + routes > 0 && !addresses::has_link()? {
+            return Ok(vec![Check::Leftovers.ok(format!(
+                "virtual servers ({servers}) and local routes ({routes}) of the ipvs mode are \
+                 still in use; sluice removes each when nothing needs it"
+            ))]);
+        }
+    }
+    let bound = addresses::bound()?.len();
+    if bound > 0 {
+        let message = format!(
+            "Service addresses remain on {LINK} ({bound}), so the node treats them as its own"
+        );
+        findings.push(Check::Leftovers.warning(message, CLEANUP));
+    }
+    if scheduling > 0 {
+        let message =
+            format!("kube-proxy's virtual servers remain in IPVS ({scheduling}), and may be stale");
+        findings.push(Check::Leftovers.warning(message, CLEANUP));
+    }
+    findings.extend(iptables(families, NODE_PORT)?);
+    Ok(findings)
 }

@@ -20,7 +20,7 @@ use tracing::{info, warn};
 use crate::node::firewall::{Iptables, Removal};
 use crate::node::nftables;
 
-const CANARY: &str = "KUBE-PROXY-CANARY";
+pub(super) const CANARY: &str = "KUBE-PROXY-CANARY";
 /// In the nat table, only the iptables mode has it. It goes last, so it shows unfinished work.
 pub(crate) const NODE_PORTS: &str = "KUBE-NODEPORTS";
 /// The chains that drop and reject. `KUBE-FORWARD` and the filter table's `KUBE-NODEPORTS` stay,
@@ -94,6 +94,6 @@ pub(super) fn remove(iptables: Iptables) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn has(chains: &[String], name: &str) -> bool {
+pub(super) fn has(chains: &[String], name: &str) -> bool {
     chains.iter().any(|it| it == name)
 }

@@ -50,6 +50,7 @@ fn defaults() {
         shutdown_timeout: Duration::from_secs(30),
         oom_score_adj: -999,
         log_format: LogFormat::Text,
+        ipvs_exclude_cidrs: Vec::new(),
         verbosity: 0,
     };
     assert_eq!(settings(""), expected);
@@ -154,6 +155,7 @@ fn a_refusal_names_the_flag_and_the_remedy() {
         ("--dry-run --output=jsn", "--output", "json"),
         ("--cleanup --dry-run", "--cleanup", "remove one"),
         ("--master=ftp://a", "--master", "https://"),
+        ("--proxy-mode=ipvs --ipvs-exclude-cidrs=10.0.0.1", "--ipvs-exclude-cidrs", "10.0.0.1/32"),
         ("--proxy-mode=userspace", "--proxy-mode", "iptables, ipvs, nftables"),
         ("--detect-local-mode=BridgeInterface", "--detect-local-mode", "--pod-bridge-interface"),
         ("--iptables-masquerade-bit=32", "--iptables-masquerade-bit", "0 to 31"),

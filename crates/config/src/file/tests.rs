@@ -58,6 +58,10 @@ const PAIRS: &[(&str, &str)] = &[
         "--proxy-mode=ipvs --ipvs-min-sync-period=2s --masquerade-all",
     ),
     (
+        "mode: ipvs\nipvs: {excludeCIDRs: [192.0.2.0/24, 'fd00::/64']}",
+        "--proxy-mode=ipvs --ipvs-exclude-cidrs=192.0.2.0/24 --ipvs-exclude-cidrs=fd00::/64",
+    ),
+    (
         "mode: nftables\nnftables: {masqueradeBit: 3}\niptables: {masqueradeBit: 4}",
         "--proxy-mode=nftables --iptables-masquerade-bit=3",
     ),

@@ -95,7 +95,7 @@ impl Flow {
             key: Key {
                 family: if source.is_ipv4() { Family::Ip } else { Family::Ip6 },
                 tuple: original.0.try_into().ok()?,
-                zone: fixed(entry, ZONE),
+                zone: entry.fixed(ZONE),
                 id: entry.number(ID)?,
             },
         })
@@ -157,13 +157,9 @@ fn is_unacknowledged(entry: Attributes<'_>) -> bool {
 
 fn end(tuple: Attributes<'_>, v4: u16, v6: u16, port: u16) -> Option<SocketAddr> {
     let addresses = tuple.nested(TUPLE_IP)?;
-    let address = (fixed::<4>(addresses, v4).map(IpAddr::from))
-        .or_else(|| fixed::<16>(addresses, v6).map(IpAddr::from))?;
-    Some(SocketAddr::new(address, u16::from_be_bytes(fixed(tuple.nested(TUPLE_PROTO)?, port)?)))
-}
-
-fn fixed<const N: usize>(attributes: Attributes<'_>, kind: u16) -> Option<[u8; N]> {
-    attributes.raw(kind)?.try_into().ok()
+    let address = (addresses.fixed::<4>(v4).map(IpAddr::from))
+        .or_else(|| addresses.fixed::<16>(v6).map(IpAddr::from))?;
+    Some(SocketAddr::new(address, u16::from_be_bytes(tuple.nested(TUPLE_PROTO)?.fixed(port)?)))
 }
 
 #[cfg(test)]
