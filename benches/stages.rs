@@ -5,10 +5,10 @@ use std::{convert::Infallible, hint::black_box};
 
 use criterion::{BatchSize, Criterion, Throughput};
 use serde_json::{Value, json};
-use sluice_lab::Population;
+use sluice_lab::{Population, StubApi};
 use sluice_model::{
-    Cluster, Content, Family, Kind, ListDecoder, Name, Planner, Revision, Routing, Snapshot,
-    Update, decode_object,
+    Cluster, Content, Encoding, Family, Kind, ListDecoder, Name, Planner, Revision, Routing,
+    Snapshot, Update, decode_object,
 };
 use sluice_netfilter::nft::{Batch, Operation, Table};
 use sluice_rules::{KernelTable, Ruleset, Step};
@@ -30,7 +30,7 @@ fn main() {
     criterion.final_summary();
 }
 
-/// JSON to lean objects.
+/// Protobuf and JSON to lean objects.
 fn decode(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("decode");
     let indexes = || 0..POPULATION.services;
@@ -40,18 +40,22 @@ fn decode(criterion: &mut Criterion) {
         ("list of Services", Kind::Service, services),
         ("list of slices", Kind::EndpointSlice, slices),
     ] {
-        let list = json!({"metadata": {"resourceVersion": "1"}, "items": items}).to_string();
-        group.throughput(Throughput::Bytes(list.len() as u64));
-        group.bench_function(name, |bencher| {
-            bencher.iter(|| {
-                let (mut decoder, mut updates) = (ListDecoder::new(kind, NODE), Vec::new());
-                for chunk in list.as_bytes().chunks(16 << 10) {
-                    decoder.push(chunk, &mut updates).expect("a valid list");
-                }
-                decoder.finish(&mut updates).expect("a whole list");
-                updates
+        let json = json!({"metadata": {"resourceVersion": "1"}, "items": items}).to_string();
+        let protobuf = StubApi::protobuf_list(kind.plural(), &items);
+        group.throughput(Throughput::Elements(items.len() as u64));
+        for (encoding, list) in [(Encoding::Protobuf, protobuf), (Encoding::Json, json.into())] {
+            group.bench_function(format!("{name}, {encoding:?}"), |bencher| {
+                bencher.iter(|| {
+                    let mut decoder = ListDecoder::new(kind, encoding, NODE);
+                    let mut updates = Vec::new();
+                    for chunk in list.chunks(16 << 10) {
+                        decoder.push(chunk, &mut updates).expect("a valid list");
+                    }
+                    decoder.finish(&mut updates).expect("a whole list");
+                    updates
+                });
             });
-        });
+        }
     }
 }
 

@@ -9,7 +9,8 @@ use std::{
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use sluice_lab::{Api, ControlPlane, Lab, Method, Node, Population, SERVICE_PORT};
+use sluice_lab::{Api, ControlPlane, Lab, Node, Population, SERVICE_PORT};
+use sluice_model::Encoding;
 
 use crate::samples::Samples;
 
@@ -53,18 +54,18 @@ impl Cluster {
         node
     }
 
-    /// The seconds that it takes to fetch all Services and slices from the server's cache, both at
-    /// once, as JSON that nobody decodes.
+    /// The seconds that it takes to fetch all Services and slices at once. The requests are those
+    /// of sluice's first start, and nobody inflates or decodes the answers.
     pub(crate) fn time_listing(&self) -> f64 {
+        let paths = [
+            "/api/v1/services?resourceVersion=0&limit=500",
+            "/apis/discovery.k8s.io/v1/endpointslices?resourceVersion=0&limit=500\
+             &labelSelector=%21service.kubernetes.io%2Fheadless",
+        ];
+        let headers = [("accept", Encoding::ACCEPT), ("accept-encoding", "gzip")];
         let once = |_| {
             let started = Instant::now();
-            in_parallel(
-                &["/api/v1/services", "/apis/discovery.k8s.io/v1/endpointslices"],
-                |path| {
-                    let path = format!("{path}?resourceVersion=0");
-                    self.api().request(Method::GET, &path, None).expect("list the objects");
-                },
-            );
+            in_parallel(&paths, |path| assert_eq!(self.api().fetch(path, &headers).status(), 200));
             started.elapsed().as_secs_f64()
         };
         Samples::new((0..3).map(once)).median()

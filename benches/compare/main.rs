@@ -12,6 +12,7 @@ mod prober;
 mod progress;
 mod report;
 mod samples;
+mod server_load;
 mod trial;
 mod usage;
 

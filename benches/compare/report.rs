@@ -184,6 +184,12 @@ impl fmt::Display for Comparison {
             self.noisy_row("First packet's round trip", |it| &it.round_trip, time, Better::Less),
             self.noisy_row("… direct to a pod", |it| &it.direct_round_trip, time, Better::Less),
             self.noisy_row("Connections a second", |it| &it.per_second, digits, Better::More),
+            plain("API server's CPU time for the start", |trial| {
+                time(trial.start_load.cpu_time.as_secs_f64())
+            }),
+            plain("Bytes that it sends for the start", |trial| {
+                format!("{} kB", digits(trial.start_load.bytes as f64 / 1e3))
+            }),
             plain("API write, median", |trial| time(trial.churn.write.median())),
             plain("API write, p99", |trial| time(trial.churn.write.percentile(99))),
             plain("Slice writes timed by packets", |trial| trial.churn.lag.count().to_string()),

@@ -16,6 +16,7 @@ use crate::{
     prober::{Client, LIMIT, Prober},
     progress::progress,
     samples::Samples,
+    server_load::{self, ServerLoad},
     usage,
 };
 
@@ -61,6 +62,7 @@ pub(crate) struct Trial {
     pub(crate) variant: ProxyVariant,
     /// Seconds until Services answer.
     pub(crate) start: f64,
+    pub(crate) start_load: ServerLoad,
     pub(crate) churn: Churn,
     /// The peak resident bytes during the start and the churn.
     pub(crate) peak_memory: u64,
@@ -94,11 +96,13 @@ pub(crate) fn run(cluster: &mut Cluster, variant: ProxyVariant, window: Duration
 
     say("starting");
     let command = variant.command(&node, &cluster.control_plane);
+    let load = server_load::Meter::start(&cluster.control_plane);
     let started = Instant::now();
     let proxy = command.spawn();
-    let ((start, churn, scrape), peak_memory) = usage::with_peak_memory(&proxy, || {
-        let start =
-            prober.run_during_start(|client| time_start(&client, &proxy, &sampled, started));
+    let ((start, start_load, churn, scrape), peak_memory) = usage::with_peak_memory(&proxy, || {
+        let (start, start_load) = load.during(|| {
+            prober.run_during_start(|client| time_start(&client, &proxy, &sampled, started))
+        });
         // The probes would otherwise fill the table that both proxies read.
         node.netns().sysctl(&[("netfilter/nf_conntrack_tcp_timeout_close", "1")]);
         wait_until_idle(&proxy, window);
@@ -107,7 +111,8 @@ pub(crate) fn run(cluster: &mut Cluster, variant: ProxyVariant, window: Duration
         let mut others = others.iter().cycle();
         let other_change = || cluster.next_slice(*others.next().expect("a cycle"));
         let churn = churn::run(cluster.api(), &prober, &proxy, probed, other_change, window);
-        (start, churn, (variant == ProxyVariant::SluiceCounting).then(|| time_scrape(&node)))
+        let scrape = (variant == ProxyVariant::SluiceCounting).then(|| time_scrape(&node));
+        (start, start_load, churn, scrape)
     });
 
     say(&format!("followed in {:.1} ms", churn.lag.median() * 1e3));
@@ -120,6 +125,7 @@ pub(crate) fn run(cluster: &mut Cluster, variant: ProxyVariant, window: Duration
     Trial {
         variant,
         start,
+        start_load,
         churn,
         peak_memory,
         scrape,

@@ -5,6 +5,7 @@
 
 mod connect;
 mod failure;
+mod gzip;
 mod kubeconfig;
 mod objects;
 mod peer_slices;
@@ -41,6 +42,8 @@ pub(crate) struct ApiSource {
     /// The server's URL, for messages.
     server: Arc<str>,
     node_name: Arc<str>,
+    /// False if the kubeconfig says `disable-compression`.
+    compresses_lists: bool,
 }
 
 impl ApiSource {
@@ -52,7 +55,8 @@ impl ApiSource {
         let config = connect::configure(kubeconfig, master).await?;
         let server = config.cluster_url.to_string().into();
         let client = connect::renewing(connect::client(&config)?, &config, kubeconfig);
-        Ok(Self { client, server, node_name: node_name.into() })
+        let compresses_lists = !config.disable_compression;
+        Ok(Self { client, server, node_name: node_name.into(), compresses_lists })
     }
 
     pub(super) fn count_requests(&mut self, metrics: &Arc<Metrics>) {

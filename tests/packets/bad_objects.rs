@@ -23,11 +23,23 @@ fn events(api: &StubApi, reason: &str) -> Vec<String> {
     events
 }
 
-/// A real API server would store none of these, so the stub serves them.
 #[test]
 fn an_undecodable_object_is_ignored_and_reported_once() {
     let lab = Lab::new();
-    let (node, api) = (&lab.nodes[0], StubApi::start(&lab));
+    serve_undecodable_objects(&lab, &StubApi::start(&lab), "spec.ports.port");
+}
+
+#[test]
+fn a_server_that_knows_only_json_is_followed_in_the_same_way() {
+    let lab = Lab::new();
+    let api = StubApi::start(&lab);
+    api.answer_in_json();
+    serve_undecodable_objects(&lab, &api, "spec.ports[0].port");
+}
+
+/// A real API server would store none of these, so the stub serves them.
+fn serve_undecodable_objects(lab: &Lab, api: &StubApi, bad_field: &str) {
+    let node = &lab.nodes[0];
     let [old, new] = ["old", "new"].map(|name| node.pod(name));
     let [listed, spoilt, good] =
         [("listed", 1), ("spoilt", 2), ("good", 3)].map(|(name, n)| Service::new(name, n));
@@ -36,10 +48,10 @@ fn an_undecodable_object_is_ignored_and_reported_once() {
         node.probe(Protocol::Tcp, service.cluster_ip(Family::V4)).pod().map(String::from)
     };
     api.apply(&[node.object()]);
-    for service in [&spoil(&listed, json!("80")), &spoilt, &good] {
+    for service in [&spoil(&listed, json!(80)), &spoilt, &good] {
         api.apply_service(service, &[old.ready()]);
     }
-    let proxy = node.sluice(&api).start();
+    let proxy = node.sluice(api).start();
     wait_for_value(node, UNREADABLE, 1);
     let traffic = node.traffic(patient(Protocol::Tcp, spoilt.cluster_ip(Family::V4)));
 
@@ -47,26 +59,26 @@ fn an_undecodable_object_is_ignored_and_reported_once() {
     let mut slice = spoilt.slices(&[new.ready()]).remove(0);
     slice["endpoints"][0]["conditions"]["ready"] = "yes".into();
     api.apply(&[slice, spoil(&spoilt, json!([{"port": "http"}])).object()]);
-    lab.settle(&api, [node]);
+    lab.settle(api, [node]);
     api.apply(&[spoil(&spoilt, json!([7])).object()]);
-    lab.settle(&api, [node]);
+    lab.settle(api, [node]);
     api.expire_watches();
     api.set_endpoints(&good, &[new.ready()]);
-    lab.settle(&api, [node]);
+    lab.settle(api, [node]);
 
     assert_eq!((pod(&good), pod(&listed)), (Some("new".into()), None));
     wait_for_value(node, UNREADABLE, 3);
-    proxy.wait_for_log("Service default/spoilt: spec.ports[0].port cannot be read");
+    proxy.wait_for_log(&format!("Service default/spoilt: {bad_field} cannot be read"));
     proxy.wait_until_healthy();
     wait_for_value(node, r#"sluice_events_total{outcome="limited"}"#, 1);
-    let sent = wait_for("Events", || events(&api, "InvalidObject"), |sent| sent.len() >= 3);
+    let sent = wait_for("Events", || events(api, "InvalidObject"), |sent| sent.len() >= 3);
     assert_eq!(sent, ["Warning listed", "Warning spoilt", "Warning spoilt-ipv4"]);
     let tally = traffic.stop();
     assert_eq!((tally.failures(), tally.pods()), (0, vec!["old"]));
 
     api.apply_service(&spoilt, &[new.ready()]);
     api.delete_service(&listed);
-    lab.settle(&api, [node]);
+    lab.settle(api, [node]);
     assert_eq!(pod(&spoilt), Some("new".into()));
     wait_for_value(node, UNREADABLE, 0);
 }

@@ -17,6 +17,7 @@ mod differential;
 mod doctor;
 mod drain;
 mod dry_run;
+mod encodings;
 mod errors;
 mod etcd;
 mod events;

@@ -3,9 +3,10 @@
 use std::{error::Error, path::Path};
 
 pub use http::Method;
-use http::{Request, header::CONTENT_TYPE};
+use http::{Request, Response, header::CONTENT_TYPE};
 use kube::{
     Client, Config,
+    client::Body,
     config::{KubeConfigOptions, Kubeconfig},
 };
 use serde_json::{Value, json};
@@ -65,6 +66,28 @@ impl Api {
             }
         });
         self.runtime.block_on(reply).expect("the request's task").map_err(Box::new)
+    }
+
+    /// Sends a GET with these headers, and returns the reply as it came, whatever its status.
+    #[track_caller]
+    pub fn fetch(&self, path: &str, headers: &[(&str, &str)]) -> Response<Vec<u8>> {
+        let request =
+            headers.iter().fold(Request::get(path), |it, &(key, value)| it.header(key, value));
+        let (request, client) = (request.body(()).expect("a valid request"), self.client.clone());
+        let reply = self.runtime.spawn(async move {
+            let send = || client.send(request.clone().map(|()| Body::empty()));
+            let (head, body) = match send().await {
+                Err(kube::Error::Service(_)) => send().await,
+                reply => reply,
+            }?
+            .into_parts();
+            Ok::<_, Box<kube::Error>>(Response::from_parts(
+                head,
+                body.collect_bytes().await?.into(),
+            ))
+        });
+        let reply = self.runtime.block_on(reply).expect("the request's task");
+        reply.unwrap_or_else(|error| panic!("GET {path}: {error}"))
     }
 
     /// Reads the JSON at `path`.

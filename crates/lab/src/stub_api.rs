@@ -1,5 +1,7 @@
 //! A stand-in for the API server, for sizes, rates and faults that the real one cannot give here.
 
+mod encoding;
+mod protobuf;
 mod serve;
 
 use std::{
@@ -14,10 +16,12 @@ use parking_lot::{Condvar, Mutex};
 use serde_json::{Value, json};
 use socket2::SockRef;
 
+use self::encoding::{Encoding, Object};
 use crate::{Family, Lab, Source};
 
 /// Lists and watches over plain HTTP, on the lab's control host. The only selectors that it
-/// knows are those for a name and for the slices of one Service.
+/// knows are those for a name and for the slices of one Service. Like a real server, it answers
+/// in protobuf if it is asked to, and compresses long lists.
 #[derive(Debug)]
 pub struct StubApi {
     address: SocketAddr,
@@ -49,20 +53,23 @@ struct Shared {
 #[derive(Debug, Default)]
 struct State {
     /// By resource and name.
-    objects: BTreeMap<(String, String), Arc<str>>,
+    objects: BTreeMap<(String, String), Arc<Object>>,
     /// The version, resource, type and object of each event since `oldest`.
-    events: Vec<(u64, String, &'static str, Arc<str>)>,
+    events: Vec<(u64, String, &'static str, Arc<Object>)>,
     oldest: u64,
     version: u64,
     fault: Option<ApiFault>,
     page_size: Option<usize>,
     /// The version and the remaining items of each list that is to be continued, by its token.
-    continuations: Vec<(u64, Vec<Arc<str>>)>,
+    continuations: Vec<(u64, Vec<Arc<Object>>)>,
     /// A watch that began at a lower count than this sends no more.
     abandonments: u64,
     open_watches: usize,
     /// The time and target of each GET.
     requests: Vec<(Instant, String)>,
+    /// The headers of each answer.
+    answers: Vec<String>,
+    knows_only_json: bool,
     posted: Vec<Value>,
 }
 
@@ -80,6 +87,18 @@ impl StubApi {
             }
         });
         Self { address, listener, shared }
+    }
+
+    /// The body of a list of these objects in protobuf, uncompressed.
+    pub fn protobuf_list(plural: &str, objects: &[Value]) -> Vec<u8> {
+        let resource = protobuf::resource(plural).expect("a kind that the stub knows");
+        let items = Vec::from_iter(objects.iter().map(|object| Object::new(plural, object)));
+        let mut list = Encoding::Protobuf.list_start(resource, 1, "", items.iter());
+        for (index, item) in items.iter().enumerate() {
+            Encoding::Protobuf.write_item(index, item, &mut list).expect("write to memory");
+        }
+        list.extend(Encoding::Protobuf.list_end());
+        list
     }
 
     /// Forgets its history, so that every watch ends in a 410 and its client lists again.
@@ -102,6 +121,11 @@ impl StubApi {
         self.shared.state.lock().page_size = Some(items);
     }
 
+    /// Answers in JSON whatever it is asked for, as some proxies do.
+    pub fn answer_in_json(&self) {
+        self.shared.state.lock().knows_only_json = true;
+    }
+
     /// Sends nothing more on the watches that are open, and leaves their connections open.
     pub fn abandon_watches(&self) {
         self.shared.state.lock().abandonments += 1;
@@ -116,6 +140,11 @@ impl StubApi {
     pub fn requests(&self, text: &str) -> Vec<Instant> {
         let state = self.shared.state.lock();
         state.requests.iter().filter(|(_, target)| target.contains(text)).map(|it| it.0).collect()
+    }
+
+    /// How many answers had `text` in their headers.
+    pub fn answers(&self, text: &str) -> usize {
+        self.shared.state.lock().answers.iter().filter(|head| head.contains(text)).count()
     }
 
     /// The objects that clients have sent, such as Events.
@@ -136,12 +165,12 @@ impl StubApi {
             state.version += 1;
             let (version, mut object) = (state.version, object.clone());
             object["metadata"]["resourceVersion"] = json!(version.to_string());
-            let text = Arc::<str>::from(object.to_string());
+            let object = Arc::new(Object::new(&resource, &object));
             match event {
                 "DELETED" => state.objects.remove(&key),
-                _ => state.objects.insert(key, text.clone()),
+                _ => state.objects.insert(key, object.clone()),
             };
-            state.events.push((version, resource, event, text));
+            state.events.push((version, resource, event, object));
         }
         self.shared.news.notify_all();
     }

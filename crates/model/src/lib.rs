@@ -33,8 +33,8 @@ pub use cluster::{
 };
 pub use commit::{Commit, Origin, SelectedPlan, ServiceChange};
 pub use decode::{
-    ApiStatus, Decoded, ListDecoder, ListEnd, Peer, PeerSlices, Schema, StreamError, WatchDecoder,
-    WatchEvent, decode_object,
+    ApiStatus, Decoded, Encoding, ListDecoder, ListEnd, Peer, PeerSlices, Schema, StreamError,
+    WatchDecoder, WatchEvent, decode_object,
 };
 pub use distribution::Distribution;
 pub use frontend_index::FrontendIndex;

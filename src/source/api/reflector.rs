@@ -84,6 +84,7 @@ pub(super) struct Reflector<S: Schema> {
     client: kube::Client,
     server: Arc<str>,
     node_name: Arc<str>,
+    compresses_lists: bool,
     target: Target<S>,
     emit: Box<dyn FnMut(Event<S::Object>) + Send>,
     outage: Option<Outage>,
@@ -108,6 +109,7 @@ impl<S: Schema> Reflector<S> {
             client: source.client(),
             server: Arc::clone(&source.server),
             node_name: Arc::clone(&source.node_name),
+            compresses_lists: source.compresses_lists,
             target,
             emit: Box::new(emit),
             outage: None,
@@ -209,8 +211,8 @@ impl<S: Schema> Reflector<S> {
     /// Fails unless etcd's revision is at least the one `seen`.
     async fn check_revision(&mut self, seen: &str) -> Result<(), Failure> {
         let path = self.target.collection.empty().path(Query::List(&Freshness::Latest));
-        let mut body = ResponseBody::get(&self.client, path).await?;
-        let mut decoder = ListDecoder::new(self.target.schema, &self.node_name);
+        let mut body = ResponseBody::get(&self.client, path, false).await?;
+        let mut decoder = ListDecoder::new(self.target.schema, body.encoding, &self.node_name);
         while let Some(chunk) = body.chunk().await? {
             decoder.push(&chunk, &mut Vec::new())?;
         }
@@ -224,8 +226,9 @@ impl<S: Schema> Reflector<S> {
         emit(Event::ListStarted);
         let mut path = collection.path(Query::List(freshness));
         let version = loop {
-            let mut page = ResponseBody::get(client, path).await?;
-            let (mut decoder, mut items) = (ListDecoder::new(*schema, node_name), Vec::new());
+            let mut page = ResponseBody::get(client, path, self.compresses_lists).await?;
+            let mut decoder = ListDecoder::new(*schema, page.encoding, node_name);
+            let mut items = Vec::new();
             while let Some(chunk) = page.chunk().await? {
                 decoder.push(&chunk, &mut items)?;
                 if !items.is_empty() {
@@ -249,8 +252,8 @@ impl<S: Schema> Reflector<S> {
         let Self { client, node_name, target, emit, outage, .. } = self;
         let (seconds, started) = (fastrand::u64(WATCH_SECONDS), Instant::now());
         let query = Query::Watch { from, seconds };
-        let mut body = ResponseBody::get(client, target.collection.path(query)).await?;
-        let mut decoder = WatchDecoder::new(target.schema, node_name);
+        let mut body = ResponseBody::get(client, target.collection.path(query), false).await?;
+        let mut decoder = WatchDecoder::new(target.schema, body.encoding, node_name);
         let (mut healthy, mut is_healthy) = (pin!(sleep(HEALTHY_WATCH)), false);
         loop {
             let chunk = tokio::select! {

@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{ACCEPT, HeaderValue, RETRY_AFTER};
-use http_body_util::{BodyExt, Limited};
+use http::header::{
+    ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, HeaderValue, RETRY_AFTER,
+};
+use http_body_util::BodyExt;
 use kube::client::Body;
-use sluice_model::{ApiStatus, Kind, Name};
+use sluice_model::{ApiStatus, Encoding, Kind, Name};
+use tokio::task::yield_now;
 use tokio::time::timeout;
 
 use super::failure::Failure;
+use super::gzip::Inflater;
 
 const PAGE_ITEMS: &str = "500";
 const MAX_ERROR_BYTES: usize = 64 << 10;
@@ -104,39 +108,73 @@ impl Query<'_> {
 
 /// The body of a successful answer.
 pub(super) struct ResponseBody {
+    pub(super) encoding: Encoding,
     body: Body,
+    inflater: Option<Inflater>,
 }
 
 impl ResponseBody {
     /// No wait, for the head or for any chunk, lasts longer than [`SILENCE`].
-    pub(super) async fn get(client: &kube::Client, path: String) -> Result<Self, Failure> {
-        let request = http::Request::get(path)
-            .header(ACCEPT, HeaderValue::from_static("application/json"))
-            .body(Body::empty())
-            .map_err(kube::Error::HttpError)?;
+    pub(super) async fn get(
+        client: &kube::Client,
+        path: String,
+        accepts_gzip: bool,
+    ) -> Result<Self, Failure> {
+        let mut request =
+            http::Request::get(path).header(ACCEPT, HeaderValue::from_static(Encoding::ACCEPT));
+        if accepts_gzip {
+            request = request.header(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        }
+        let request = request.body(Body::empty()).map_err(kube::Error::HttpError)?;
         let response = timeout(SILENCE, client.send(request)).await;
         let (head, body) = response.map_err(|_| Failure::Silent(SILENCE))??.into_parts();
+        let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
+        let is_gzip = header(CONTENT_ENCODING).is_some_and(|it| it.eq_ignore_ascii_case("gzip"));
+        let encoding = Encoding::of(header(CONTENT_TYPE).unwrap_or_default());
+        let body = Self { encoding, body, inflater: is_gzip.then(Inflater::new) };
         if head.status.is_success() {
-            return Ok(Self { body });
+            return Ok(body);
         }
 
-        let body = timeout(SILENCE, Limited::new(body, MAX_ERROR_BYTES).collect()).await;
-        let body = body.ok().and_then(Result::ok).map(|body| body.to_bytes()).unwrap_or_default();
-        let message = match serde_json::from_slice::<ApiStatus>(&body) {
-            Ok(status) => status.message,
-            Err(_) => String::from_utf8_lossy(&body).trim().chars().take(200).collect(),
-        };
-        let retry_after = (head.headers.get(RETRY_AFTER))
-            .and_then(|seconds| seconds.to_str().ok()?.parse().ok())
-            .map(Duration::from_secs);
+        let message = timeout(SILENCE, body.into_message()).await.unwrap_or_default();
+        let retry_after = header(RETRY_AFTER).and_then(|seconds| seconds.parse().ok());
         let status = ApiStatus { code: head.status.as_u16(), message };
-        Err(Failure::Refused { status, retry_after })
+        Err(Failure::Refused { status, retry_after: retry_after.map(Duration::from_secs) })
     }
 
     /// The next bytes, or `None` at the end. It is safe to cancel.
     pub(super) async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
-        let frame = timeout(SILENCE, self.body.frame()).await;
-        let frame = frame.map_err(|_| Failure::Silent(SILENCE))?.transpose()?;
-        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+        let Some(inflater) = &mut self.inflater else { return receive(&mut self.body).await };
+        if inflater.needs_input() {
+            match receive(&mut self.body).await? {
+                Some(input) => inflater.push(input),
+                None => return Ok(inflater.finish().map(|()| None)?),
+            }
+        } else {
+            // What one read brings can inflate to megabytes, and the health ports share this thread.
+            yield_now().await;
+        }
+        Ok(Some(inflater.inflate()?))
     }
+
+    /// The message of a `Status`, or else the start of what a proxy has answered.
+    async fn into_message(mut self) -> String {
+        let mut body = Vec::new();
+        while body.len() < MAX_ERROR_BYTES
+            && let Ok(Some(chunk)) = self.chunk().await
+        {
+            body.extend_from_slice(&chunk);
+        }
+        let body = Bytes::from(body);
+        match ApiStatus::decode(self.encoding, &body) {
+            Ok(status) => status.message,
+            Err(_) => String::from_utf8_lossy(&body).trim().chars().take(200).collect(),
+        }
+    }
+}
+
+async fn receive(body: &mut Body) -> Result<Option<Bytes>, Failure> {
+    let frame = timeout(SILENCE, body.frame()).await;
+    let frame = frame.map_err(|_| Failure::Silent(SILENCE))?.transpose()?;
+    Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
 }

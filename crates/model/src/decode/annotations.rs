@@ -2,12 +2,12 @@
 
 use std::fmt;
 
+use serde::Deserializer;
 use serde::de::{IgnoredAny, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::check::{self, Check, Quoted};
-use super::text::Text;
+use super::text::{Entry, Text};
 use crate::HealthCheckAnnotations;
 
 pub(super) const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
@@ -16,9 +16,7 @@ const CLOUDS: &str = "service.beta.kubernetes.io/";
 /// No cloud allows a longer interval, and none nearly so many probes.
 const MAX_HEALTH_CHECK_VALUE: u32 = 300;
 
-/// The values are raw, because a manifest that leaves out the quotes has a boolean or a number.
-#[derive(Default)]
-pub(super) struct Annotations<'a>(Vec<(Text<'a>, &'a RawValue)>);
+pub(super) struct Annotations<'a>(pub(super) &'a [Entry]);
 
 impl Annotations<'_> {
     pub(super) fn get(&self, key: &str) -> Option<&str> {
@@ -68,7 +66,8 @@ impl Annotations<'_> {
     }
 
     fn each(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().map(|(key, value)| (&**key, value.get().trim_matches('"').trim()))
+        let entries = self.0.iter().filter(|entry| is_in_use(&entry.key));
+        entries.filter_map(|entry| Some((str::from_utf8(&entry.key).ok()?, entry.value().trim())))
     }
 }
 
@@ -78,31 +77,44 @@ fn azure_port_setting(name: &str) -> Option<&str> {
     port.parse::<u16>().is_ok().then_some(setting)
 }
 
-impl<'de: 'a, 'a> Deserialize<'de> for Annotations<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Entries;
+fn is_in_use(key: &[u8]) -> bool {
+    [TRIGGER_TIME, OURS, CLOUDS].iter().any(|start| key.starts_with(start.as_bytes()))
+}
 
-        impl<'de> Visitor<'de> for Entries {
-            type Value = Annotations<'de>;
+/// Keeps only the annotations in use. A manifest that leaves out the quotes has a boolean or a
+/// number, so a value that is no string is kept as it was written.
+pub(super) fn deserialize<'de, D: Deserializer<'de>>(map: D) -> Result<Vec<Entry>, D::Error> {
+    map.deserialize_option(Entries)
+}
 
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a mapping")
-            }
+struct Entries;
 
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-                let mut kept = Vec::new();
-                while let Some(key) = map.next_key::<Text<'de>>()? {
-                    if [TRIGGER_TIME, OURS, CLOUDS].iter().any(|start| key.starts_with(start)) {
-                        kept.extend(map.next_value::<Option<_>>()?.map(|value| (key, value)));
-                    } else {
-                        map.next_value::<IgnoredAny>()?;
-                    }
-                }
-                Ok(Annotations(kept))
+impl<'de> Visitor<'de> for Entries {
+    type Value = Vec<Entry>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a mapping")
+    }
+
+    fn visit_none<E>(self) -> Result<Self::Value, E> {
+        Ok(Vec::new())
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, map: D) -> Result<Self::Value, D::Error> {
+        map.deserialize_map(self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut kept = Vec::new();
+        while let Some(Text(key)) = map.next_key()? {
+            if !is_in_use(key.as_bytes()) {
+                map.next_value::<IgnoredAny>()?;
+            } else if let Some(raw) = map.next_value::<Option<&RawValue>>()? {
+                let value = serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.to_string());
+                kept.push(Entry { key: key.into_owned().into(), value: value.into() });
             }
         }
-
-        deserializer.deserialize_map(Entries)
+        Ok(kept)
     }
 }
 

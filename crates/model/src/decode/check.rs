@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::num::NonZeroU16;
 
 use super::metadata::Metadata;
-use super::text::{Text, text};
+use super::text::text;
 use crate::{Content, Key, Kind, Name, Problem, Protocol, Reason, Update};
 
 /// A slice can have a thousand bad endpoints, and the first few are enough to show the fault.
@@ -34,9 +34,9 @@ pub(super) struct Check<'a> {
 }
 
 impl<'a> Check<'a> {
-    pub(super) fn new(kind: Kind, metadata: &'a Metadata<'_>, node_name: &'a str) -> Self {
+    pub(super) fn new(kind: Kind, metadata: &'a Metadata, node_name: &'a str) -> Self {
         let namespace = match kind {
-            Kind::Service | Kind::EndpointSlice => metadata.namespace(),
+            Kind::Service | Kind::EndpointSlice => metadata.namespace_or_default(),
             Kind::Node | Kind::ServiceCidr => "",
         };
         let key = Key { kind, name: Name::new(namespace, metadata.name()) };
@@ -65,7 +65,7 @@ impl<'a> Check<'a> {
     pub(super) fn keep_each<T: Ord>(
         &mut self,
         field: &str,
-        values: &[Text<'_>],
+        values: &[String],
         parse: fn(&str) -> Result<T, String>,
     ) -> Vec<T> {
         let mut kept: Vec<T> = (values.iter().enumerate())
@@ -112,6 +112,29 @@ pub(super) fn wrong_type(field: &str, error: &serde_json::Error) -> Fault {
     Fault(format!("{field} cannot be read: {cause}; {remedy}"))
 }
 
+/// prost names the fields that lead to the fault as `Message.field`, from the innermost on.
+pub(super) fn wrong_encoding(error: &prost::DecodeError) -> Fault {
+    let message = error.to_string();
+    let parts = Vec::from_iter(message.split(": ").skip(1));
+    let steps = parts.iter().take_while(|part| !part.contains(' '));
+    let fields = Vec::from_iter(steps.map_while(|step| Some(step.split_once('.')?.1)));
+    let cause = parts[fields.len()..].join(": ");
+    let path = Vec::from_iter(fields.into_iter().rev().map(camel_case)).join(".");
+    let field = if path.is_empty() { "the object" } else { &path };
+    Fault(format!(
+        "{field} cannot be read: {cause}; correct it, or the proxy or server that encodes it so"
+    ))
+}
+
+fn camel_case(field: &str) -> String {
+    let mut words = field.trim_start_matches("r#").split('_');
+    let mut name = words.next().unwrap_or_default().to_owned();
+    for (first, rest) in words.filter_map(|word| word.split_at_checked(1)) {
+        name.extend([&first.to_ascii_uppercase(), rest]);
+    }
+    name
+}
+
 /// Names that pass go into chain names and comments as they are.
 pub(super) fn dns_label(name: &str) -> Result<&str, String> {
     let allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
@@ -130,7 +153,7 @@ pub(super) fn require<T>(field: &str, value: Result<T, String>) -> Result<T, Fau
     value.map_err(|fault| Fault(format!("{field}: {fault}")))
 }
 
-pub(super) fn require_name(metadata: &Metadata<'_>) -> Result<(), Fault> {
+pub(super) fn require_name(metadata: &Metadata) -> Result<(), Fault> {
     if metadata.name().is_empty() {
         return Err(Fault("metadata.name is missing; give the object a name".into()));
     }

@@ -1,16 +1,17 @@
 //! Reads the body of a list as it arrives.
-//!
-//! Items are parsed straight from the buffer, with no first pass to find where they end. The one
-//! that the buffer cuts short is parsed again later, which batching makes rare.
 
+pub(super) mod json;
+mod protobuf;
+
+use prost::Message;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
-use super::text::Text;
-use super::{MAX_OBJECT_BYTES, Raw, Schema, StreamError, decode};
+use super::{Encoding, Schema, StreamError};
 use crate::{Kind, Update};
 
-const BATCH_BYTES: usize = 256 << 10;
+/// Some other answer, taken for an empty list, would remove every rule.
+const NOT_A_LIST: StreamError =
+    StreamError::Expected("a list of the kind that was asked for, with a resourceVersion");
 
 /// Where a list leaves off.
 #[derive(Debug, PartialEq, Eq)]
@@ -22,187 +23,60 @@ pub struct ListEnd {
 }
 
 /// Call [`push`](Self::push) with each chunk of one page, then [`finish`](Self::finish). It holds
-/// one batch of bytes, however long the list is.
+/// only the bytes that it has not decoded yet, however long the list is.
 #[derive(Debug)]
-pub struct ListDecoder<'a, S = Kind> {
-    buffer: Vec<u8>,
-    batch_bytes: usize,
-    /// How full the buffer must be for the next attempt.
-    threshold: usize,
-    parser: Parser<'a, S>,
-}
+pub struct ListDecoder<'a, S = Kind>(Decoder<'a, S>);
 
 #[derive(Debug)]
-struct Parser<'a, S> {
-    schema: S,
-    node_name: &'a str,
-    expecting: Expecting,
-    has_items: bool,
-    metadata: ListMetadata,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Expecting {
-    Start,
-    Member,
-    AfterMember,
-    FirstItem,
-    Item,
-    AfterItem,
-    Nothing,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct ListMetadata {
-    resource_version: Option<String>,
-    r#continue: Option<String>,
+enum Decoder<'a, S> {
+    Json(json::Decoder<'a, S>),
+    Protobuf(protobuf::Decoder<'a, S>),
 }
 
 impl<'a, S: Schema> ListDecoder<'a, S> {
     /// A decoder for a list, as seen from the node called `node_name`.
-    pub fn new(schema: S, node_name: &'a str) -> Self {
-        Self::with_batch(schema, node_name, BATCH_BYTES)
+    pub fn new(schema: S, encoding: Encoding, node_name: &'a str) -> Self {
+        Self(match encoding {
+            Encoding::Json => Decoder::Json(json::Decoder::new(schema, node_name)),
+            Encoding::Protobuf => Decoder::Protobuf(protobuf::Decoder::new(schema, node_name)),
+        })
     }
 
-    pub(super) fn with_batch(schema: S, node_name: &'a str, batch_bytes: usize) -> Self {
-        let (expecting, metadata) = (Expecting::Start, ListMetadata::default());
-        let parser = Parser { schema, node_name, expecting, has_items: false, metadata };
-        Self { buffer: Vec::new(), batch_bytes, threshold: batch_bytes, parser }
-    }
-
-    /// Takes the next bytes, and adds to `items` once a batch is full.
+    /// Takes the next bytes, and may add to `items`.
     pub fn push(
         &mut self,
         chunk: &[u8],
         items: &mut Vec<Update<S::Object>>,
     ) -> Result<(), StreamError> {
-        self.buffer.extend_from_slice(chunk);
-        if self.buffer.len() < self.threshold {
-            return Ok(());
+        match &mut self.0 {
+            Decoder::Json(decoder) => decoder.push(chunk, items),
+            Decoder::Protobuf(decoder) => decoder.push(chunk, items),
         }
-        self.parse(items)?;
-        if self.buffer.len() > MAX_OBJECT_BYTES {
-            return Err(StreamError::TooLarge);
-        }
-        // Doubling keeps the repeated attempts at one huge item linear.
-        self.threshold = (2 * self.buffer.len()).clamp(self.batch_bytes, MAX_OBJECT_BYTES + 1);
-        Ok(())
     }
 
     /// Adds the last items. Only if this succeeds were the items the whole page.
-    pub fn finish(mut self, items: &mut Vec<Update<S::Object>>) -> Result<ListEnd, StreamError> {
-        self.parse(items)?;
-        let Parser { expecting, has_items, metadata, .. } = self.parser;
-        if expecting != Expecting::Nothing {
-            return Err(StreamError::Truncated);
-        }
-        // Some other JSON, taken for an empty list, would remove every rule.
-        let resource_version = (metadata.resource_version)
-            .filter(|version| has_items && !version.is_empty())
-            .ok_or(StreamError::Expected("a list with items and a resourceVersion"))?;
-        let continue_token = metadata.r#continue.filter(|token| !token.is_empty());
-        Ok(ListEnd { resource_version, continue_token })
-    }
-
-    fn parse(&mut self, items: &mut Vec<Update<S::Object>>) -> Result<(), StreamError> {
-        let mut rest = self.buffer.trim_ascii_start();
-        loop {
-            match self.parser.step(rest, items) {
-                Ok(after) => rest = after.trim_ascii_start(),
-                Err(StreamError::Truncated) => break,
-                Err(error) => return Err(error),
-            }
-        }
-        self.buffer.drain(..self.buffer.len() - rest.len());
-        Ok(())
-    }
-}
-
-impl<S: Schema> Parser<'_, S> {
-    /// Takes one piece and returns what follows it. If the piece is cut short, nothing changes.
-    fn step<'b>(
-        &mut self,
-        bytes: &'b [u8],
-        items: &mut Vec<Update<S::Object>>,
-    ) -> Result<&'b [u8], StreamError> {
-        let (next, rest) = match (self.expecting, bytes) {
-            (_, []) => return Err(StreamError::Truncated),
-            (Expecting::Start, [b'{', rest @ ..]) => (Expecting::Member, rest),
-            (Expecting::Member, [b'"', ..]) => self.member(bytes)?,
-            (Expecting::AfterMember, [b',', rest @ ..]) => (Expecting::Member, rest),
-            (Expecting::AfterMember, [b'}', rest @ ..]) => (Expecting::Nothing, rest),
-            (Expecting::FirstItem | Expecting::AfterItem, [b']', rest @ ..]) => {
-                (Expecting::AfterMember, rest)
-            }
-            (Expecting::FirstItem | Expecting::Item, _) => {
-                let (update, rest) = self.schema.item(bytes, self.node_name)?;
-                items.push(update);
-                (Expecting::AfterItem, rest)
-            }
-            (Expecting::AfterItem, [b',', rest @ ..]) => (Expecting::Item, rest),
-            _ => return Err(StreamError::Expected("a list in JSON")),
-        };
-        self.expecting = next;
-        Ok(rest)
-    }
-
-    fn member<'b>(&mut self, bytes: &'b [u8]) -> Result<(Expecting, &'b [u8]), StreamError> {
-        let (key, rest) = value::<Text>(bytes)?;
-        let rest = match rest.trim_ascii_start() {
-            [] => return Err(StreamError::Truncated),
-            [b':', rest @ ..] => rest.trim_ascii_start(),
-            _ => return Err(StreamError::Expected("a colon")),
-        };
-        let rest = match (&*key, rest) {
-            ("items", [b'[', rest @ ..]) => {
-                self.has_items = true;
-                return Ok((Expecting::FirstItem, rest));
-            }
-            ("items", _) => {
-                let ((), rest) = value(rest)?;
-                self.has_items = true;
-                rest
-            }
-            ("metadata", _) => {
-                let (metadata, rest) = value(rest)?;
-                self.metadata = metadata;
-                rest
-            }
-            _ => value::<IgnoredAny>(rest)?.1,
-        };
-        Ok((Expecting::AfterMember, rest))
-    }
-}
-
-pub(super) fn item<'a, T: Raw<'a>>(
-    bytes: &'a [u8],
-    node_name: &str,
-) -> Result<(Update<T::Object>, &'a [u8]), StreamError> {
-    match value::<T>(bytes) {
-        Ok((raw, rest)) => Ok((raw.to_update(node_name), rest)),
-        Err(StreamError::Truncated) => Err(StreamError::Truncated),
-        Err(_) => {
-            let (IgnoredAny, rest) = value(bytes)?;
-            Ok((decode::<T>(&bytes[..bytes.len() - rest.len()], node_name).update, rest))
+    pub fn finish(self, items: &mut Vec<Update<S::Object>>) -> Result<ListEnd, StreamError> {
+        match self.0 {
+            Decoder::Json(decoder) => decoder.finish(items),
+            Decoder::Protobuf(decoder) => decoder.finish(),
         }
     }
 }
 
-/// The value at the start of `bytes`, and what follows it.
-fn value<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, &'a [u8]), StreamError> {
-    // Serde reports a number that stops at its sign, point or exponent as invalid, not as cut.
-    let whole = bytes.iter().rposition(|byte| !b"+-.eE".contains(byte)).map_or(0, |last| last + 1);
-    let mut values = serde_json::Deserializer::from_slice(&bytes[..whole]).into_iter();
-    match values.next() {
-        // A number at the very end may have more digits to come.
-        Some(Ok(value)) if values.byte_offset() < whole => {
-            Ok((value, &bytes[values.byte_offset()..]))
-        }
-        Some(Err(error)) if !error.is_eof() => Err(error.into()),
-        _ => Err(StreamError::Truncated),
-    }
+#[derive(Deserialize, Message)]
+#[serde(rename_all = "camelCase")]
+struct ListMetadata {
+    #[prost(string, optional, tag = 2)]
+    resource_version: Option<String>,
+    #[prost(string, optional, tag = 3)]
+    #[serde(rename = "continue")]
+    continue_token: Option<String>,
 }
 
-#[cfg(test)]
-mod tests;
+impl ListMetadata {
+    fn end(self) -> Result<ListEnd, StreamError> {
+        let is_set = |text: &String| !text.is_empty();
+        let resource_version = self.resource_version.filter(is_set).ok_or(NOT_A_LIST)?;
+        Ok(ListEnd { resource_version, continue_token: self.continue_token.filter(is_set) })
+    }
+}

@@ -1,53 +1,40 @@
 //! The parts of `metadata` that are in use.
 
 use jiff::Timestamp;
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Deserializer};
+use prost::Message;
+use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::annotations::{Annotations, TRIGGER_TIME};
-use super::text::{Text, text};
+use super::annotations::{self, Annotations, TRIGGER_TIME};
+use super::check::Quoted;
+use super::labels;
+use super::text::{Entry, text};
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
-pub(super) struct Metadata<'a> {
-    #[serde(borrow)]
-    name: Option<Text<'a>>,
-    namespace: Option<Text<'a>>,
-    pub(super) uid: Option<Text<'a>>,
-    pub(super) resource_version: Option<Text<'a>>,
-    pub(super) creation_timestamp: Option<Text<'a>>,
-    pub(super) deletion_timestamp: Option<Text<'a>>,
-    pub(super) labels: Option<Labels<'a>>,
-    pub(super) annotations: Option<Annotations<'a>>,
+pub(super) struct Metadata {
+    #[prost(string, optional, tag = 1)]
+    name: Option<String>,
+    #[prost(string, optional, tag = 3)]
+    namespace: Option<String>,
+    #[prost(string, optional, tag = 5)]
+    pub(super) uid: Option<String>,
+    #[prost(string, optional, tag = 6)]
+    pub(super) resource_version: Option<String>,
+    #[prost(message, optional, tag = 8)]
+    pub(super) creation_timestamp: Option<Time>,
+    #[prost(message, optional, tag = 9)]
+    deletion_timestamp: Option<Time>,
+    #[prost(message, repeated, tag = 11)]
+    #[serde(default, deserialize_with = "labels::deserialize")]
+    labels: Vec<Entry>,
+    #[prost(message, repeated, tag = 12)]
+    #[serde(default, deserialize_with = "annotations::deserialize")]
+    annotations: Vec<Entry>,
 }
 
-#[derive(Deserialize)]
-#[serde(expecting = "a mapping")]
-pub(super) struct Labels<'a> {
-    #[serde(borrow, rename = "kubernetes.io/service-name")]
-    pub(super) service_name: Option<Text<'a>>,
-    #[serde(rename = "topology.kubernetes.io/zone")]
-    pub(super) zone: Option<Text<'a>>,
-    #[serde(rename = "service.kubernetes.io/service-proxy-name")]
-    #[serde(default, deserialize_with = "present")]
-    pub(super) delegated: bool,
-    #[serde(rename = "service.kubernetes.io/headless")]
-    #[serde(default, deserialize_with = "present")]
-    pub(super) headless: bool,
-}
-
-/// These labels count whatever their value, null included.
-fn present<'de, D: Deserializer<'de>>(value: D) -> Result<bool, D::Error> {
-    IgnoredAny::deserialize(value).map(|_| true)
-}
-
-impl Metadata<'_> {
-    pub(super) fn name(&self) -> &str {
-        text(&self.name).unwrap_or_default()
-    }
-
-    pub(super) fn namespace(&self) -> &str {
+impl Metadata {
+    pub(super) fn namespace_or_default(&self) -> &str {
         text(&self.namespace).unwrap_or("default")
     }
 
@@ -55,13 +42,56 @@ impl Metadata<'_> {
         text(&self.resource_version)?.parse().ok()
     }
 
+    pub(super) fn is_being_deleted(&self) -> bool {
+        self.deletion_timestamp.as_ref().and_then(Time::validate).is_some()
+    }
+
+    /// `key` is one of those in [`labels`].
+    pub(super) fn label(&self, key: &str) -> Option<&str> {
+        self.labels.iter().find(|entry| entry.key == key).map(Entry::value)
+    }
+
+    pub(super) fn annotations(&self) -> Annotations<'_> {
+        Annotations(&self.annotations)
+    }
+
     /// It only feeds a metric, so a bad value is not worth a report.
     pub(super) fn triggered(&self) -> Option<Timestamp> {
-        self.annotations.as_ref()?.get(TRIGGER_TIME)?.parse().ok()
+        self.annotations().get(TRIGGER_TIME)?.parse().ok()
     }
 }
 
-/// What says which object this is, read so that no other field's fault can hide it.
+/// Whole seconds in protobuf, and a string in JSON.
+#[derive(Deserialize, Message)]
+#[serde(from = "String")]
+pub(super) struct Time {
+    #[prost(int64, optional, tag = 1)]
+    seconds: Option<i64>,
+    /// prost needs a number for every field, so this has the highest, which the API does not use.
+    #[prost(string, optional, tag = 536_870_911)]
+    written: Option<String>,
+}
+
+impl From<String> for Time {
+    fn from(written: String) -> Self {
+        Self { seconds: None, written: Some(written) }
+    }
+}
+
+impl Time {
+    /// `None` if it is unset.
+    pub(super) fn validate(&self) -> Option<Result<Timestamp, String>> {
+        let fault = |time: &str| format!("{} is not a time; write it as in RFC 3339", Quoted(time));
+        Some(match self.seconds {
+            Some(seconds) => {
+                Timestamp::from_second(seconds).map_err(|_| fault(&seconds.to_string()))
+            }
+            None => text(&self.written)?.parse().map_err(|_| fault(self.written())),
+        })
+    }
+}
+
+/// What says which object in JSON this is, read so that no other field's fault can hide it.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Identity<'a> {
@@ -73,7 +103,7 @@ pub(super) struct Identity<'a> {
 }
 
 impl<'a> Identity<'a> {
-    pub(super) fn salvage(object: &'a [u8]) -> Metadata<'a> {
+    pub(super) fn salvage(object: &'a [u8]) -> Metadata {
         #[derive(Deserialize)]
         struct Object<'a> {
             #[serde(borrow)]

@@ -2,71 +2,83 @@
 
 use std::net::IpAddr;
 
+use bytes::Bytes;
 use ipnet::IpNet;
+use prost::Message;
 use serde::Deserialize;
 
 use super::check::{self, Check, Fault};
 use super::metadata::Metadata;
-use super::text::{Text, items, text};
-use super::{Raw, address};
+use super::text::{list, lossy, text, unchecked};
+use super::{Raw, address, labels};
 use crate::{CloudProvider, Family, Kind, Node, Object, PerFamily};
 
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-pub(super) struct RawNode<'a> {
-    #[serde(borrow)]
-    metadata: Option<Metadata<'a>>,
-    spec: Option<Spec<'a>>,
-    status: Option<Status<'a>>,
+pub(super) struct RawNode {
+    #[prost(message, optional, tag = 1)]
+    metadata: Option<Metadata>,
+    #[prost(message, optional, tag = 2)]
+    spec: Option<Spec>,
+    #[prost(message, optional, tag = 3)]
+    status: Option<Status>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-struct Spec<'a> {
-    #[serde(borrow, rename = "podCIDR")]
-    pod_cidr: Option<Text<'a>>,
-    #[serde(rename = "podCIDRs")]
-    pod_cidrs: Option<Vec<Text<'a>>>,
-    #[serde(rename = "providerID")]
-    provider_id: Option<Text<'a>>,
-    taints: Option<Vec<Taint<'a>>>,
+struct Spec {
+    #[prost(string, optional, tag = 1)]
+    #[serde(rename = "podCIDR")]
+    pod_cidr: Option<String>,
+    #[prost(string, repeated, tag = 7)]
+    #[serde(rename = "podCIDRs", default, deserialize_with = "list")]
+    pod_cidrs: Vec<String>,
+    #[prost(bytes = "bytes", tag = 3)]
+    #[serde(rename = "providerID", default, deserialize_with = "unchecked")]
+    provider_id: Bytes,
+    #[prost(message, repeated, tag = 5)]
+    #[serde(default, deserialize_with = "list")]
+    taints: Vec<Taint>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-struct Taint<'a> {
-    #[serde(borrow)]
-    key: Option<Text<'a>>,
+struct Taint {
+    #[prost(string, optional, tag = 1)]
+    key: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-struct Status<'a> {
-    #[serde(borrow)]
-    addresses: Option<Vec<Address<'a>>>,
+struct Status {
+    #[prost(message, repeated, tag = 5)]
+    #[serde(default, deserialize_with = "list")]
+    addresses: Vec<Address>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-struct Address<'a> {
-    #[serde(borrow)]
-    r#type: Option<Text<'a>>,
-    address: Option<Text<'a>>,
+struct Address {
+    #[prost(bytes = "bytes", tag = 1)]
+    #[serde(default, deserialize_with = "unchecked")]
+    r#type: Bytes,
+    #[prost(bytes = "bytes", tag = 2)]
+    #[serde(default, deserialize_with = "unchecked")]
+    address: Bytes,
 }
 
-impl<'a> Raw<'a> for RawNode<'a> {
+impl Raw for RawNode {
     const KIND: Kind = Kind::Node;
-    type Object = Object;
 
-    fn metadata(&self) -> Option<&Metadata<'a>> {
+    fn metadata(&self) -> Option<&Metadata> {
         self.metadata.as_ref()
     }
 
     fn validate(
         &self,
-        metadata: &Metadata<'_>,
+        metadata: &Metadata,
         check: &mut Check<'_>,
     ) -> Result<Option<Object>, Fault> {
         if metadata.name() != check.node_name {
@@ -74,28 +86,27 @@ impl<'a> Raw<'a> for RawNode<'a> {
         }
         let none = Spec::default();
         let spec = self.spec.as_ref().unwrap_or(&none);
-        let tainted =
-            items(&spec.taints).iter().any(|taint| text(&taint.key) == Some(AUTOSCALER_TAINT));
+        let tainted = spec.taints.iter().any(|taint| text(&taint.key) == Some(AUTOSCALER_TAINT));
         Ok(Some(Object::Node(Node {
             primary_ips: self.primary_ips(check),
             pod_cidrs: spec.pod_cidrs(check),
-            zone: metadata.labels.as_ref().and_then(|labels| text(&labels.zone)).map(Box::from),
-            provider: text(&spec.provider_id).and_then(CloudProvider::of),
-            leaving: tainted || text(&metadata.deletion_timestamp).is_some(),
+            zone: metadata.label(labels::ZONE).filter(|zone| !zone.is_empty()).map(Box::from),
+            provider: lossy(&spec.provider_id).and_then(|id| CloudProvider::of(&id)),
+            leaving: tainted || metadata.is_being_deleted(),
         })))
     }
 }
 
-impl RawNode<'_> {
+impl RawNode {
     fn primary_ips(&self, check: &mut Check<'_>) -> PerFamily<Option<IpAddr>> {
-        let written = self.status.as_ref().map(|status| items(&status.addresses));
+        let written = self.status.as_ref().map(|status| &status.addresses[..]);
         let mut primary = PerFamily::<Option<IpAddr>>::default();
         for wanted in ["InternalIP", "ExternalIP"] {
             for (index, entry) in written.unwrap_or_default().iter().enumerate() {
-                if text(&entry.r#type) != Some(wanted) {
+                if entry.r#type != wanted {
                     continue;
                 }
-                let address = address::ip(text(&entry.address).unwrap_or_default());
+                let address = address::ip(&lossy(&entry.address).unwrap_or_default());
                 let field = format_args!("status.addresses[{index}]");
                 if let Some(address) = check.keep(field, address) {
                     primary[Family::of(address)].get_or_insert(address);
@@ -106,45 +117,46 @@ impl RawNode<'_> {
     }
 }
 
-impl Spec<'_> {
+impl Spec {
     fn pod_cidrs(&self, check: &mut Check<'_>) -> Vec<IpNet> {
-        match (items(&self.pod_cidrs), text(&self.pod_cidr)) {
+        match (&self.pod_cidrs[..], text(&self.pod_cidr)) {
             ([], Some(only)) => Vec::from_iter(check.keep("spec.podCIDR", address::range(only))),
             (listed, _) => check.keep_each("spec.podCIDRs", listed, address::range),
         }
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-pub(super) struct RawServiceCidr<'a> {
-    #[serde(borrow)]
-    metadata: Option<Metadata<'a>>,
-    spec: Option<ServiceCidrSpec<'a>>,
+pub(super) struct RawServiceCidr {
+    #[prost(message, optional, tag = 1)]
+    metadata: Option<Metadata>,
+    #[prost(message, optional, tag = 2)]
+    spec: Option<ServiceCidrSpec>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-struct ServiceCidrSpec<'a> {
-    #[serde(borrow)]
-    cidrs: Option<Vec<Text<'a>>>,
+struct ServiceCidrSpec {
+    #[prost(string, repeated, tag = 1)]
+    #[serde(default, deserialize_with = "list")]
+    cidrs: Vec<String>,
 }
 
-impl<'a> Raw<'a> for RawServiceCidr<'a> {
+impl Raw for RawServiceCidr {
     const KIND: Kind = Kind::ServiceCidr;
-    type Object = Object;
 
-    fn metadata(&self) -> Option<&Metadata<'a>> {
+    fn metadata(&self) -> Option<&Metadata> {
         self.metadata.as_ref()
     }
 
     fn validate(
         &self,
-        metadata: &Metadata<'_>,
+        metadata: &Metadata,
         check: &mut Check<'_>,
     ) -> Result<Option<Object>, Fault> {
         check::require_name(metadata)?;
-        let written = self.spec.as_ref().map(|spec| items(&spec.cidrs)).unwrap_or_default();
+        let written = self.spec.as_ref().map(|spec| &spec.cidrs[..]).unwrap_or_default();
         Ok(Some(Object::ServiceCidr(check.keep_each("spec.cidrs", written, address::range))))
     }
 }

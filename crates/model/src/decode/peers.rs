@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use serde::Deserialize;
+use bytes::Bytes;
 
 use super::check::{Check, Fault};
 use super::metadata::Metadata;
 use super::slice::RawSlice;
-use super::{Raw, Schema, StreamError, WatchEvent, event, item};
+use super::{Raw, Schema, StreamError, WatchEvent, event, item, object};
 use crate::{Kind, Update};
 
 /// The name of a node, and the address of the sluice pod on it. If an endpoint names no node, its
@@ -23,33 +23,40 @@ pub struct PeerSlices;
 impl Schema for PeerSlices {
     type Object = Vec<Peer>;
 
-    fn item<'a>(
+    fn kind(self) -> Kind {
+        Kind::EndpointSlice
+    }
+
+    fn json_item<'a>(
         self,
         bytes: &'a [u8],
         node_name: &str,
     ) -> Result<(Update<Vec<Peer>>, &'a [u8]), StreamError> {
-        item::<RawPeerSlice>(bytes, node_name)
+        item::<RawSlice, _>(bytes, node_name)
     }
 
-    fn event(self, line: &[u8], node_name: &str) -> Result<WatchEvent<Vec<Peer>>, StreamError> {
-        event::<RawPeerSlice>(line, node_name)
+    fn json_event(
+        self,
+        line: &[u8],
+        node_name: &str,
+    ) -> Result<WatchEvent<Vec<Peer>>, StreamError> {
+        event::<RawSlice, _>(line, node_name)
+    }
+
+    fn protobuf_object(self, bytes: Bytes, node_name: &str) -> (Update<Vec<Peer>>, Option<String>) {
+        object::<RawSlice, _>(bytes, node_name)
     }
 }
 
-#[derive(Deserialize)]
-#[serde(transparent)]
-struct RawPeerSlice<'a>(#[serde(borrow)] RawSlice<'a>);
-
-impl<'a> Raw<'a> for RawPeerSlice<'a> {
+impl Raw<Vec<Peer>> for RawSlice {
     const KIND: Kind = Kind::EndpointSlice;
-    type Object = Vec<Peer>;
 
-    fn metadata(&self) -> Option<&Metadata<'a>> {
-        self.0.metadata()
+    fn metadata(&self) -> Option<&Metadata> {
+        self.metadata.as_ref()
     }
 
-    fn validate(&self, _: &Metadata<'_>, _: &mut Check<'_>) -> Result<Option<Vec<Peer>>, Fault> {
-        let peers = self.0.addresses().filter_map(|(address, node)| {
+    fn validate(&self, _: &Metadata, _: &mut Check<'_>) -> Result<Option<Vec<Peer>>, Fault> {
+        let peers = self.addresses().filter_map(|(address, node)| {
             let address: IpAddr = address.parse().ok()?;
             Some((node.map_or_else(|| address.to_string().into(), Arc::from), address))
         });
@@ -69,6 +76,9 @@ mod tests {
                 {"addresses":["fd00::2"]},{"addresses":["a.example"]},{"addresses":[]}]}]"#;
         let peers = [("a", "10.0.0.1"), ("fd00::2", "fd00::2")];
         let peers = peers.map(|(node, address)| (node.into(), address.parse().unwrap()));
-        assert_eq!(PeerSlices.item(list, "a").unwrap().0.content, Content::Present(peers.into()));
+        assert_eq!(
+            PeerSlices.json_item(list, "a").unwrap().0.content,
+            Content::Present(peers.into())
+        );
     }
 }

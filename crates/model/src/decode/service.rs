@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use std::num::{NonZeroU16, NonZeroU32};
 
 use ipnet::IpNet;
+use prost::Message;
 use serde::Deserialize;
 
-use super::annotations::Annotations;
 use super::check::{self, Check, Fault, Quoted};
 use super::metadata::Metadata;
-use super::text::{Text, items, text};
-use super::{Raw, address};
+use super::text::{list, text};
+use super::{Raw, address, labels};
 use crate::{Family, Kind, Object, PerFamily, Policy, Reason, Service, ServicePort};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
@@ -20,78 +20,99 @@ const MAX_AFFINITY_SECONDS: u32 = 86_400;
 /// node for a billion.
 const MAX_FRONTENDS: usize = 200_000;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-pub(super) struct RawService<'a> {
-    #[serde(borrow)]
-    metadata: Option<Metadata<'a>>,
-    spec: Option<Spec<'a>>,
-    status: Option<Status<'a>>,
+pub(super) struct RawService {
+    #[prost(message, optional, tag = 1)]
+    metadata: Option<Metadata>,
+    #[prost(message, optional, tag = 2)]
+    spec: Option<Spec>,
+    #[prost(message, optional, tag = 3)]
+    status: Option<Status>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
-struct Spec<'a> {
-    #[serde(borrow)]
-    r#type: Option<Text<'a>>,
+struct Spec {
+    #[prost(string, optional, tag = 4)]
+    r#type: Option<String>,
+    #[prost(string, optional, tag = 3)]
     #[serde(rename = "clusterIP")]
-    cluster_ip: Option<Text<'a>>,
-    #[serde(rename = "clusterIPs")]
-    cluster_ips: Option<Vec<Text<'a>>>,
-    ports: Option<Vec<Port<'a>>>,
-    #[serde(rename = "externalIPs")]
-    external_ips: Option<Vec<Text<'a>>>,
-    load_balancer_source_ranges: Option<Vec<Text<'a>>>,
-    internal_traffic_policy: Option<Text<'a>>,
-    external_traffic_policy: Option<Text<'a>>,
+    cluster_ip: Option<String>,
+    #[prost(string, repeated, tag = 18)]
+    #[serde(rename = "clusterIPs", default, deserialize_with = "list")]
+    cluster_ips: Vec<String>,
+    #[prost(message, repeated, tag = 1)]
+    #[serde(default, deserialize_with = "list")]
+    ports: Vec<Port>,
+    #[prost(string, repeated, tag = 5)]
+    #[serde(rename = "externalIPs", default, deserialize_with = "list")]
+    external_ips: Vec<String>,
+    #[prost(string, repeated, tag = 9)]
+    #[serde(default, deserialize_with = "list")]
+    load_balancer_source_ranges: Vec<String>,
+    #[prost(string, optional, tag = 22)]
+    internal_traffic_policy: Option<String>,
+    #[prost(string, optional, tag = 11)]
+    external_traffic_policy: Option<String>,
+    #[prost(int64, optional, tag = 12)]
     health_check_node_port: Option<i64>,
-    session_affinity: Option<Text<'a>>,
+    #[prost(string, optional, tag = 7)]
+    session_affinity: Option<String>,
+    #[prost(message, optional, tag = 14)]
     session_affinity_config: Option<AffinityConfig>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
-struct Port<'a> {
-    #[serde(borrow)]
-    name: Option<Text<'a>>,
-    protocol: Option<Text<'a>>,
+struct Port {
+    #[prost(string, optional, tag = 1)]
+    name: Option<String>,
+    #[prost(string, optional, tag = 2)]
+    protocol: Option<String>,
+    #[prost(int64, optional, tag = 3)]
     port: Option<i64>,
+    #[prost(int64, optional, tag = 5)]
     node_port: Option<i64>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
 struct AffinityConfig {
+    #[prost(message, optional, tag = 1)]
     #[serde(rename = "clientIP")]
     client_ip: Option<ClientIpConfig>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
 struct ClientIpConfig {
+    #[prost(int64, optional, tag = 1)]
     timeout_seconds: Option<i64>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
-struct Status<'a> {
-    #[serde(borrow)]
-    load_balancer: Option<LoadBalancer<'a>>,
+struct Status {
+    #[prost(message, optional, tag = 1)]
+    load_balancer: Option<LoadBalancer>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-struct LoadBalancer<'a> {
-    #[serde(borrow)]
-    ingress: Option<Vec<Ingress<'a>>>,
+struct LoadBalancer {
+    #[prost(message, repeated, tag = 1)]
+    #[serde(default, deserialize_with = "list")]
+    ingress: Vec<Ingress>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
-struct Ingress<'a> {
-    #[serde(borrow)]
-    ip: Option<Text<'a>>,
-    ip_mode: Option<Text<'a>>,
+struct Ingress {
+    #[prost(string, optional, tag = 1)]
+    ip: Option<String>,
+    #[prost(string, optional, tag = 3)]
+    ip_mode: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -101,22 +122,21 @@ enum Type {
     LoadBalancer,
 }
 
-impl<'a> Raw<'a> for RawService<'a> {
+impl Raw for RawService {
     const KIND: Kind = Kind::Service;
-    type Object = Object;
 
-    fn metadata(&self) -> Option<&Metadata<'a>> {
+    fn metadata(&self) -> Option<&Metadata> {
         self.metadata.as_ref()
     }
 
     fn validate(
         &self,
-        metadata: &Metadata<'_>,
+        metadata: &Metadata,
         check: &mut Check<'_>,
     ) -> Result<Option<Object>, Fault> {
         check::require_name(metadata)?;
         check::require("metadata.name", check::dns_label(metadata.name()))?;
-        check::require("metadata.namespace", check::dns_label(metadata.namespace()))?;
+        check::require("metadata.namespace", check::dns_label(metadata.namespace_or_default()))?;
         let none = Spec::default();
         let spec = self.spec.as_ref().unwrap_or(&none);
         let r#type = match text(&spec.r#type) {
@@ -132,22 +152,19 @@ impl<'a> Raw<'a> for RawService<'a> {
         };
         let Some(cluster_ips) = spec.cluster_ips(check)? else { return Ok(None) };
         let mut service = Service { cluster_ips, ..Service::default() };
-        if metadata.labels.as_ref().is_some_and(|labels| labels.delegated) {
+        if metadata.label(labels::PROXY_NAME).is_some() {
             return Ok(Some(Object::Service(Service { delegated: true, ..service })));
         }
 
         service.uid = text(&metadata.uid).map(Box::from);
-        service.created = text(&metadata.creation_timestamp).and_then(|time| {
-            let fault = |_| format!("{} is not a time; write it as in RFC 3339", Quoted(time));
-            check.keep("metadata.creationTimestamp", time.parse().map_err(fault))
-        });
+        service.created = (metadata.creation_timestamp.as_ref())
+            .and_then(|time| check.keep("metadata.creationTimestamp", time.validate()?));
         service.ports = spec.ports(r#type, check);
         service.affinity = spec.affinity(check);
-        let none = Annotations::default();
-        let annotations = metadata.annotations.as_ref().unwrap_or(&none);
+        let annotations = metadata.annotations();
         service.declines_failover = annotations.switch("sluice/failover", check) == Some(false);
         service.local_overflow = annotations.switch("sluice/local-overflow", check) == Some(true);
-        let external_ips = items(&spec.external_ips);
+        let external_ips = &spec.external_ips;
         service.external_ips =
             check.keep_each("spec.externalIPs", external_ips, address::routable_ip).into();
         service.internal_policy =
@@ -182,12 +199,11 @@ fn require_bounded(service: &Service) -> Result<(), Fault> {
     Ok(())
 }
 
-impl RawService<'_> {
+impl RawService {
     fn load_balancer_ips(&self, check: &mut Check<'_>) -> Box<[IpAddr]> {
         let status = self.status.as_ref().and_then(|status| status.load_balancer.as_ref());
         let mut addresses = BTreeSet::new();
-        for (index, ingress) in status.iter().flat_map(|status| items(&status.ingress)).enumerate()
-        {
+        for (index, ingress) in status.iter().flat_map(|status| &status.ingress).enumerate() {
             let Some(ip) = text(&ingress.ip) else { continue };
             let address = match text(&ingress.ip_mode) {
                 None | Some("VIP") => address::virtual_ip(ip),
@@ -201,12 +217,12 @@ impl RawService<'_> {
     }
 }
 
-impl Spec<'_> {
+impl Spec {
     fn cluster_ips(
         &self,
         check: &mut Check<'_>,
     ) -> Result<Option<PerFamily<Option<IpAddr>>>, Fault> {
-        let listed = items(&self.cluster_ips);
+        let listed = &self.cluster_ips;
         let first = listed.first().map(|first| &**first).filter(|first| !first.is_empty());
         let written = match text(&self.cluster_ip).or(first) {
             Some("None") => return Ok(None),
@@ -244,7 +260,7 @@ impl Spec<'_> {
     }
 
     fn ports(&self, r#type: Type, check: &mut Check<'_>) -> Box<[ServicePort]> {
-        let written = items(&self.ports);
+        let written = &self.ports;
         if written.is_empty() {
             let message = "spec.ports is empty, so nothing is routed; add a port";
             check.report(Reason::InvalidField, message.into());
@@ -267,7 +283,7 @@ impl Spec<'_> {
             names.insert(name);
 
             let field = format_args!("spec.ports[{index}].nodePort");
-            port.node_port = check.keep(field, raw.node_port(r#type)).flatten();
+            port.node_port = check.keep(field, raw.validate_node_port(r#type)).flatten();
             if port.node_port.is_some_and(|number| !node_ports.insert((port.protocol, number))) {
                 check.skip(field, "an earlier port has it; give each its own");
                 port.node_port = None;
@@ -301,7 +317,7 @@ impl Spec<'_> {
 
     fn source_ranges(&self, guarded: &[IpAddr], check: &mut Check<'_>) -> Option<Box<[IpNet]>> {
         const FIELD: &str = "spec.loadBalancerSourceRanges";
-        let written = items(&self.load_balancer_source_ranges);
+        let written = &self.load_balancer_source_ranges;
         if written.is_empty() {
             return None;
         }
@@ -321,7 +337,7 @@ impl Spec<'_> {
     }
 }
 
-impl Port<'_> {
+impl Port {
     fn validate(&self) -> Result<ServicePort, String> {
         Ok(ServicePort {
             name: text(&self.name).map_or(Ok(""), check::dns_label)?.into(),
@@ -331,7 +347,7 @@ impl Port<'_> {
         })
     }
 
-    fn node_port(&self, r#type: Type) -> Result<Option<NonZeroU16>, String> {
+    fn validate_node_port(&self, r#type: Type) -> Result<Option<NonZeroU16>, String> {
         match (r#type, self.node_port.filter(|&number| number != 0)) {
             // A LoadBalancer may do without, by allocateLoadBalancerNodePorts.
             (Type::ClusterIp, _) | (Type::LoadBalancer, None) => Ok(None),
@@ -343,7 +359,7 @@ impl Port<'_> {
     }
 }
 
-fn policy(field: &str, written: &Option<Text<'_>>, check: &mut Check<'_>) -> Policy {
+fn policy(field: &str, written: &Option<String>, check: &mut Check<'_>) -> Policy {
     match text(written) {
         None | Some("Cluster") => Policy::Cluster,
         Some("Local") => Policy::Local,

@@ -1,15 +1,15 @@
 //! EndpointSlices.
 
-use std::fmt;
 use std::net::IpAddr;
 
-use serde::de::{IgnoredAny, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use bytes::Bytes;
+use prost::Message;
+use serde::Deserialize;
 
 use super::check::{self, Check, Fault};
 use super::metadata::Metadata;
-use super::text::{Text, items, text};
-use super::{Raw, address};
+use super::text::{list, lossy, text, unchecked};
+use super::{Raw, address, labels};
 use crate::{
     Conditions, Endpoint, Family, Kind, Name, Object, Place, Pod, PodId, Slice, SlicePort,
 };
@@ -17,110 +17,107 @@ use crate::{
 /// The API allows 1,000; a manifest may bring a whole Service in one slice.
 const MAX_ENDPOINTS: usize = 50_000;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
-pub(super) struct RawSlice<'a> {
-    #[serde(borrow)]
-    metadata: Option<Metadata<'a>>,
-    address_type: Option<Text<'a>>,
-    endpoints: Option<Vec<RawEndpoint<'a>>>,
-    ports: Option<Vec<Port<'a>>>,
+pub(super) struct RawSlice {
+    #[prost(message, optional, tag = 1)]
+    pub(super) metadata: Option<Metadata>,
+    #[prost(string, optional, tag = 4)]
+    address_type: Option<String>,
+    #[prost(message, repeated, tag = 2)]
+    #[serde(default, deserialize_with = "list")]
+    endpoints: Vec<RawEndpoint>,
+    #[prost(message, repeated, tag = 3)]
+    #[serde(default, deserialize_with = "list")]
+    ports: Vec<Port>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
-struct RawEndpoint<'a> {
-    #[serde(borrow)]
-    addresses: Option<First<'a>>,
+struct RawEndpoint {
+    #[prost(string, repeated, tag = 1)]
+    #[serde(default, deserialize_with = "list")]
+    addresses: Vec<String>,
+    #[prost(message, optional, tag = 2)]
     conditions: Option<RawConditions>,
-    node_name: Option<Text<'a>>,
-    hints: Option<Hints<'a>>,
-    target_ref: Option<Target<'a>>,
+    #[prost(string, optional, tag = 6)]
+    node_name: Option<String>,
+    #[prost(message, optional, tag = 8)]
+    hints: Option<Hints>,
+    #[prost(message, optional, tag = 4)]
+    target_ref: Option<Target>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-struct Target<'a> {
-    #[serde(borrow)]
-    name: Option<Text<'a>>,
-    uid: Option<Text<'a>>,
+struct Target {
+    #[prost(bytes = "bytes", tag = 3)]
+    #[serde(default, deserialize_with = "unchecked")]
+    name: Bytes,
+    #[prost(bytes = "bytes", tag = 4)]
+    #[serde(default, deserialize_with = "unchecked")]
+    uid: Bytes,
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Deserialize, Message)]
 #[serde(expecting = "a mapping")]
 struct RawConditions {
+    #[prost(bool, optional, tag = 1)]
     ready: Option<bool>,
+    #[prost(bool, optional, tag = 2)]
     serving: Option<bool>,
+    #[prost(bool, optional, tag = 3)]
     terminating: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
-struct Hints<'a> {
-    #[serde(borrow)]
-    for_zones: Option<Vec<Hint<'a>>>,
-    for_nodes: Option<Vec<Hint<'a>>>,
+struct Hints {
+    #[prost(message, repeated, tag = 1)]
+    #[serde(default, deserialize_with = "list")]
+    for_zones: Vec<Hint>,
+    #[prost(message, repeated, tag = 2)]
+    #[serde(default, deserialize_with = "list")]
+    for_nodes: Vec<Hint>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-struct Hint<'a> {
-    #[serde(borrow)]
-    name: Option<Text<'a>>,
+struct Hint {
+    #[prost(string, optional, tag = 1)]
+    name: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Message)]
 #[serde(expecting = "a mapping")]
-struct Port<'a> {
-    #[serde(borrow)]
-    name: Option<Text<'a>>,
-    protocol: Option<Text<'a>>,
+struct Port {
+    #[prost(string, optional, tag = 1)]
+    name: Option<String>,
+    #[prost(string, optional, tag = 2)]
+    protocol: Option<String>,
+    #[prost(int64, optional, tag = 3)]
     port: Option<i64>,
 }
 
-/// The first string of a list, which spares an allocation for each endpoint.
-struct First<'a>(Option<Text<'a>>);
-
-impl<'de: 'a, 'a> Deserialize<'de> for First<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct List;
-
-        impl<'de> Visitor<'de> for List {
-            type Value = First<'de>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a list of addresses")
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<First<'de>, A::Error> {
-                let first = list.next_element()?;
-                while first.is_some() && list.next_element::<IgnoredAny>()?.is_some() {}
-                Ok(First(first))
-            }
-        }
-
-        deserializer.deserialize_seq(List)
-    }
-}
-
-impl<'a> Raw<'a> for RawSlice<'a> {
+impl Raw for RawSlice {
     const KIND: Kind = Kind::EndpointSlice;
-    type Object = Object;
 
-    fn metadata(&self) -> Option<&Metadata<'a>> {
+    fn metadata(&self) -> Option<&Metadata> {
         self.metadata.as_ref()
     }
 
     fn validate(
         &self,
-        metadata: &Metadata<'_>,
+        metadata: &Metadata,
         check: &mut Check<'_>,
     ) -> Result<Option<Object>, Fault> {
         check::require_name(metadata)?;
-        let namespace =
-            check::require("metadata.namespace", check::dns_label(metadata.namespace()))?;
-        let labels = metadata.labels.as_ref().filter(|labels| !labels.headless);
-        let Some(service) = labels.and_then(|labels| text(&labels.service_name)) else {
+        let namespace = check::require(
+            "metadata.namespace",
+            check::dns_label(metadata.namespace_or_default()),
+        )?;
+        let service = metadata.label(labels::SERVICE_NAME).filter(|name| !name.is_empty());
+        let (Some(service), None) = (service, metadata.label(labels::HEADLESS)) else {
             return Ok(None);
         };
         let family = match text(&self.address_type) {
@@ -132,7 +129,7 @@ impl<'a> Raw<'a> for RawSlice<'a> {
             }
             None => return Err(Fault("addressType is missing; set it to IPv4 or IPv6".into())),
         };
-        let written = items(&self.endpoints);
+        let written = &self.endpoints;
         if written.len() > MAX_ENDPOINTS {
             return Err(Fault(format!(
                 "endpoints has {} entries and the limit is {MAX_ENDPOINTS}; split the slice",
@@ -143,25 +140,22 @@ impl<'a> Raw<'a> for RawSlice<'a> {
         let (mut zone_hints, mut local_pods) = (ZoneHints::default(), Vec::new());
         let mut endpoints = Vec::with_capacity(written.len());
         for (index, raw) in written.iter().enumerate() {
-            let Some(First(Some(address))) = &raw.addresses else { continue };
+            let Some(address) = raw.addresses.first() else { continue };
             let field = format_args!("endpoints[{index}]");
             let Some(address) = check.keep(field, endpoint_ip(address, family)) else { continue };
             let (zones, nodes) = (raw.hints.as_ref())
-                .map(|hints| (items(&hints.for_zones), items(&hints.for_nodes)))
+                .map(|hints| (&hints.for_zones[..], &hints.for_nodes[..]))
                 .unwrap_or_default();
             let field = format_args!("endpoints[{index}].hints.forZones");
             let conditions = raw.conditions.unwrap_or_default();
             let node = place(text(&raw.node_name), check.node_name);
-            if let (Place::Here, Some(Target { name: Some(name), uid })) = (node, &raw.target_ref) {
-                let pod = Pod { name: Name::new(namespace, name), uid: text(uid).map(Box::from) };
-                local_pods.push((address, pod.into()));
+            let target = raw.target_ref.as_ref();
+            if let (Place::Here, Some(target)) = (node, target) {
+                local_pods.extend(target.pod(namespace).map(|pod| (address, pod.into())));
             }
             endpoints.push(Endpoint {
                 address,
-                pod: raw
-                    .target_ref
-                    .as_ref()
-                    .map_or(PodId::default(), |it| PodId::new(text(&it.uid).or(text(&it.name)))),
+                pod: target.map(Target::id).unwrap_or_default(),
                 conditions: Conditions {
                     ready: conditions.ready.unwrap_or(true),
                     serving: conditions.serving.unwrap_or(true),
@@ -183,16 +177,16 @@ impl<'a> Raw<'a> for RawSlice<'a> {
     }
 }
 
-impl RawSlice<'_> {
+impl RawSlice {
     /// The first address of each endpoint, and the name of its node.
     pub(super) fn addresses(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
-        let endpoints = items(&self.endpoints).iter();
-        endpoints.filter_map(|it| Some((text(&it.addresses.as_ref()?.0)?, text(&it.node_name))))
+        let endpoints = self.endpoints.iter();
+        endpoints.filter_map(|it| Some((it.addresses.first()?.as_str(), text(&it.node_name))))
     }
 
     fn ports(&self, check: &mut Check<'_>) -> Box<[SlicePort]> {
-        let mut ports = Vec::with_capacity(items(&self.ports).len());
-        for (index, raw) in items(&self.ports).iter().enumerate() {
+        let mut ports = Vec::with_capacity(self.ports.len());
+        for (index, raw) in self.ports.iter().enumerate() {
             let Some(number) = raw.port.filter(|&number| number != 0) else { continue };
             ports.extend(check.keep(format_args!("ports[{index}]"), raw.validate(number)));
         }
@@ -200,7 +194,18 @@ impl RawSlice<'_> {
     }
 }
 
-impl Port<'_> {
+impl Target {
+    fn pod(&self, namespace: &str) -> Option<Pod> {
+        let name = Name::new(namespace, &lossy(&self.name)?);
+        Some(Pod { name, uid: lossy(&self.uid).map(Box::from) })
+    }
+
+    fn id(&self) -> PodId {
+        PodId::new(lossy(&self.uid).or_else(|| lossy(&self.name)).as_deref())
+    }
+}
+
+impl Port {
     fn validate(&self, number: i64) -> Result<SlicePort, String> {
         Ok(SlicePort {
             // The API server stores an omitted name as "", so only manifests have none.
@@ -219,7 +224,7 @@ fn endpoint_ip(written: &str, family: Family) -> Result<IpAddr, String> {
     Ok(address)
 }
 
-fn names<'h>(hints: &'h [Hint<'_>]) -> impl Iterator<Item = &'h str> {
+fn names(hints: &[Hint]) -> impl Iterator<Item = &str> {
     hints.iter().map(|hint| text(&hint.name).unwrap_or_default())
 }
 
@@ -239,7 +244,7 @@ fn place<'n>(nodes: impl IntoIterator<Item = &'n str>, this_node: &str) -> Place
 struct ZoneHints(Vec<Box<[Box<str>]>>);
 
 impl ZoneHints {
-    fn index(&mut self, zones: &[Hint<'_>]) -> Result<Option<u8>, String> {
+    fn index(&mut self, zones: &[Hint]) -> Result<Option<u8>, String> {
         if zones.is_empty() {
             return Ok(None);
         }

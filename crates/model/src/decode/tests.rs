@@ -12,8 +12,22 @@ pub(super) fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
+/// If protobuf can express the object, it must give the same update, problems included.
+#[track_caller]
 pub(super) fn read(kind: Kind, object: &Value) -> Update {
-    decode_object(kind, object.to_string().as_bytes(), NODE).update
+    let update = decode_object(kind, object.to_string().as_bytes(), NODE).update;
+    if let Some(message) = to_protobuf(kind, object) {
+        assert_eq!(kind.protobuf_object(message.into(), NODE).0, update);
+    }
+    update
+}
+
+/// The fields in use. Their numbers are checked by a packet test, against a real API server.
+pub(super) fn to_protobuf(kind: Kind, object: &Value) -> Option<Vec<u8>> {
+    fn encode<R: Raw<T>, T>(json: &str, _: Option<T>) -> Option<Vec<u8>> {
+        Some(serde_json::from_str::<R>(json).ok()?.encode_to_vec())
+    }
+    for_kind!(kind, encode(&object.to_string(), None::<Object>))
 }
 
 /// `base` with `patch` merged into it. A null in the patch stays a null.

@@ -5,7 +5,7 @@ use crate::decode::tests::{NODE, awkward_services, chunks, seeded};
 use crate::decode_object;
 
 fn read(chunks: &[&[u8]]) -> Result<Vec<WatchEvent>, StreamError> {
-    let mut decoder = WatchDecoder::new(Kind::Service, NODE);
+    let mut decoder = WatchDecoder::new(Kind::Service, Encoding::Json, NODE);
     let mut events = Vec::new();
     for chunk in chunks {
         decoder.push(chunk);

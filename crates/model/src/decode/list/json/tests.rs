@@ -2,10 +2,10 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::decode::tests::{NODE, awkward_services, chunks, seeded};
-use crate::decode_object;
+use crate::{Kind, decode_object};
 
 fn read(chunks: &[&[u8]], batch: usize) -> Result<(Vec<Update>, ListEnd), StreamError> {
-    let mut decoder = ListDecoder::with_batch(Kind::Service, NODE, batch);
+    let mut decoder = Decoder::with_batch(Kind::Service, NODE, batch);
     let mut items = Vec::new();
     for chunk in chunks {
         decoder.push(chunk, &mut items)?;
