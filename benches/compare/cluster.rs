@@ -4,15 +4,11 @@ use std::{
     net::{IpAddr, SocketAddr},
     ops::Range,
     thread,
-    time::Instant,
 };
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use sluice_lab::{Api, ControlPlane, Lab, Node, Population, SERVICE_PORT};
-use sluice_model::Encoding;
-
-use crate::samples::Samples;
 
 const WRITERS: usize = 16;
 
@@ -52,23 +48,6 @@ impl Cluster {
         let node = self.lab.extra_node(self.node_numbers.next().expect("too many trials"));
         self.api().create(&node.object());
         node
-    }
-
-    /// The seconds that it takes to fetch all Services and slices at once. The requests are those
-    /// of sluice's first start, and nobody inflates or decodes the answers.
-    pub(crate) fn time_listing(&self) -> f64 {
-        let paths = [
-            "/api/v1/services?resourceVersion=0&limit=500",
-            "/apis/discovery.k8s.io/v1/endpointslices?resourceVersion=0&limit=500\
-             &labelSelector=%21service.kubernetes.io%2Fheadless",
-        ];
-        let headers = [("accept", Encoding::ACCEPT), ("accept-encoding", "gzip")];
-        let once = |_| {
-            let started = Instant::now();
-            in_parallel(&paths, |path| assert_eq!(self.api().fetch(path, &headers).status(), 200));
-            started.elapsed().as_secs_f64()
-        };
-        Samples::new((0..3).map(once)).median()
     }
 
     pub(crate) fn cluster_ip(&self, index: u32) -> SocketAddr {

@@ -8,6 +8,7 @@ mod chart;
 mod churn;
 mod cluster;
 mod connections;
+mod listing;
 mod prober;
 mod progress;
 mod report;
@@ -63,7 +64,7 @@ fn main() {
         let population = Population::new(services, options.endpoints);
         progress(&format!("{population}: creating the objects"));
         cluster.grow_to(services);
-        let listing = cluster.time_listing();
+        let listings = listing::measure(&cluster.control_plane);
         let trials = options.proxies.iter().map(|&proxy| trial::run(&mut cluster, proxy, window));
         let mut trials = Vec::from_iter(trials);
         progress(&format!("{population}: new connections"));
@@ -71,7 +72,7 @@ fn main() {
         let measured =
             connections::measure(&datapaths, (window / 15).max(Duration::from_millis(200)));
         trials.iter_mut().zip(measured).for_each(|(trial, it)| trial.connections = it);
-        let comparison = Comparison { population, window, listing, trials };
+        let comparison = Comparison { population, window, listings, trials };
         println!("\n{comparison}");
         largest = Some(comparison);
     }

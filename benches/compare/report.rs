@@ -7,6 +7,7 @@ use sluice_lab::Population;
 use crate::{
     churn::CHANGES_A_SECOND,
     connections::Connections,
+    listing::{Listing, Listings},
     samples::Samples,
     trial::{ProxyVariant, Trial},
 };
@@ -14,8 +15,7 @@ use crate::{
 pub(crate) struct Comparison {
     pub(crate) population: Population,
     pub(crate) window: Duration,
-    /// The seconds that listing the objects takes.
-    pub(crate) listing: f64,
+    pub(crate) listings: Listings,
     pub(crate) trials: Vec<Trial>,
 }
 
@@ -68,7 +68,7 @@ pub(crate) const COSTS: [Cost; 5] = [
     Cost {
         title: "Peak memory",
         of: |trial| trial.peak_memory as f64,
-        show: |bytes| format!("{} MB", digits(bytes / 1e6)),
+        show: size,
         must_reach: [Some(8.0), Some(20.0)],
         aim: Aim::Gain(40.0),
     },
@@ -103,7 +103,9 @@ impl Comparison {
         let aim = aim.zip(self.trial(ProxyVariant::Sluice)).and_then(|(aim, sluice)| {
             let (goal, most) = match *aim {
                 Aim::Gain(goal) => return against(goal),
-                Aim::TimesListing(factor) => (format!("{factor}x listing"), factor * self.listing),
+                Aim::TimesListing(factor) => {
+                    (format!("{factor}x listing"), factor * self.listings.floor.seconds)
+                }
                 Aim::SecondsOverWrite(extra) => {
                     (format!("write + {} ms", extra * 1e3), sluice.churn.write.median() + extra)
                 }
@@ -187,9 +189,7 @@ impl fmt::Display for Comparison {
             plain("API server's CPU time for the start", |trial| {
                 time(trial.start_load.cpu_time.as_secs_f64())
             }),
-            plain("Bytes that it sends for the start", |trial| {
-                format!("{} kB", digits(trial.start_load.bytes as f64 / 1e3))
-            }),
+            plain("Bytes that it sends for the start", |trial| size(trial.start_load.bytes as f64)),
             plain("API write, median", |trial| time(trial.churn.write.median())),
             plain("API write, p99", |trial| time(trial.churn.write.percentile(99))),
             plain("Slice writes timed by packets", |trial| trial.churn.lag.count().to_string()),
@@ -199,12 +199,21 @@ impl fmt::Display for Comparison {
         writeln!(
             f,
             "\nListing the objects takes {}. The churn lasts {:?}.",
-            time(self.listing),
+            time(self.listings.floor.seconds),
             self.window
         )?;
         self.cost_of_counting().map_or(Ok(()), |cost| writeln!(f, "{cost}"))?;
         writeln!(f, "Gains are over each kube-proxy in turn; goals are against its defaults.")?;
-        writeln!(f, "± is half the range between the quartiles of the rounds.")
+        writeln!(f, "± is half the range between the quartiles of the rounds.")?;
+
+        writeln!(f, "\n| Encoding | Bytes | The server's CPU time | Time to fetch |")?;
+        writeln!(f, "|---|--:|--:|--:|")?;
+        for listing in self.listings.others.iter().chain([&self.listings.floor]) {
+            let Listing { encoding, seconds, server_seconds, bytes } = *listing;
+            let cells = [size(bytes), time(server_seconds), time(seconds)];
+            writeln!(f, "| {encoding} | {} |", cells.join(" | "))?;
+        }
+        Ok(())
     }
 }
 
@@ -214,6 +223,13 @@ fn verdict(goal: &str, met: bool) -> String {
 
 pub(crate) fn times(ratio: f64) -> String {
     format!("{}x", digits(ratio))
+}
+
+fn size(bytes: f64) -> String {
+    match bytes {
+        1e6.. => format!("{} MB", digits(bytes / 1e6)),
+        _ => format!("{} kB", digits(bytes / 1e3)),
+    }
 }
 
 fn time(seconds: f64) -> String {

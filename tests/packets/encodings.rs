@@ -1,6 +1,6 @@
 //! Protobuf and gzip bring the same objects as plain JSON.
 
-use std::fmt::Debug;
+use std::{fmt::Debug, thread};
 
 use serde_json::{Value, json};
 use sluice_lab::{
@@ -25,8 +25,13 @@ fn in_both<T: Debug + PartialEq>(
     decode: impl Fn(Encoding, Vec<u8>) -> T,
 ) -> T {
     let requests = [("application/json", Encoding::Json), (Encoding::ACCEPT, Encoding::Protobuf)];
-    let [json, protobuf] = requests.map(|(accept, encoding)| {
-        let reply = api.fetch(path, &[("accept", accept)]);
+    let replies = thread::scope(|scope| {
+        let fetch = |(accept, encoding)| {
+            scope.spawn(move || (api.fetch(path, &[("accept", accept)]), encoding))
+        };
+        requests.map(fetch).map(|fetch| fetch.join().unwrap())
+    });
+    let [json, protobuf] = replies.map(|(reply, encoding)| {
         assert_eq!(Encoding::of(reply.headers()["content-type"].to_str().unwrap()), encoding);
         decode(encoding, reply.into_body())
     });
@@ -56,11 +61,11 @@ fn listed<S: Schema<Object: Debug + PartialEq>>(
 }
 
 #[track_caller]
-fn first_event(api: &Api, path: &str) -> WatchEvent {
+fn first_event<T: Debug + PartialEq>(api: &Api, path: &str, view: fn(WatchEvent) -> T) -> T {
     in_both(api, &format!("{path}&watch=true&timeoutSeconds=1"), |encoding, body| {
         let mut decoder = WatchDecoder::new(Kind::Service, encoding, NODE);
         decoder.push(&body);
-        decoder.next_event().unwrap().expect("an event")
+        view(decoder.next_event().unwrap().expect("an event"))
     })
 }
 
@@ -89,8 +94,14 @@ fn the_real_server_gives_the_same_objects_in_protobuf_as_in_json() {
         ApiStatus::decode(encoding, &body.into()).unwrap()
     });
     assert!(refusal.code == 400 && refusal.message.contains("field"), "{refusal:?}");
-    let expired = first_event(api, "/api/v1/services?resourceVersion=1");
-    assert!(matches!(expired, WatchEvent::Failure(ApiStatus { code: 410, .. })), "{expired:?}");
+    // Which error this brings depends on the version of etcd.
+    let future = "/api/v1/services?resourceVersion=999999999&resourceVersionMatch=NotOlderThan\
+                  &sendInitialEvents=true";
+    let failure = first_event(api, future, |event| match event {
+        WatchEvent::Failure(status) => (status.code, status.message.is_empty()),
+        event => panic!("{event:?}"),
+    });
+    assert!(matches!(failure, (500 | 504, false)), "{failure:?}");
     cluster.control_plane.delete_service(&service);
 }
 
@@ -136,7 +147,7 @@ fn services_agree(api: &Api, service: &Service) {
     let found = (ports.len(), external_ips.len(), load_balancer_ips.len(), affinity.get());
     assert_eq!(found, (3, 2, 1, 77));
 
-    let event = first_event(api, &path(Kind::Service, service.name()));
+    let event = first_event(api, &path(Kind::Service, service.name()), |event| event);
     let WatchEvent::Progress { update: Some(watched), resource_version: Some(_) } = event else {
         panic!("{event:?}")
     };

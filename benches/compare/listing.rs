@@ -1,0 +1,60 @@
+//! What the lists of Services and slices cost when nobody inflates or decodes them.
+
+use std::{thread, time::Instant};
+
+use sluice_lab::{ControlPlane, Process};
+use sluice_model::Encoding;
+
+use crate::samples::Samples;
+
+const ROUNDS: usize = 15;
+/// The requests of sluice's first start.
+const PATHS: [&str; 2] = [
+    "/api/v1/services?resourceVersion=0&limit=500",
+    "/apis/discovery.k8s.io/v1/endpointslices?resourceVersion=0&limit=500\
+     &labelSelector=%21service.kubernetes.io%2Fheadless",
+];
+
+/// Medians, for both lists fetched at once.
+pub(crate) struct Listing {
+    pub(crate) encoding: &'static str,
+    pub(crate) seconds: f64,
+    pub(crate) server_seconds: f64,
+    pub(crate) bytes: f64,
+}
+
+pub(crate) struct Listings {
+    /// As sluice asks for them. No start can be quicker.
+    pub(crate) floor: Listing,
+    pub(crate) others: [Listing; 2],
+}
+
+pub(crate) fn measure(cluster: &ControlPlane) -> Listings {
+    let protobuf = ("accept", Encoding::ACCEPT);
+    Listings {
+        floor: fetch(cluster, "Protobuf with gzip", &[protobuf, ("accept-encoding", "gzip")]),
+        others: [
+            fetch(cluster, "JSON", &[("accept", "application/json")]),
+            fetch(cluster, "Protobuf", &[protobuf]),
+        ],
+    }
+}
+
+fn fetch(cluster: &ControlPlane, encoding: &'static str, headers: &[(&str, &str)]) -> Listing {
+    let server_time = || cluster.with_api_server(Process::cpu_time);
+    let round = |_| {
+        let (before, started) = (server_time(), Instant::now());
+        let replies = thread::scope(|scope| {
+            let fetches = PATHS.map(|path| scope.spawn(move || cluster.api.fetch(path, headers)));
+            fetches.map(|fetch| fetch.join().expect("list the objects"))
+        });
+        let (took, used) = (started.elapsed(), server_time() - before);
+        assert!(replies.iter().all(|reply| reply.status() == 200), "a list was refused");
+        let bytes: usize = replies.iter().map(|reply| reply.body().len()).sum();
+        [took.as_secs_f64(), used.as_secs_f64(), bytes as f64]
+    };
+    let rounds = Vec::from_iter((0..ROUNDS).map(round));
+    let [seconds, server_seconds, bytes] =
+        [0, 1, 2].map(|column| Samples::new(rounds.iter().map(|it| it[column])).median());
+    Listing { encoding, seconds, server_seconds, bytes }
+}
