@@ -4,14 +4,11 @@ use std::{
     net::{IpAddr, SocketAddr},
     ops::Range,
     thread,
-    time::Instant,
 };
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use sluice_lab::{Api, ControlPlane, Lab, Method, Node, Population, SERVICE_PORT};
-
-use crate::samples::Samples;
+use sluice_lab::{Api, ControlPlane, Lab, Node, Population, SERVICE_PORT};
 
 const WRITERS: usize = 16;
 
@@ -51,23 +48,6 @@ impl Cluster {
         let node = self.lab.extra_node(self.node_numbers.next().expect("too many trials"));
         self.api().create(&node.object());
         node
-    }
-
-    /// The seconds that it takes to fetch all Services and slices from the server's cache, both at
-    /// once, as JSON that nobody decodes.
-    pub(crate) fn time_listing(&self) -> f64 {
-        let once = |_| {
-            let started = Instant::now();
-            in_parallel(
-                &["/api/v1/services", "/apis/discovery.k8s.io/v1/endpointslices"],
-                |path| {
-                    let path = format!("{path}?resourceVersion=0");
-                    self.api().request(Method::GET, &path, None).expect("list the objects");
-                },
-            );
-            started.elapsed().as_secs_f64()
-        };
-        Samples::new((0..3).map(once)).median()
     }
 
     pub(crate) fn cluster_ip(&self, index: u32) -> SocketAddr {

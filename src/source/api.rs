@@ -5,6 +5,7 @@
 
 mod connect;
 mod failure;
+mod gzip;
 mod kubeconfig;
 mod objects;
 mod peer_slices;
@@ -43,6 +44,8 @@ pub(crate) struct ApiSource {
     /// The server's URL, for messages.
     server: Arc<str>,
     node_name: Arc<str>,
+    /// False if the kubeconfig says `disable-compression`.
+    compresses_lists: bool,
 }
 
 impl ApiSource {
@@ -53,8 +56,9 @@ impl ApiSource {
     ) -> anyhow::Result<Self> {
         let config = connect::configure(kubeconfig, master).await?;
         let server = config.cluster_url.to_string().into();
+        let compresses_lists = !config.disable_compression;
         let client = renewal::client(config, kubeconfig)?;
-        Ok(Self { client, server, node_name: node_name.into() })
+        Ok(Self { client, server, node_name: node_name.into(), compresses_lists })
     }
 
     pub(super) fn count_requests(&mut self, metrics: &Arc<Metrics>) {
