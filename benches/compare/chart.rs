@@ -1,8 +1,10 @@
 //! The chart for the README: a group of bars for each cost, each group on a linear scale of its own.
 
+use sluice_lab::measure::figures::times;
+
 use crate::{
     churn::CHANGES_A_SECOND,
-    report::{COSTS, Comparison, times},
+    report::{COSTS, Comparison},
     trial::ProxyVariant,
 };
 

@@ -9,16 +9,14 @@ mod churn;
 mod cluster;
 mod connections;
 mod prober;
-mod progress;
 mod report;
-mod samples;
 mod trial;
-mod usage;
 
 use std::{fs, path::Path, time::Duration};
 
 use clap::{Parser, value_parser};
 use sluice_lab::Population;
+use sluice_lab::measure::{progress, samples, usage};
 
 use crate::{cluster::Cluster, progress::progress, report::Comparison, trial::ProxyVariant};
 

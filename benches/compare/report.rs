@@ -3,6 +3,7 @@
 use std::{fmt, time::Duration};
 
 use sluice_lab::Population;
+use sluice_lab::measure::figures::{digits, megabytes, time, times};
 
 use crate::{
     churn::CHANGES_A_SECOND,
@@ -68,7 +69,7 @@ pub(crate) const COSTS: [Cost; 5] = [
     Cost {
         title: "Peak memory",
         of: |trial| trial.peak_memory as f64,
-        show: |bytes| format!("{} MB", digits(bytes / 1e6)),
+        show: megabytes,
         must_reach: [Some(8.0), Some(20.0)],
         aim: Aim::Gain(40.0),
     },
@@ -204,22 +205,4 @@ impl fmt::Display for Comparison {
 
 fn verdict(goal: &str, met: bool) -> String {
     format!("{goal}: {}", if met { "met" } else { "**missed**" })
-}
-
-pub(crate) fn times(ratio: f64) -> String {
-    format!("{}x", digits(ratio))
-}
-
-fn time(seconds: f64) -> String {
-    match seconds {
-        1.0.. => format!("{} s", digits(seconds)),
-        0.001.. => format!("{} ms", digits(seconds * 1e3)),
-        _ => format!("{} µs", digits(seconds * 1e6)),
-    }
-}
-
-/// With at least three significant digits, from 1 up.
-fn digits(value: f64) -> String {
-    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
-    format!("{value:.decimals$}")
 }

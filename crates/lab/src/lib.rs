@@ -33,6 +33,7 @@ mod host;
 mod http;
 mod links;
 mod load;
+pub mod measure;
 mod netns;
 mod objects;
 mod outcome;

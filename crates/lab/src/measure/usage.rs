@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use sluice_lab::Process;
+use crate::Process;
 
 /// The unit of times in `/proc`.
 const TICK: Duration = Duration::from_millis(10);
@@ -18,7 +18,7 @@ const OWN_TIMES: usize = 14;
 const REAPED_TIMES: usize = 16;
 
 /// The CPU time of the process, of its running children and of those that have ended.
-pub(crate) fn cpu_time(process: &Process) -> Duration {
+pub fn cpu_time(process: &Process) -> Duration {
     let pid = process.id();
     loop {
         let reaped = times(pid, REAPED_TIMES);
@@ -31,7 +31,7 @@ pub(crate) fn cpu_time(process: &Process) -> Duration {
 }
 
 /// Runs `work`, and gives the most bytes that the process and its children had resident at once.
-pub(crate) fn with_peak_memory<T>(process: &Process, work: impl FnOnce() -> T) -> (T, u64) {
+pub fn with_peak_memory<T>(process: &Process, work: impl FnOnce() -> T) -> (T, u64) {
     let (working, ended) = mpsc::channel::<()>();
     thread::scope(|scope| {
         let sampler = scope.spawn(move || {

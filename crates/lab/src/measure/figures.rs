@@ -1,0 +1,26 @@
+//! Measured values as text.
+
+/// A ratio, as `12.3x`.
+pub fn times(ratio: f64) -> String {
+    format!("{}x", digits(ratio))
+}
+
+/// A time, in the unit that suits it.
+pub fn time(seconds: f64) -> String {
+    match seconds {
+        1.0.. => format!("{} s", digits(seconds)),
+        0.001.. => format!("{} ms", digits(seconds * 1e3)),
+        _ => format!("{} µs", digits(seconds * 1e6)),
+    }
+}
+
+/// A size, as `12.3 MB`.
+pub fn megabytes(bytes: f64) -> String {
+    format!("{} MB", digits(bytes / 1e6))
+}
+
+/// With at least three significant digits, from 1 up.
+pub fn digits(value: f64) -> String {
+    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
+    format!("{value:.decimals$}")
+}
