@@ -129,7 +129,12 @@ impl Host {
 
     /// Opens a TCP or UDP flow for any number of exchanges.
     pub fn connect(&self, protocol: Protocol, to: SocketAddr) -> Result<Connection, Outcome> {
-        self.netns.run(|| Probe::new(protocol, to).connect(|| self.source_ports.for_probe()))
+        self.open(Probe::new(protocol, to))
+    }
+
+    /// Like [`connect`](Self::connect), with a chosen source or timeout.
+    pub fn open(&self, probe: Probe) -> Result<Connection, Outcome> {
+        self.netns.run(|| probe.connect(|| self.source_ports.for_probe()))
     }
 
     /// Sends an HTTP GET.

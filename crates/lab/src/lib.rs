@@ -65,7 +65,7 @@ pub use host::Host;
 pub use load::{Load, Sample, Samples};
 pub use netns::Netns;
 pub use nix::sys::signal::Signal;
-pub use objects::{Endpoint, Frontend, POD_PORT, SERVICE_PORT, Service};
+pub use objects::{Endpoint, Frontend, POD_PORT, SERVICE_PORT, Service, merge};
 pub use outcome::{Answer, Outcome};
 pub use population::Population;
 pub use probe::{Connection, Probe, Protocol};

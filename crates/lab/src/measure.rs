@@ -1,5 +1,6 @@
 //! What the benchmarks share.
 
+pub mod commits;
 pub mod figures;
 pub mod progress;
 pub mod samples;

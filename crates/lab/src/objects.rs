@@ -311,6 +311,11 @@ enum Nulls {
     Remove,
 }
 
+/// Merges the fields of `patch` into `target`; a null removes a field.
+pub fn merge(target: &mut Value, patch: &Value) {
+    overlay(target, patch, Nulls::Remove);
+}
+
 /// A JSON merge patch. Nulls are kept where the target is itself a patch.
 fn overlay(target: &mut Value, patch: &Value, nulls: Nulls) {
     let (Some(fields), Some(changes)) = (target.as_object_mut(), patch.as_object()) else {

@@ -4,10 +4,8 @@ use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
-use crate::{Family, addresses::SERVICES};
+use crate::{Family, addresses::SERVICES, measure::figures::thousands};
 
-/// Leaves the numbers up to 1,700 to [`Service::new`](crate::Service::new).
-const FIRST_CLUSTER_IP: u32 = 2048;
 /// Endpoints are in 100.64.0.0/10, where nothing answers.
 const FIRST_ENDPOINT: u32 = Ipv4Addr::new(100, 64, 0, 1).to_bits();
 const NODES: u32 = 500;
@@ -22,6 +20,9 @@ pub struct Population {
 }
 
 impl Population {
+    /// Leaves the numbers up to 1,700 to [`Service::new`](crate::Service::new).
+    pub const FIRST_CLUSTER_IP: u32 = 2048;
+
     /// At most 62,000 Services, and a million endpoints in all.
     pub fn new(services: u32, endpoints: u32) -> Self {
         Self { services, endpoints }
@@ -29,7 +30,7 @@ impl Population {
 
     /// The Service with this index.
     pub fn service(&self, index: u32) -> Value {
-        let (name, ip) = (name(index), SERVICES.nth(Family::V4, FIRST_CLUSTER_IP + index));
+        let (name, ip) = (name(index), SERVICES.nth(Family::V4, Self::FIRST_CLUSTER_IP + index));
         json!({
             "apiVersion": "v1",
             "kind": "Service",
@@ -97,10 +98,7 @@ impl Population {
 /// As `5,000 x 10`.
 impl std::fmt::Display for Population {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match (self.services / 1000, self.services % 1000) {
-            (0, units) => write!(f, "{units} x {}", self.endpoints),
-            (thousands, units) => write!(f, "{thousands},{units:03} x {}", self.endpoints),
-        }
+        write!(f, "{} x {}", thousands(self.services), self.endpoints)
     }
 }
 

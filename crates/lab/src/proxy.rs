@@ -31,8 +31,7 @@ impl Node {
     }
 
     /// kube-proxy in nftables mode on this node. It passes `/healthz` before it has any rules.
-    #[cfg(feature = "control-plane")]
-    pub fn kube_proxy(&self, cluster: &crate::ControlPlane) -> ProxyCommand {
+    pub fn kube_proxy(&self, cluster: &impl Source) -> ProxyCommand {
         let command = ProxyCommand::new(self, crate::tool("kube-proxy"));
         command.args(cluster.flags()).args(["--proxy-mode=nftables", "--oom-score-adj=0"])
     }

@@ -24,3 +24,11 @@ pub fn digits(value: f64) -> String {
     let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
     format!("{value:.decimals$}")
 }
+
+/// A count below a million, as `5,000`.
+pub fn thousands(count: u32) -> String {
+    match (count / 1000, count % 1000) {
+        (0, units) => units.to_string(),
+        (thousands, units) => format!("{thousands},{units:03}"),
+    }
+}

@@ -4,10 +4,12 @@ use std::{
     fs,
     sync::mpsc::{self, RecvTimeoutError},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use crate::Process;
+use nix::{sys::signal::kill, unistd::Pid};
+
+use crate::{Process, Signal, wait_within};
 
 /// The unit of times in `/proc`.
 const TICK: Duration = Duration::from_millis(10);
@@ -50,6 +52,38 @@ pub fn with_peak_memory<T>(process: &Process, work: impl FnOnce() -> T) -> (T, u
     })
 }
 
+/// Waits until the process has had no child and used almost no CPU for `interval`, or for `limit`
+/// in all.
+pub fn wait_until_idle(process: &Process, interval: Duration, limit: Duration) {
+    let started = Instant::now();
+    while started.elapsed() < limit {
+        let before = cpu_time(process);
+        thread::sleep(interval);
+        if cpu_time(process) < before + interval / 20 && children(process.id()).is_empty() {
+            return;
+        }
+    }
+}
+
+/// Kills the process and its children, and waits until the kernel has done with their work.
+pub fn kill_with_children(process: &Process) {
+    // A stopped process starts no child and reaps none, so their ids stay theirs.
+    process.signal(Signal::SIGSTOP);
+    wait_for_state(process.id(), 'T');
+    for child in children(process.id()) {
+        kill(Pid::from_raw(child.cast_signed()), Signal::SIGKILL).expect("kill a child");
+        wait_for_state(child, 'Z');
+    }
+    process.kill();
+}
+
+fn wait_for_state(pid: u32, state: char) {
+    // It may be in the middle of a very long commit.
+    let limit = Duration::from_secs(600);
+    let observe = || stat_from_third(pid).chars().next();
+    wait_within(limit, &format!("process {pid} to stop"), observe, |&it| it == Some(state));
+}
+
 fn children(pid: u32) -> Vec<u32> {
     let tasks = format!("/proc/{pid}/task");
     assert!(
@@ -66,10 +100,15 @@ fn children(pid: u32) -> Vec<u32> {
 
 /// Zero if the process has gone.
 fn times(pid: u32, field: usize) -> Duration {
+    let stat = stat_from_third(pid);
+    let ticks = stat.split_whitespace().skip(field - 3).take(2);
+    ticks.map(|ticks| TICK * ticks.parse().expect("a number")).sum()
+}
+
+/// The fields of `/proc/PID/stat` after the second, a name in brackets that may hold spaces.
+fn stat_from_third(pid: u32) -> String {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    // The second field is a name in brackets, which may hold spaces.
-    let from_third = stat.rsplit_once(')').unwrap_or_default().1.split_whitespace();
-    from_third.skip(field - 3).take(2).map(|ticks| TICK * ticks.parse().expect("a number")).sum()
+    stat.rsplit_once(") ").unwrap_or_default().1.into()
 }
 
 /// Zero if the process has gone.
