@@ -22,7 +22,8 @@ pub(super) struct Budget {
 
 /// One budget for each kind of walk.
 pub(super) struct Budgets {
-    /// For UDP and SCTP, where a stale entry loses packets until it goes.
+    /// For UDP and SCTP, where a stale entry loses packets until it goes. The burst covers a
+    /// rollout of the DNS pods even if the table is full.
     pub(super) udp: Budget,
     /// After an ejection, and for UDP while the drain gate waits. Anyone can ask the gate, so this too
     /// has a limit.
@@ -52,7 +53,7 @@ impl Budgets {
             backoff: RETRIES,
         };
         Self {
-            udp: budget(200, 150, 2),
+            udp: budget(200, 2000, 2),
             awaited: budget(20, 500, 2),
             tcp: budget(1000, 40, 15),
             reset: budget(200, 150, 1),
@@ -104,6 +105,12 @@ mod tests {
         assert_eq!(waits(&mut budget, 10, true, 6), [0, 0, 0, 0, 10_000, 10_000]);
         assert_eq!(waits(&mut budget, 500, true, 2), [15_000, 15_000]);
         assert_eq!(waits(&mut budget, 1, true, 2), [1000, 1000]);
+    }
+
+    #[test]
+    fn a_udp_rollout_waits_for_no_pause_even_with_a_full_table() {
+        let mut budget = Budgets::new(Instant::now()).udp;
+        assert_eq!(waits(&mut budget, 300, true, 8), [0, 0, 0, 0, 0, 0, 2000, 2000]);
     }
 
     #[test]
