@@ -7,14 +7,16 @@ use std::{
 };
 
 use sluice_lab::{Host, Probe, Process, Protocol};
+use socket2::{Domain, Socket, Type};
 
 /// A handshake ends within `connect`, so only a datagram needs time for its answer.
 const DATAGRAM_TIMEOUT: Duration = Duration::from_millis(2);
 /// Silence for this long is not the machine's load.
 const CONFIRMING_TIMEOUT: Duration = Duration::from_millis(25);
 const FLOW_PORT: u16 = 5353;
-/// With one of two endpoints failing, so many connections in a row succeed once in 65,536 times.
-const SUCCESSES: u32 = 16;
+/// With one of three endpoints failing, so many connections in a row succeed once in 400,000 times.
+const SUCCESSES: u32 = 32;
+const PAUSE_BETWEEN_PASSES: Duration = Duration::from_millis(20);
 
 /// A connection to a probed port.
 pub(crate) struct Check<'a> {
@@ -104,19 +106,19 @@ impl Stopwatch<'_> {
         client: &Host,
         services: impl Iterator<Item = SocketAddr>,
     ) -> Result<Duration, TimedOut> {
-        let mut successes = Vec::from_iter(services.map(|to| (to, 0)));
-        let mut last_failure = None;
-        while !successes.is_empty() {
-            self.check_limit()?;
-            for (to, count) in &mut successes {
-                let (sent, probe) = (self.started.elapsed(), Probe::new(Protocol::Tcp, *to));
-                match client.open(probe.timeout(Duration::ZERO)) {
-                    Ok(_) => *count += 1,
-                    Err(_) => (*count, last_failure) = (0, Some(sent)),
-                }
+        let (mut failing, mut last_failure) = (Vec::from_iter(services), None);
+        client.netns().run(|| {
+            while !failing.is_empty() {
+                self.check_limit()?;
+                failing.retain(|&to| {
+                    let fails = !(0..SUCCESSES).all(|_| connects_at_once(to));
+                    last_failure = fails.then(|| self.started.elapsed()).or(last_failure);
+                    fails
+                });
+                thread::sleep(PAUSE_BETWEEN_PASSES);
             }
-            successes.retain(|&(_, count)| count < SUCCESSES);
-        }
+            Ok(())
+        })?;
         Ok(last_failure.expect("no connection has met a failing endpoint"))
     }
 
@@ -142,4 +144,14 @@ impl Stopwatch<'_> {
         self.proxy.assert_running();
         if self.started.elapsed() < self.limit { Ok(()) } else { Err(TimedOut) }
     }
+}
+
+/// Whether the first SYN is accepted. It waits for nothing, so that a hundred failing Services do not
+/// slow the client down.
+fn connects_at_once(to: SocketAddr) -> bool {
+    let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None);
+    let socket = socket.expect("make a socket");
+    socket.set_linger(Some(Duration::ZERO)).expect("set SO_LINGER");
+    _ = socket.connect(&to.into());
+    socket.peer_addr().is_ok()
 }

@@ -23,6 +23,9 @@ use crate::{
     trial::ProxyKind,
 };
 
+/// What `cargo test` runs. `mix` has the Services of most other shapes.
+const TESTED: [&str; 5] = ["ports", "ejection", "namespace", "mix", "large"];
+
 /// Measures start, add, change, delete, restart and repair, in each shape at two sizes.
 #[derive(Parser)]
 struct Options {
@@ -58,6 +61,7 @@ fn main() -> ExitCode {
     let mut options = Options::parse();
     if !options.bench {
         (options.sizes, options.rounds, options.peer_limit) = (vec![8], 1, options.limit);
+        options.shapes.extend(TESTED.map(String::from));
     }
     options.sizes.sort_unstable();
 

@@ -70,7 +70,8 @@ pub(crate) const SHAPES: &[Shape] = &[
         goals: &[Goal::Within(Column::Delete, 0.3)],
         ..PLAIN
     },
-    Shape { name: "local", workload: |it, _| it.external_local(), ..PLAIN },
+    // Each health check port takes two descriptors, and some machines allow only 20,000.
+    Shape { name: "local", size: 5000, workload: |it, _| it.external_local(), ..PLAIN },
     Shape { name: "node-ports", workload: |it, _| it.node_port(), ..PLAIN },
     Shape { name: "dual-stack", workload: |it, _| it.dual_stack(), ..PLAIN },
     Shape { name: "udp", workload: |it, _| it.protocol(Protocol::Udp), flows: 25, ..PLAIN },

@@ -113,9 +113,9 @@ impl Workload {
             .patch_service(json!({"spec": {"loadBalancerSourceRanges": ranges}}))
     }
 
-    /// Two endpoints that answer, of which the second is an alias of the failing pod.
+    /// Three endpoints that answer, of which the last is an alias of the failing pod.
     pub(crate) fn with_failing_endpoint(self) -> Self {
-        Self { endpoints: 2, has_failing_endpoint: true, ..self }
+        Self { endpoints: 3, has_failing_endpoint: true, ..self }
     }
 
     /// Merges fields, such as annotations, into the Service.
@@ -215,10 +215,10 @@ impl Workload {
             endpoints[0]["nodeName"] = node.name().into();
         }
         if self.has_failing_endpoint {
-            for (endpoint, aliases) in endpoints.iter_mut().zip([ALIASES[0], ALIASES[2]]) {
+            for (endpoint, aliases) in endpoints.iter_mut().zip(ALIASES) {
                 endpoint["addresses"][0] = json!(offset(aliases, 1 + self.index));
             }
-            endpoints[1]["nodeName"] = "failing".into();
+            endpoints[2]["nodeName"] = "failing".into();
         }
         let mut slices = Vec::new();
         for &family in self.families {
