@@ -1,4 +1,5 @@
-//! How sluice's costs grow with the cluster: `cargo bench --bench growth [-- 1000x10 50000x10]`.
+//! How the costs of a running sluice grow with the cluster:
+//! `cargo bench --bench growth [-- 1000x10 50000x10]`.
 //!
 //! Objects come from a stub, because a real API server would be the limit at these sizes.
 
