@@ -2,10 +2,9 @@
 
 use std::{thread, time::Instant};
 
-use sluice_lab::{ControlPlane, Process};
+use sluice_lab::{ControlPlane, Process, measure::samples::Samples};
 use sluice_model::Encoding;
 
-use crate::samples::Samples;
 
 const ROUNDS: usize = 15;
 /// The requests of sluice's first start.

@@ -23,8 +23,8 @@ use crate::node::nftables;
 pub(super) const CANARY: &str = "KUBE-PROXY-CANARY";
 /// In the nat table, only the iptables mode has it. It goes last, so it shows unfinished work.
 pub(crate) const NODE_PORTS: &str = "KUBE-NODEPORTS";
-/// The chains that drop and reject. `KUBE-FORWARD` and the filter table's `KUBE-NODEPORTS` stay,
-/// because they open the host's firewall.
+/// The chains that drop and reject. Those that open the host's [firewall](crate::node::firewall) are
+/// not removed here.
 const FILTERS: [&str; 3] = ["KUBE-SERVICES", "KUBE-EXTERNAL-SERVICES", "KUBE-PROXY-FIREWALL"];
 /// `KUBE-MARK-MASQ` and `KUBE-POSTROUTING` stay, because network plugins use them for host ports.
 const DISPATCHERS: [&str; 2] = ["KUBE-SERVICES", NODE_PORTS];

@@ -1,0 +1,7 @@
+//! What the benchmarks share.
+
+pub mod commits;
+pub mod figures;
+pub mod progress;
+pub mod samples;
+pub mod usage;
