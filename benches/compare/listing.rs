@@ -5,7 +5,6 @@ use std::{thread, time::Instant};
 use sluice_lab::{ControlPlane, Process, measure::samples::Samples};
 use sluice_model::Encoding;
 
-
 const ROUNDS: usize = 15;
 /// The requests of sluice's first start.
 const PATHS: [&str; 2] = [

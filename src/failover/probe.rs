@@ -5,8 +5,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::sys::socket::{setsockopt, sockopt::Priority};
 use sluice_failover::{Probe, ProbeOutcome};
 use sluice_model::{Backend, FailureCause};
+use sluice_rules::PROBE_PRIORITY;
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpSocket;
 use tokio::time::timeout;
@@ -35,6 +37,7 @@ pub(super) async fn send(backend: Backend) -> ProbeOutcome {
 /// lingering it then sends a reset instead. So the endpoint never accepts the connection.
 async fn half_open(to: SocketAddr) -> io::Result<()> {
     let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
+    setsockopt(&socket, Priority, &PROBE_PRIORITY.cast_signed())?;
     socket.set_tcp_quickack(false)?;
     socket.set_linger(Some(Duration::ZERO))?;
     TcpSocket::from_std_stream(socket.into()).connect(to).await.map(drop)

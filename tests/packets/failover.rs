@@ -6,6 +6,7 @@ mod handover;
 mod harmless;
 mod matrix;
 mod operators;
+mod own_frontend;
 mod rescue;
 mod rollout;
 

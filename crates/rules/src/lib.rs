@@ -19,7 +19,7 @@ pub use layout::affinity::{AffinityOverflows, MAX_PINNED_CLIENTS};
 pub use layout::arrivals::{Arrival, RecentConnections};
 pub use layout::counters::Counters;
 pub use layout::evidence::{RECORDS_PER_SET, Record, Report, Reports, Rescues, record_sets};
-pub use layout::failover::LOG_GROUP;
+pub use layout::failover::{LOG_GROUP, PROBE_PRIORITY};
 pub use layout::pin::pin;
 pub use layout::reset::ResetTable;
 pub use layout::rules::DEAD_FLOW_MARK;

@@ -171,7 +171,6 @@ fn step(rule: Attributes<'_>) -> Option<Step> {
 }
 
 fn last_step((name, data): Expression<'_>) -> Option<Step> {
-    const RETURN: i32 = -5;
     if name == "reject" || name == "target" && data.text(EXTENSION) == Some("REJECT") {
         return Some(Step::End(End::Drop));
     }
@@ -180,7 +179,7 @@ fn last_step((name, data): Expression<'_>) -> Option<Step> {
         Verdict::Accept => Some(Step::End(End::Accept)),
         Verdict::Jump(chain) => Some(Step::Jump(chain.into())),
         Verdict::Goto(chain) => Some(Step::Goto(chain.into())),
-        Verdict::Other(RETURN) => Some(Step::End(End::Return)),
+        Verdict::Return => Some(Step::End(End::Return)),
         Verdict::Other(_) => None,
     }
 }

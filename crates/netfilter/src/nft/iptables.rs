@@ -221,7 +221,7 @@ pub(super) fn decode(rule: Attributes<'_>) -> Option<Rule> {
     match verdict_of(last)? {
         Verdict::Jump(chain) | Verdict::Goto(chain) => return Some(Rule::Jump(chain.into())),
         Verdict::Accept => {}
-        Verdict::Drop | Verdict::Other(_) => return None,
+        Verdict::Drop | Verdict::Return | Verdict::Other(_) => return None,
     }
     let (protocol, matches) = match conditions {
         [("meta", meta), ("cmp", compare), matches @ ..]

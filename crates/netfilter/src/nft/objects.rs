@@ -231,6 +231,7 @@ impl Verdict {
         Some(match (verdict.number(VERDICT_CODE)?.cast_signed(), chain) {
             (code, _) if code == ACCEPT.cast_signed() => Self::Accept,
             (DROP, _) => Self::Drop,
+            (RETURN, _) => Self::Return,
             (JUMP, Some(chain)) => Self::Jump(chain),
             (GOTO, Some(chain)) => Self::Goto(chain),
             (code, _) => Self::Other(code),

@@ -19,6 +19,8 @@ pub(crate) enum SharedAddress {
     Affinity(IpAddr),
     /// The address, protocol and port of an endpoint.
     OnTrial(Destination),
+    /// Those of an endpoint, which are also those of its frontend.
+    OwnFrontend(Destination),
     /// The table itself needs these, whatever its Services.
     EqualOctets(u8),
     HealthCheck {
@@ -43,6 +45,7 @@ impl SharedAddress {
                 local.into_iter().chain(has_affinity.then_some(Self::Affinity(it.backend.address)))
             })
             .chain(plan.service.cluster_ips[family].map(own))
+            .chain(ports.iter().filter(|it| it.has_failover).flat_map(Self::own_frontends))
             .chain(Self::health_check(plan, family, ports).into_iter().flatten())
             .chain(ports.iter().flat_map(|it| {
                 let protocol = it.port.protocol;
@@ -54,6 +57,19 @@ impl SharedAddress {
         all.sort_unstable();
         all.dedup();
         all
+    }
+
+    fn own_frontends(port: &PortPlan) -> impl Iterator<Item = Self> {
+        let (protocol, node_port) = (port.port.protocol, port.port.node_port.map(u16::from));
+        let at_node_port = (port.candidates.iter())
+            .filter(move |it| it.node == Place::Here && Some(it.backend.port) == node_port)
+            .map(|it| it.backend);
+        let at_address = (port.frontends.iter())
+            .map(|it| Backend { address: it.destination.address, port: it.destination.port })
+            .filter(|&it| port.candidate(it).is_some());
+        at_node_port.chain(at_address).map(move |Backend { address, port }| {
+            Self::OwnFrontend(Destination { address, protocol, port })
+        })
     }
 
     fn health_check(
@@ -83,6 +99,9 @@ impl SharedAddress {
                 (Set::HealthChecks, key(address).port(port).port(ready_local))
             }
             Self::PrimaryIp(address) => (Set::PrimaryIp, key(address)),
+            Self::OwnFrontend(endpoint) => {
+                (Set::Failover(FailoverSet::OwnFrontends), Packer::frontend(endpoint))
+            }
             Self::OnTrial(endpoint) => {
                 (Set::Failover(FailoverSet::OnTrial), Packer::frontend(endpoint))
             }

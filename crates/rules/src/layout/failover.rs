@@ -11,6 +11,9 @@ use super::pin::PIN;
 /// The log group through which the rules wake the daemon. The number is "Sl" in ASCII.
 pub const LOG_GROUP: u16 = 0x536c;
 
+/// The priority of the daemon's probes, by which the rules know to leave them alone.
+pub const PROBE_PRIORITY: u32 = 0x536c_0000;
+
 /// A connection, as its client sees it. These fields have the same value in packets of either
 /// direction and in ICMP errors, before and after translation.
 pub(crate) const CONNECTION: &[Field] =
@@ -33,6 +36,8 @@ pub(crate) enum FailoverSet {
     Alternatives(FrontendKey, Scope),
     /// The endpoints that get connections although they have not been seen to recover.
     OnTrial,
+    /// The endpoints that have the address and port of their own frontend.
+    OwnFrontends,
 
     // Rules fill the sets from here on.
     /// A connection that may be repeated, to the pin of its first endpoint. The key is a hash,
@@ -67,6 +72,7 @@ impl FailoverSet {
         });
         let single = [
             OnTrial,
+            OwnFrontends,
             Attempts,
             Tried,
             Refused,
@@ -90,6 +96,7 @@ impl FailoverSet {
             Self::Alternatives(NodePort, Main) => "nodeport-alternatives",
             Self::Alternatives(NodePort, Local) => "nodeport-local-alternatives",
             Self::OnTrial => "failover-on-trial",
+            Self::OwnFrontends => "own-frontends",
             Self::Attempts => "failover-attempts",
             Self::Tried => "failover-tried",
             Self::Refused => "failover-refused",
@@ -109,7 +116,7 @@ impl FailoverSet {
 
     pub(crate) fn key(self) -> Vec<Field> {
         match self {
-            Self::Frontends(FrontendKey::Address) => {
+            Self::Frontends(FrontendKey::Address) | Self::OwnFrontends => {
                 vec![CT_ORIGINAL_DADDR, CT_PROTOCOL, CT_ORIGINAL_DPORT]
             }
             Self::Frontends(FrontendKey::NodePort) => vec![CT_PROTOCOL, CT_ORIGINAL_DPORT],
@@ -141,7 +148,9 @@ impl FailoverSet {
     /// Each is a multiple of 100 ms, since the kernel rounds to its ticks and reports the result.
     pub(crate) fn timeout(self) -> Option<Duration> {
         Some(match self {
-            Self::Frontends(_) | Self::Alternatives(..) | Self::OnTrial => return None,
+            Self::Frontends(_) | Self::Alternatives(..) | Self::OnTrial | Self::OwnFrontends => {
+                return None;
+            }
             // Older clients repeat a SYN after 1, 3 and 7 seconds.
             Self::Attempts | Self::Tried | Self::Refused => Duration::from_secs(8),
             // Long enough for the SYN that Linux repeats at once, and too short for the one after it.

@@ -135,6 +135,9 @@ impl KernelTable {
             (Set::Failover(FailoverSet::OnTrial), _) => {
                 self.add_shared(SharedAddress::OnTrial(key.frontend(FrontendKey::Address)?))
             }
+            (Set::Failover(FailoverSet::OwnFrontends), _) => {
+                self.add_shared(SharedAddress::OwnFrontend(key.frontend(FrontendKey::Address)?))
+            }
             (Set::Restricted, _) => self.at(key.frontend(FrontendKey::Address)?).restricted = true,
             (&Set::AllowedSources(length), _) => {
                 let to = key.frontend(FrontendKey::Address)?;

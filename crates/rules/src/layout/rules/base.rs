@@ -11,12 +11,13 @@ use sluice_netfilter::nft::Compare;
 use super::common::{IS_TRANSLATED, LOCAL, count, masquerade_bit, reject};
 use crate::layout::chain::Chain;
 use crate::layout::dispatch::NumberKind;
+use crate::layout::failover::PROBE_PRIORITY;
 use crate::layout::field::*;
 use crate::layout::key::FrontendKey;
 use crate::layout::pin::NUMBER;
 use crate::layout::set::{CounterKind, Set};
 use crate::layout::statement::Statement::*;
-use crate::layout::statement::{BitOperator, Constant, DROP, Rule, concat, jump};
+use crate::layout::statement::{ACCEPT, BitOperator, Constant, DROP, Rule, concat, jump};
 
 /// The conntrack mark of a connection that is to be reset. It is a whole value and not a bit, so
 /// that the marks of other programs cannot be mistaken for it.
@@ -30,18 +31,20 @@ pub(super) fn prerouting(host: &Host, family: Family) -> Vec<Rule> {
 
 pub(super) fn output(host: &Host, family: Family) -> Vec<Rule> {
     let stage = |stage| address_rules(stage, host, family);
-    let look_up =
-        masquerade_cluster_ips(host, family).into_iter().chain([vec![jump(Chain::Services)]]);
+    // An endpoint can have its frontend's address and port, and a probe must not go to its sibling.
+    let skip_probes = vec![META_PRIORITY.is(Constant::Number(PROBE_PRIORITY)), ACCEPT];
+    let look_up = (host.failover.then_some(skip_probes).into_iter())
+        .chain(masquerade_cluster_ips(host))
+        .chain([vec![jump(Chain::Services)]]);
     [stage(Stage::BeforeLookup), look_up.collect(), stage(Stage::Sent)].concat()
 }
 
 /// A node that holds the ClusterIPs, as IPVS leaves it, sends from the one that it connects to, and no
-/// reply finds its way back there. Where pods are detected, all its connections are masqueraded anyway.
-fn masquerade_cluster_ips(host: &Host, family: Family) -> Option<Rule> {
+/// reply finds its way back there.
+fn masquerade_cluster_ips(host: &Host) -> Option<Rule> {
     let is_from_cluster_ip = MatchSet(IP_SADDR.into(), Compare::Is, Set::ClusterIps);
     let mark = Assign(META_MARK, masquerade_bit(host, BitOperator::Or));
-    (host.stacks[family].pods.is_none() && !host.masquerade_all)
-        .then(|| vec![is_from_cluster_ip, Set::ClusterIps.contains(), mark])
+    (!host.masquerade_all).then(|| vec![is_from_cluster_ip, Set::ClusterIps.contains(), mark])
 }
 
 /// A connection does not count as translated if its frontend is its endpoint's own address and port.

@@ -113,16 +113,15 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
 /// Every packet passes here, so one of an established TCP connection must leave at once.
 fn entry() -> Vec<Rule> {
     let (to_tcp, to_udp) = (|| goto(FailoverChain::Tcp), || goto(FailoverChain::Udp));
-    // A connection does not count as translated if its frontend is its endpoint's own address and port.
-    let to_frontend = || tcp([contains(Frontends(FrontendKey::Address)), to_tcp()]);
     vec![
         vec![is_segment(), MatchFlags(CT_STATUS, ASSURED), ACCEPT],
         vec![is_datagram(), IS_TRANSLATED, to_udp()],
         vec![is_segment(), IS_TRANSLATED, to_tcp()],
-        [vec![is_segment()], to_frontend()].concat(),
         vec![IS_RELATED, IS_TRANSLATED, is(Protocol::Udp), to_udp()],
         vec![IS_RELATED, status_lacks(ASSURED), IS_TRANSLATED, is(Protocol::Tcp), to_tcp()],
-        [vec![IS_RELATED, status_lacks(ASSURED)], to_frontend()].concat(),
+        // A connection does not count as translated if its frontend is its endpoint's own address and port.
+        tcp([contains(OwnFrontends), status_lacks(ASSURED), to_tcp()]),
+        udp([contains(OwnFrontends), to_udp()]),
     ]
 }
 
