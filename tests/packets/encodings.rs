@@ -62,7 +62,7 @@ fn listed<S: Schema<Object: Debug + PartialEq>>(
 
 #[track_caller]
 fn first_event<T: Debug + PartialEq>(api: &Api, path: &str, view: fn(WatchEvent) -> T) -> T {
-    in_both(api, &format!("{path}&watch=true&timeoutSeconds=1"), |encoding, body| {
+    in_both(api, &format!("{path}&watch=true&timeoutSeconds=2"), |encoding, body| {
         let mut decoder = WatchDecoder::new(Kind::Service, encoding, NODE);
         decoder.push(&body);
         view(decoder.next_event().unwrap().expect("an event"))
@@ -96,7 +96,7 @@ fn the_real_server_gives_the_same_objects_in_protobuf_as_in_json() {
     assert!(refusal.code == 400 && refusal.message.contains("field"), "{refusal:?}");
     // Which error this brings depends on the version of etcd.
     let future = "/api/v1/services?resourceVersion=999999999&resourceVersionMatch=NotOlderThan\
-                  &sendInitialEvents=true";
+                  &sendInitialEvents=true&allowWatchBookmarks=true";
     let failure = first_event(api, future, |event| match event {
         WatchEvent::Failure(status) => (status.code, status.message.is_empty()),
         event => panic!("{event:?}"),
