@@ -241,7 +241,8 @@ fn the_diff_is_what_a_start_would_write() {
     let is_removed = |it: &Value| it["action"] == "remove" && it["element"] == "192.0.2.1";
     assert!(changes.iter().any(is_removed), "{changes:?}");
     let output = changes.iter().find(|it| it["name"] == "output").unwrap();
-    assert_eq!(output["rules"][0], json!([{"jump": {"target": "services"}}]));
+    let look_up = json!([{"jump": {"target": "services"}}]);
+    assert!(output["rules"].as_array().unwrap().contains(&look_up), "{output}");
     let text = diff();
     let backend = format!(" : {} . ", pod.ip(Family::V4));
     let is_added = |line: &str| line.starts_with("+ element ip sluice") && line.contains(&backend);

@@ -166,7 +166,9 @@ impl Soak<'_> {
                 if matches!(fault, Fault::Flood) {
                     flood(node, proxy);
                 }
-                node.nft("flush map ip sluice nodeport-backends; flush map ip6 sluice nodeports");
+                node.nft(
+                    "flush map ip sluice nodeport-backends; flush map ip6 sluice nodeport-routes",
+                );
                 self.change();
                 proxy.signal(Signal::SIGCONT);
             }

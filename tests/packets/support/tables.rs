@@ -27,11 +27,19 @@ impl Tables {
     }
 
     /// Asserts that `node` has these [`compiled`](Self::compiled) tables. It may have more chains
-    /// and sets, because the daemon removes unused ones after a delay.
+    /// and sets, and rules that read those sets, because the daemon removes unused ones after a delay.
     #[track_caller]
     pub(crate) fn assert_in_force(&self, node: &Host) {
         let mut found = Self::without_history(node);
-        found.0.retain(|name, _| self.0.contains_key(name));
+        let unused = Vec::from_iter(found.0.extract_if(.., |name, _| !self.0.contains_key(name)));
+        for (name, _) in unused {
+            let Some((set, table)) = name.strip_prefix("set ").and_then(|it| it.split_once(' '))
+            else {
+                continue;
+            };
+            let chains = found.0.iter_mut().filter(|(name, _)| name.ends_with(table));
+            chains.for_each(|(_, rules)| rules.retain(|it| !it.contains(&format!("@{set} "))));
+        }
         found.assert_same(self);
     }
 
