@@ -57,7 +57,7 @@ impl Budgets {
             awaited: budget(20, 500, 2),
             tcp: budget(1000, 40, 15),
             reset: budget(200, 150, 1),
-            search: budget(2000, 100, 30),
+            search: budget(2000, 50, 30),
             sample: Budget { shortest_wait: Duration::from_millis(500), ..budget(200, 150, 10) },
             count: Budget { shortest_wait: Duration::from_millis(100), ..budget(9, 0, 60) },
         }

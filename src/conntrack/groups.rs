@@ -6,7 +6,7 @@ use sluice_model::{Family, Protocol, Sweep};
 use sluice_netfilter::conntrack::Filter;
 
 /// Reading this many entries costs about as much as one more walk over the hash buckets.
-const ENTRIES_PER_WALK: u32 = 8192;
+pub(super) const ENTRIES_PER_WALK: u32 = 8192;
 
 /// Sweeps that share one dump. There is at least one.
 pub(super) struct Group(Vec<Sweep>);

@@ -17,8 +17,8 @@ use super::unlisted::{Found, can_hang};
 
 /// What a walk does, and where it counts the flows that it has done it to.
 pub(super) enum Action<'a> {
-    /// Deletes stale flows.
-    Delete(&'a mut PerFamily<u64>),
+    /// Deletes stale flows. It can [collect](Self::Collect) among the others on its way.
+    Delete(&'a mut PerFamily<u64>, Option<&'a mut Found>),
     /// Marks the connections to endpoints that were removed by then, so that the rules reset them.
     ///
     /// Deleting the entry would not do. The next packet might be dropped, leave the node
@@ -59,7 +59,7 @@ pub(super) fn walk(
     let mut editor = Connection::open()?;
     Connection::open()?.list(filter, |flow| {
         match &mut action {
-            Action::Delete(deleted) if is_stale(criteria, flow) => {
+            Action::Delete(deleted, _) if is_stale(criteria, flow) => {
                 update(criteria);
                 // Its handshake may have completed since it was listed.
                 let flow = if flow.answered { Some(flow.clone()) } else { editor.refresh(flow)? };
@@ -73,7 +73,9 @@ pub(super) fn walk(
                     **marked += usize::from(editor.mark(flow, DEAD_FLOW_MARK)?);
                 }
             }
-            Action::Collect(found) if can_hang(flow) && is_unlisted(criteria, flow) => {
+            Action::Collect(found) | Action::Delete(_, Some(found))
+                if can_hang(flow) && is_unlisted(criteria, flow) =>
+            {
                 found.add(flow)
             }
             Action::Count(counts) if flow.open => {

@@ -151,9 +151,14 @@ impl Worker {
         thread::sleep(PACKETS_IN_FLIGHT);
         // If conntrack cannot be reached, the walks will say so.
         let entries = Connection::open().and_then(|mut it| it.count()).unwrap_or(0);
+        // In a small table the search for unlisted endpoints costs next to nothing on the same walk.
+        let searches =
+            entries <= groups::ENTRIES_PER_WALK && self.criteria.unlisted.since().is_some();
         for group in groups::plan(ready, waiting, entries) {
             let (started, mut deleted) = (Instant::now(), PerFamily::default());
-            let (result, cpu) = self.walk(group.filter(), Action::Delete(&mut deleted));
+            let mut found = searches.then(Found::default);
+            let filter = if searches { Filter::default() } else { group.filter() };
+            let (result, cpu) = self.walk(filter, Action::Delete(&mut deleted, found.as_mut()));
             let took = started.elapsed();
             let budget =
                 if group.can_wait() { &mut self.budgets.tcp } else { &mut self.budgets.udp };
@@ -175,6 +180,10 @@ impl Worker {
                 continue;
             }
             group.sweeps().for_each(|sweep| self.criteria.stale.clear(sweep, epoch));
+            if let Some(found) = found {
+                self.budgets.search.spend(Instant::now(), cpu, true);
+                self.follow(found, started);
+            }
             udp_left -= udp;
             if udp_left == 0 {
                 self.report_udp_cleaned(sequence);
@@ -219,7 +228,6 @@ impl Worker {
 
     fn search_unlisted(&mut self) {
         let (began, endpoints) = (Instant::now(), &self.criteria.unlisted);
-        let frontends = endpoints.frontends();
         let family = match Family::BOTH.map(|it| endpoints.has(it)) {
             [true, true] => None,
             [true, false] => Some(groups::family(Family::V4)),
@@ -233,17 +241,23 @@ impl Worker {
         if let Err(error) = result {
             return warn!("cannot look for dead connections, and will try again: {error}");
         }
+        self.follow(found, began);
+        debug!(
+            connections = self.unlisted.len(),
+            ?cpu,
+            "searched conntrack for unlisted endpoints"
+        );
+    }
+
+    /// Takes in what a search that `began` then has found.
+    fn follow(&mut self, found: Found, began: Instant) {
+        let frontends = self.criteria.unlisted.frontends();
         if let Some(by) = began.checked_sub(PACKETS_IN_FLIGHT).filter(|_| !found.is_partial) {
             self.criteria.unlisted.searched(by);
         }
         self.unlisted.replace(found);
         self.unlisted.trim(&mut self.criteria.unlisted, &self.addresses.borrow());
         memory::release_after(frontends.saturating_sub(self.criteria.unlisted.frontends()));
-        debug!(
-            connections = self.unlisted.len(),
-            ?cpu,
-            "searched conntrack for unlisted endpoints"
-        );
     }
 
     fn sample_unlisted(&mut self) {

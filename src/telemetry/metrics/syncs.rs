@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use prometheus::GaugeVec;
+use prometheus::{GaugeVec, IntGaugeVec};
 use sluice_model::{
     Basis, Changes, Commit, FailureCause, Family, FrontendKind, Policy, PortPlan, Reason,
     SelectedPlan, ServiceChange,
@@ -59,23 +59,26 @@ impl SyncMeter {
         self.time_changes();
         let (metrics, committed) = (&self.metrics, &commit.changes);
         metrics.objects_with(Reason::RulesRefused).set(commit.refused.len() as i64);
+        // Finding a series by its labels costs more than the rest of this, and most commits change none.
+        let add = |gauges: &IntGaugeVec, labels: &[&str], change| {
+            if change != 0 || commit.sequence == 1 {
+                gauges.with_label_values(labels).add(change);
+            }
+        };
         for &family in &metrics.families {
             let stranded = |name, kind| {
                 let change = change(committed, |plan| stranded_ports(plan, family, kind));
-                metrics.no_local_endpoints.with_label_values(&[label(family), name]).add(change);
+                add(&metrics.no_local_endpoints, &[label(family), name], change);
             };
             stranded("internal", FrontendKind::ClusterIp);
             stranded("external", FrontendKind::NodePort);
             for (name, policy) in [("Cluster", Policy::Cluster), ("Local", Policy::Local)] {
                 let change = change(committed, |plan| fallback_ports(plan, family, policy));
-                metrics.fallback_ports.with_label_values(&[label(family), name]).add(change);
+                add(&metrics.fallback_ports, &[label(family), name], change);
             }
         }
         for cause in FailureCause::ALL {
-            metrics
-                .ejected
-                .with_label_values(&[cause.name()])
-                .add(change(committed, |plan| ejected(plan, cause)));
+            add(&metrics.ejected, &[cause.name()], change(committed, |plan| ejected(plan, cause)));
         }
         let losers = change(committed, |plan| usize::from(plan.has_lost()));
         metrics.objects_with(Reason::AddressConflict).add(losers);

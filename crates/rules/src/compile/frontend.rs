@@ -114,7 +114,7 @@ impl CompiledFrontend {
         let load_pin = self.affinity.as_ref().map(|(map, _)| Chain::LoadPin(map.clone()));
         let mut chains = Vec::from_iter(load_pin.into_iter().chain(self.record_pin()));
         if let Action::Route(route) = self.action {
-            chains.extend(route.pickers(Choice::Random));
+            chains.extend(route.pickers(Choice::Random).flat_map(Chain::with_draws));
             if self.affinity.is_some() {
                 chains.extend(route.pickers(Choice::Pinned));
                 chains.extend([Choice::Random, Choice::Pinned].map(|it| Chain::Route(route, it)));

@@ -30,6 +30,8 @@ const AFTER_DNAT: i32 = -95;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Chain {
     Layout,
+    /// Translates to the endpoint in a random slot below this number, if that slot is full.
+    Draw(FrontendKey, Scope, u32),
     Failover(FailoverChain),
     /// Drops the clients that a frontend does not allow. It looks for ranges of these prefix lengths.
     SourceRanges(Vec<u8>),
@@ -101,10 +103,22 @@ impl Chain {
         matches!(self, Self::LoadPortNumber | Self::Failover(FailoverChain::Retry(..)))
     }
 
+    /// A picker after the chains that it draws with, and any other chain alone.
+    pub(crate) fn with_draws(self) -> Vec<Self> {
+        let Self::Pick(keyed_by, scope, class) = self else { return vec![self] };
+        let mut chains = Vec::from_iter(class.draws().map(|it| Self::Draw(keyed_by, scope, it)));
+        chains.dedup();
+        chains.push(self);
+        chains
+    }
+
     pub(crate) fn name(&self) -> Name {
         match self {
             Self::Layout => LAYOUT.into(),
             Self::Failover(chain) => chain.name().into(),
+            Self::Draw(keyed_by, scope, modulus) => {
+                format!("draw-{}-{modulus}", Set::Backends(*keyed_by, *scope).name()).into()
+            }
             Self::Pick(keyed_by, scope, class) => {
                 format!("pick-{}-{}", Set::Backends(*keyed_by, *scope).name(), class.size()).into()
             }

@@ -23,6 +23,7 @@ impl Chain {
         match self {
             Self::Layout => Vec::new(),
             &Self::Failover(chain) => failover::rules(chain, host, family),
+            &Self::Draw(keyed_by, scope, modulus) => route::draw(keyed_by, scope, modulus),
             &Self::Pick(keyed_by, scope, class) => route::pick(keyed_by, scope, class, host),
             &Self::PickPinned(keyed_by, scope) => affinity::pick_pinned(keyed_by, scope),
             Self::NoEndpoints => {

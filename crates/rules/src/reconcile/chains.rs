@@ -110,7 +110,8 @@ impl Table {
         let keyed_by = FrontendKey::of(to);
         let count = &mut self.slots[keyed_by as usize][scope as usize];
         let before = mem::replace(count, *count - had + has);
-        let pickers = SizeClass::usual().map(|class| Chain::Pick(keyed_by, scope, class));
+        let pickers =
+            SizeClass::usual().flat_map(|class| Chain::Pick(keyed_by, scope, class).with_draws());
         match (before >= MANY_SLOTS, *count >= MANY_SLOTS) {
             (false, true) => pickers.for_each(|chain| self.acquire(chain, step)),
             (true, false) => pickers.for_each(|chain| self.release(&chain)),

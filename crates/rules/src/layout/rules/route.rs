@@ -8,13 +8,13 @@ use super::common::{LOCAL, clear_priority, count_refusal, masquerade_bit};
 use super::failover::retry_if_repeated;
 use super::source_ranges;
 use crate::layout::arrivals::{ARRIVAL_TIMEOUT, SENDER_TIMEOUT};
-use crate::layout::chain::{Choice, Route};
+use crate::layout::chain::{Chain, Choice, Route};
 use crate::layout::field::{FIB_SADDR_TYPE, IIFNAME, IP_SADDR, META_MARK, numgen};
 use crate::layout::key::{FrontendKey, Scope};
 use crate::layout::set::Set;
 use crate::layout::slots::SizeClass;
 use crate::layout::statement::Statement::{self, Assign, Dnat, Match};
-use crate::layout::statement::{BitOperator, Constant, DROP, Expression, Rule, concat, goto};
+use crate::layout::statement::{BitOperator, Constant, DROP, Expression, Rule, concat, goto, jump};
 
 /// Translates the clauses of the route's traffic path into rules.
 pub(super) fn rules(route: Route, choice: Choice, host: &Host, family: Family) -> Vec<Rule> {
@@ -53,6 +53,13 @@ pub(super) fn rules(route: Route, choice: Choice, host: &Host, family: Family) -
     rules
 }
 
+/// The kernel checks each new element of a map against every rule that reads the map. So all the
+/// tries of a picker share this one.
+pub(super) fn draw(keyed_by: FrontendKey, scope: Scope, modulus: u32) -> Vec<Rule> {
+    let slot = concat(&keyed_by.fields(&[numgen(modulus)]));
+    vec![vec![Dnat(Expression::Map(slot.into(), Set::Backends(keyed_by, scope)))]]
+}
+
 /// Draws slots at random until one holds an endpoint.
 pub(super) fn pick(
     keyed_by: FrontendKey,
@@ -60,10 +67,7 @@ pub(super) fn pick(
     class: SizeClass,
     host: &Host,
 ) -> Vec<Rule> {
-    let draw = |modulus| {
-        let slot = concat(&keyed_by.fields(&[numgen(modulus)]));
-        vec![Dnat(Expression::Map(slot.into(), Set::Backends(keyed_by, scope)))]
-    };
+    let draw = |modulus| vec![jump(Chain::Draw(keyed_by, scope, modulus))];
     // A packet that left untranslated would leave a conntrack entry that misleads its retries.
     // Local slots also vanish when the policy becomes Cluster, so there the packet returns, to be
     // dispatched again.
