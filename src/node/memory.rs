@@ -1,29 +1,23 @@
-//! Gives freed memory back to the system. Left alone, glibc keeps the peak of a start for ever.
+//! The allocator. That of musl takes a fifth of the CPU time of a change, and that of glibc keeps
+//! the peak of a start for ever.
+
+use mimalloc::{MiMalloc, sys};
+
+#[global_allocator]
+static ALLOCATOR: MiMalloc = MiMalloc;
 
 /// Work on fewer objects than this leaves too little to be worth a walk through the heap.
 const MANY_OBJECTS: usize = 1000;
 
-/// Call it before any thread starts.
-#[allow(unsafe_code)]
+/// Has freed pages given back at once. Otherwise that waits for a later allocation, which an idle
+/// daemon never makes.
 pub(crate) fn configure() {
-    // Setting the threshold keeps it from rising, so large blocks stay mappings of their own. With
-    // one arena, what one thread frees another can use.
-    // SAFETY: these calls take no pointers, and no other thread is allocating.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 256 << 10);
-        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1);
-    }
+    mimalloc::option_set(sys::mi_option_purge_delay, 0);
 }
 
-/// Call it when work on so many objects has ended.
-#[allow(unsafe_code)]
+/// Call it on the thread whose work on so many objects has ended.
 pub(crate) fn release_after(objects: usize) {
     if objects >= MANY_OBJECTS {
-        // SAFETY: the call takes no pointer, and locks the heap itself.
-        #[cfg(target_env = "gnu")]
-        unsafe {
-            nix::libc::malloc_trim(0);
-        }
+        mimalloc::collect(true);
     }
 }

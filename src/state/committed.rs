@@ -74,7 +74,11 @@ impl Subscriber for Publisher {
 
 /// All removals come first, since a frontend can pass from one Service to another.
 fn index_frontends(index: &mut FrontendIndex<(Name, PortKey)>, changes: &[ServiceChange]) {
-    for change in changes {
+    let changes = changes.iter().filter(|it| match (&it.old, &it.new) {
+        (Some(old), Some(new)) => !old.has_same_frontends(new),
+        _ => true,
+    });
+    for change in changes.clone() {
         for (to, _) in frontends(change.old.as_ref()) {
             if index.get(&to).is_some_and(|(owner, _)| *owner == change.name) {
                 index.remove(&to);

@@ -174,6 +174,13 @@ impl Plan {
             && self.slices.iter().map(Arc::as_ptr).eq(other.slices.iter().map(Arc::as_ptr))
     }
 
+    /// Whether the two differ in nothing but their endpoints. It compares no content of a Service.
+    pub fn has_same_frontends(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.service, &other.service)
+            && Arc::ptr_eq(&self.host, &other.host)
+            && self.lost == other.lost
+    }
+
     /// Whether failover is on for this node and this Service.
     pub fn has_failover(&self) -> bool {
         self.host.failover && !self.service.declines_failover
