@@ -47,6 +47,9 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let mut kernel = Kernel::open()?;
     kernel.check_features(&settings.routing)?;
     info!("sluice {} starts on node {}", env!("CARGO_PKG_VERSION"), settings.node_name);
+    if let Some(replaced) = settings.replaced_scheduler() {
+        info!("{replaced}");
+    }
     sysctl::adjust_oom_score(settings.oom_score_adj);
     firewall::check(settings.mode);
 

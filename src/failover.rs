@@ -135,7 +135,11 @@ impl Driver {
                     read_at = Instant::now() + pause;
                     for failure in failures {
                         debug!(service = %failure.port.service, client = %failure.client, cause = failure.cause.name(), "an endpoint has failed a client");
-                        detector.handle_failure(&failure, &mut evidence, Instant::now());
+                        if failure.port.key.last.is_none() {
+                            detector.handle_failure(&failure, &mut evidence, Instant::now());
+                        } else if let Some(address) = evidence.endpoint_of_range(&failure) {
+                            detector.handle_range_failure(&failure, address);
+                        }
                     }
                 }
                 Some(Ok((probe, outcome))) = probes.join_next() => {

@@ -7,6 +7,7 @@ mod claim;
 mod ejections;
 mod election;
 mod link;
+mod ramps;
 pub(crate) mod registry;
 
 use std::convert::Infallible;
@@ -164,12 +165,13 @@ impl Handover {
 
     async fn claim(&self, rank: Rank) -> Input<Arc<Link>> {
         match claim(rank, &self.progress).await {
-            Ok(Outcome::Won { links, sockets, ejections }) => {
+            Ok(Outcome::Won { links, sockets, ejections, ramps }) => {
                 if !links.is_empty() || self.lease.role() == Role::Follower {
                     info!(others = links.len(), sockets = sockets.len(), "taking over");
                 }
                 self.sockets.inherit(sockets);
                 ejections::import(ejections, &self.health);
+                self.health.adopt(ramps);
                 Input::ClaimWon(links.into_iter().map(Arc::new).collect())
             }
             Ok(Outcome::Lost(rank, link)) => {
@@ -198,13 +200,17 @@ impl Handover {
                 }
                 let (listeners, versions) =
                     (self.sockets.export_listeners(), self.progress.versions());
-                let ejections = if was_writer {
-                    ejections::export(&self.committed.borrow())
+                let (ejections, ramps) = if was_writer {
+                    let committed = self.committed.borrow();
+                    (ejections::export(&committed), ramps::export(&committed))
                 } else {
-                    Vec::new()
+                    Default::default()
                 };
                 follow(rank, inputs.clone(), async move {
                     link.send_sockets(listeners?).await?;
+                    for some in ramps.chunks(ramps::PER_MESSAGE) {
+                        link.send(&Message::Ramps { ramps: some.into() }).await?;
+                    }
                     link.send(&Message::Granted { versions, ejections }).await?;
                     Ok(link)
                 });

@@ -2,10 +2,10 @@
 //! publishes a [`Commit`] to its subscribers.
 
 mod backlog;
-mod ejections;
 pub(crate) mod kernel;
 mod repair;
 mod scheduler;
+mod shares;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -83,9 +83,9 @@ impl Reconciler {
 
     pub(crate) fn run(mut self) {
         loop {
-            self.apply_health();
+            self.update_shares();
             let now = Instant::now();
-            let next_timer = self.run_timers(now);
+            let next_timer = earlier(self.run_timers(now), self.planner.next_step());
             match self.scheduler.next(now, self.kernel.has_garbage()) {
                 Next::Sync => {
                     let permit = self.lease.enter();
@@ -161,13 +161,14 @@ impl Reconciler {
         self.versions = slice_versions;
         let failover = settings.routing.failover && self.kernel.has_failover();
         let routing = &Routing { failover, ..settings.routing.clone() };
+        self.backlog.add(self.planner.advance(started));
         let revisions =
             self.planner.update(routing, node.as_ref(), &service_cidrs, services, &mut problems);
         problems.into_iter().for_each(|problem| self.events.problem(problem));
 
         self.backlog.add(revisions);
-        // The first sync after a hand-over must not undo the ejections that came with it.
-        let observed = self.take_health();
+        // The first sync after a hand-over must not undo the ejections and ramps that came with it.
+        let observed = self.take_observations();
         self.backlog.add(observed);
         if permit.is_none_or(Permit::is_first) {
             // What another instance has written is no damage to repair, and must be read back.

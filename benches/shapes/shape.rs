@@ -102,6 +102,26 @@ pub(crate) const SHAPES: &[Shape] = &[
         ..PLAIN
     },
     Shape { name: "namespace", size: 1000, batch: |size| size, workload: namespace, ..PLAIN },
+    Shape { name: "split", workload: |it, _| split(it), ..PLAIN },
+    Shape { name: "weights", workload: |it, _| it.second_slice_of_weight(3), ..PLAIN },
+    Shape {
+        name: "slow-start",
+        workload: |it, _| annotated(it, "sluice/slow-start", "30s"),
+        ..PLAIN
+    },
+    Shape { name: "source-hash", size: 1000, workload: |it, _| hashed(it), ..PLAIN },
+    Shape {
+        name: "source-hash-endpoints",
+        unit: "endpoints",
+        size: 5000,
+        workload: |it, size| hashed(it.endpoints(size)),
+        ..ONE_SERVICE
+    },
+    Shape {
+        name: "port-ranges",
+        workload: |it, _| annotated(it, "sluice/port-ranges", "10000-60000/UDP"),
+        ..PLAIN
+    },
     Shape { name: "mix", workload: |it, _| mix(it), flows: 5, ..PLAIN },
     Shape {
         name: "large",
@@ -131,6 +151,22 @@ fn hints(workload: Workload) -> Workload {
     workload.patch_service(service).patch_endpoints(|position| {
         let zone = [ZONE, "region-1b", "region-1c"][position as usize % 3];
         json!({"zone": zone, "hints": {"forZones": [{"name": zone}]}})
+    })
+}
+
+fn annotated(workload: Workload, key: &str, value: &str) -> Workload {
+    workload.patch_service(json!({"metadata": {"annotations": {key: value}}}))
+}
+
+fn hashed(workload: Workload) -> Workload {
+    annotated(workload, "sluice/balance", "source-hash")
+}
+
+/// The real pod, which each change replaces, is the canary.
+fn split(workload: Workload) -> Workload {
+    annotated(workload, "sluice/split", "canary-=5").patch_endpoints(|position| {
+        let name = if position == 0 { "canary-0".into() } else { format!("stable-{position}") };
+        json!({"targetRef": {"name": name}})
     })
 }
 

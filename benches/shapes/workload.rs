@@ -47,6 +47,8 @@ pub(crate) struct Workload {
     is_external_local: bool,
     has_failing_endpoint: bool,
     is_probed: bool,
+    /// That of a second slice, which has half of the endpoints.
+    second_weight: Option<u16>,
     service_patches: Vec<Value>,
     slice_patches: Vec<Value>,
     endpoint_patches: Vec<fn(u32) -> Value>,
@@ -65,6 +67,7 @@ impl Workload {
             is_external_local: false,
             has_failing_endpoint: false,
             is_probed: false,
+            second_weight: None,
             service_patches: Vec::new(),
             slice_patches: Vec::new(),
             endpoint_patches: Vec::new(),
@@ -116,6 +119,10 @@ impl Workload {
     /// Three endpoints that answer, of which the last is an alias of the failing pod.
     pub(crate) fn with_failing_endpoint(self) -> Self {
         Self { endpoints: 3, has_failing_endpoint: true, ..self }
+    }
+
+    pub(crate) fn second_slice_of_weight(self, weight: u16) -> Self {
+        Self { second_weight: Some(weight), ..self }
     }
 
     /// Merges fields, such as annotations, into the Service.
@@ -222,7 +229,8 @@ impl Workload {
         }
         let mut slices = Vec::new();
         for &family in self.families {
-            let chunks = endpoints[usize::from(self.is_probed)..].chunks(ENDPOINTS_PER_SLICE);
+            let length = self.second_weight.map_or(ENDPOINTS_PER_SLICE, |_| endpoints.len() / 2);
+            let chunks = endpoints[usize::from(self.is_probed)..].chunks(length);
             for (number, chunk) in chunks.enumerate() {
                 let mut chunk = chunk.to_vec();
                 if family != V4 {
@@ -273,6 +281,9 @@ impl Workload {
         slice["addressType"] = family.name().into();
         slice["ports"] = self.port_list(number.is_none()).map(port).collect();
         slice["endpoints"] = endpoints.into();
+        if let (Some(1), Some(weight)) = (number, self.second_weight) {
+            slice["metadata"]["annotations"]["sluice/weight"] = weight.to_string().into();
+        }
         self.slice_patches.iter().for_each(|patch| merge(&mut slice, patch));
         slice
     }

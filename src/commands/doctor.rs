@@ -40,6 +40,7 @@ async fn run_checks(settings: &Settings) -> Vec<Finding> {
             "run as root on the node; until then the kernel and its rules cannot be checked",
         )),
     }
+    findings.extend(scheduler(settings));
     let (about_cluster, families) = cluster::check(settings).await;
     findings.extend(families.iter().map(|&family| network::forwarding(family)));
     findings.push(network::bridges(&families).await);
@@ -57,6 +58,18 @@ fn features(kernel: &mut Kernel, settings: &Settings) -> Vec<Finding> {
         Ok(warnings) => warnings.into_iter().map(|it| Check::Kernel.warning(it, remedy)).collect(),
         Err(error) => vec![failure(Check::Kernel, &error, remedy)],
     }
+}
+
+fn scheduler(settings: &Settings) -> Option<Finding> {
+    let replaced = settings.replaced_scheduler()?;
+    Some(match settings.ipvs_scheduler {
+        None => Check::Scheduler.ok(replaced),
+        Some(_) => Check::Scheduler.warning(
+            replaced,
+            "annotate the Services that need more with sluice/balance, sluice/slow-start or \
+             sluice/split, and then remove the scheduler from the configuration",
+        ),
+    })
 }
 
 fn full_affinity(families: &[Family]) -> Vec<Finding> {

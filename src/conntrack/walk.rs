@@ -79,7 +79,11 @@ pub(super) fn walk(
                 found.add(flow)
             }
             Action::Count(counts) if flow.open => {
-                _ = counts.entry(backend(flow)).and_modify(|count| *count += 1)
+                let declared = Some(backend(flow)).filter(|it| counts.contains_key(it));
+                let of_range = || describe(flow).and_then(Flow::endpoint_of_range);
+                if let Some(count) = declared.or_else(of_range).and_then(|it| counts.get_mut(&it)) {
+                    *count += 1;
+                }
             }
             _ => {}
         }
@@ -96,7 +100,7 @@ pub(super) fn describe(flow: &conntrack::Flow) -> Option<Flow> {
     let (protocol, to) = (Protocol::from_number(flow.protocol)?, flow.destination);
     Some(Flow {
         client: flow.source.ip(),
-        destination: Destination { address: to.ip(), protocol, port: to.port() },
+        destination: Destination::new(to.ip(), protocol, to.port()),
         backend: backend(flow),
         answered: flow.answered,
     })

@@ -181,8 +181,10 @@ impl Worker {
             }
             group.sweeps().for_each(|sweep| self.criteria.stale.clear(sweep, epoch));
             if let Some(found) = found {
-                self.budgets.search.spend(Instant::now(), cpu, true);
-                self.follow(found, started);
+                if group.can_wait() {
+                    self.budgets.search.spend(Instant::now(), cpu, true);
+                }
+                self.follow(found, started, cpu);
             }
             udp_left -= udp;
             if udp_left == 0 {
@@ -241,16 +243,11 @@ impl Worker {
         if let Err(error) = result {
             return warn!("cannot look for dead connections, and will try again: {error}");
         }
-        self.follow(found, began);
-        debug!(
-            connections = self.unlisted.len(),
-            ?cpu,
-            "searched conntrack for unlisted endpoints"
-        );
+        self.follow(found, began, cpu);
     }
 
     /// Takes in what a search that `began` then has found.
-    fn follow(&mut self, found: Found, began: Instant) {
+    fn follow(&mut self, found: Found, began: Instant, cpu: Duration) {
         let frontends = self.criteria.unlisted.frontends();
         if let Some(by) = began.checked_sub(PACKETS_IN_FLIGHT).filter(|_| !found.is_partial) {
             self.criteria.unlisted.searched(by);
@@ -258,6 +255,8 @@ impl Worker {
         self.unlisted.replace(found);
         self.unlisted.trim(&mut self.criteria.unlisted, &self.addresses.borrow());
         memory::release_after(frontends.saturating_sub(self.criteria.unlisted.frontends()));
+        let connections = self.unlisted.len();
+        debug!(connections, ?cpu, "searched conntrack for unlisted endpoints");
     }
 
     fn sample_unlisted(&mut self) {

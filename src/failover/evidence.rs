@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use sluice_failover::{Attempt, Failure, Observations, PortId};
 use sluice_model::{Backend, Destination, FailureCause, Family, Name, Plan, Protocol};
 use sluice_netfilter::{Error, conntrack, nft};
-use sluice_rules::{Record, Report, Reports, Rescues};
+use sluice_rules::{Record, Report, Reports, Rescues, range_pin};
 use tokio::sync::watch;
 use tracing::debug;
 
@@ -80,6 +80,15 @@ impl Evidence {
         let pause = LONGEST_PAUSE.min(PAUSE + PAUSE_PER_REPORT * reports.len() as u32);
         self.known = reports;
         Ok((failures, pause))
+    }
+
+    /// The endpoint that a report about a port range names by its pin.
+    pub(super) fn endpoint_of_range(&mut self, failure: &Failure) -> Option<IpAddr> {
+        let PortId { service, key } = &failure.port;
+        let range =
+            Destination { port: key.number.get(), last_port: key.last, ..failure.destination };
+        let mut listed = self.plan(service)?.select_port(*key)?.candidates.into_iter();
+        Some(listed.find(|it| range_pin(range, it.backend) == failure.pin)?.backend.address)
     }
 
     /// Deletes the attempt's conntrack entry, unless it has been answered or has moved on.

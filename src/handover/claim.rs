@@ -5,11 +5,13 @@ use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::time::Duration;
 
+use sluice_model::Ramp;
 use tokio::time::timeout;
 use tracing::warn;
 
 use super::ejections::Ejected;
 use super::link::{Link, Message, PROTOCOL, Rank};
+use super::ramps::Ramping;
 use super::registry::{self, Group, Id};
 use crate::state::progress::{Progress, Versions};
 
@@ -19,7 +21,7 @@ const SLOW_ANSWER: Duration = Duration::from_secs(5);
 
 pub(super) enum Outcome {
     /// Nobody else writes, and our view is no older than any that was written.
-    Won { links: Vec<Link>, sockets: Vec<OwnedFd>, ejections: Vec<Ejected> },
+    Won { links: Vec<Link>, sockets: Vec<OwnedFd>, ejections: Vec<Ejected>, ramps: Vec<Ramp> },
     /// The instance with this rank has denied the claim.
     Lost(Rank, Link),
 }
@@ -36,11 +38,15 @@ pub(super) async fn claim(rank: Rank, progress: &Progress) -> io::Result<Outcome
         links.push((peer, link));
     }
     let (mut granted, mut sockets, mut ejections) = (Vec::new(), Vec::new(), Vec::new());
+    let mut ramps = Vec::new();
     for (peer, link) in links {
         link.send(&Message::Claim { protocol: PROTOCOL, rank }).await?;
         loop {
             match answer(peer, &link).await? {
                 (Message::Sockets, more) => sockets.extend(more),
+                (Message::Ramps { ramps: more }, _) => {
+                    ramps.extend(more.into_iter().filter_map(Ramping::decode));
+                }
                 (Message::Granted { versions, ejections: more }, _) => {
                     ejections.extend(more);
                     break catch_up(progress, &versions).await?;
@@ -51,7 +57,7 @@ pub(super) async fn claim(rank: Rank, progress: &Progress) -> io::Result<Outcome
         }
         granted.push(link);
     }
-    Ok(Outcome::Won { links: granted, sockets, ejections })
+    Ok(Outcome::Won { links: granted, sockets, ejections, ramps })
 }
 
 pub(super) fn others(own: Id) -> io::Result<Vec<Id>> {

@@ -75,7 +75,12 @@ impl Ejected {
         let (namespace, name) = self.service.split_once('/')?;
         let backend = Backend { address: self.endpoint.ip(), port: self.endpoint.port() };
         let protocol = Protocol::from_number(self.protocol)?;
-        let key = PortKey { family: Family::of(backend.address), protocol, number: self.port };
+        let key = PortKey {
+            family: Family::of(backend.address),
+            protocol,
+            number: self.port,
+            last: None,
+        };
         let cause = FailureCause::ALL.into_iter().find(|it| it.name() == self.cause)?;
         let (now, [age, hold, trial]) =
             (Instant::now(), self.seconds.map(|it| Duration::from_secs(it.into())));

@@ -11,6 +11,7 @@ use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 
 use super::ejections::Ejected;
+use super::ramps::Ramping;
 use super::registry::{self, Group, Id, Registration, SocketKind};
 use crate::state::progress::Versions;
 
@@ -46,6 +47,8 @@ pub(super) enum Message {
     Denied { rank: Rank },
     /// To the caller, with listening sockets attached.
     Sockets,
+    /// To the caller: some of the endpoints that are in slow start.
+    Ramps { ramps: Vec<Ramping> },
     /// To the caller: we have stopped, and have written nothing later than `versions`.
     Granted {
         versions: Versions,

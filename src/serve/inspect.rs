@@ -114,6 +114,7 @@ pub(crate) fn path(query: &Query) -> String {
     let mut pairs = form_urlencoded::Serializer::new(String::new());
     pairs.append_pair("target", &query.target.to_string());
     pairs.extend_pairs(query.from.map(|it| ("from", it.to_string())));
+    pairs.extend_pairs(query.from_port.map(|it| ("fromPort", it.to_string())));
     pairs.extend_pairs(query.protocol.map(|it| ("protocol", it.to_string())));
     format!("{EXPLAIN}?{}", pairs.finish())
 }
@@ -125,6 +126,7 @@ fn query(uri: &Uri) -> anyhow::Result<Query> {
     Ok(Query {
         target: pairs.get("target").context("no target")?.parse().map_err(Error::msg)?,
         from: pairs.get("from").map(|it| it.parse()).transpose()?,
+        from_port: pairs.get("fromPort").map(|it| it.parse()).transpose()?,
         protocol: protocol.transpose().map_err(Error::msg)?,
     })
 }

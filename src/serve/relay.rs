@@ -98,7 +98,7 @@ impl Relay {
             return pipe::reset(&client);
         };
         let Some(target) = state.targets.get_mut(&info.local) else { return pipe::reset(&client) };
-        let (service, first) = (target.service.clone(), target.choose(now));
+        let (service, first) = (target.service.clone(), target.choose(info.peer, now));
         let (relay, backends) = (self.clone(), target.backends.clone());
         let connecting = async move {
             let (accepted, server) = connect(first, &backends).await?;

@@ -98,8 +98,9 @@ fn frontends(plan: Option<&SelectedPlan>) -> impl Iterator<Item = (Destination, 
         .into_iter()
         .flat_map(|plan| Family::BOTH.map(|it| (plan, it)));
     families.flat_map(|(plan, family)| {
-        plan.frontends(family).map(move |(it, index)| {
-            (it.destination, PortKey::new(family, &plan.service.ports[index]))
+        plan.frontends(family).flat_map(move |(it, index)| {
+            let key = PortKey::new(family, &plan.service.ports[index]);
+            plan.served(it.destination).map(move |to| (to, key))
         })
     })
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use sluice_drain::WatchProgress;
-use sluice_model::{Changes, Cluster, Kind, Name, PortHealth, PortKey, Snapshot};
+use sluice_model::{Changes, Cluster, Kind, Name, PortHealth, PortKey, Ramp, Snapshot};
 use tokio::sync::watch;
 
 /// The handle that takes the changes out. There is one, and it makes the others.
@@ -54,6 +54,8 @@ struct State {
     /// The version of the slices when changes were last taken.
     taken_version: u64,
     health: HealthChanges,
+    /// Those that a hand-over has brought.
+    ramps: Vec<Ramp>,
     /// The sync thread is in [`Store::hold`], and wants to hear of each change.
     is_previewing: bool,
 }
@@ -99,8 +101,9 @@ impl Store {
         if preview { state.cluster.take_recent() } else { Vec::new() }
     }
 
-    pub(crate) fn take_health(&self) -> HealthChanges {
-        mem::take(&mut self.0.state.lock().health)
+    pub(crate) fn take_observations(&self) -> (HealthChanges, Vec<Ramp>) {
+        let state = &mut *self.0.state.lock();
+        (mem::take(&mut state.health), mem::take(&mut state.ramps))
     }
 
     /// Takes what has changed. It counts as waiting until [`Self::committed`].
@@ -194,6 +197,11 @@ impl HealthWriter {
     pub(crate) fn set(&self, service: Name, port: PortKey, health: Arc<PortHealth>) {
         self.0.state.lock().health.insert((service, port), health);
         self.0.queued.notify_one();
+    }
+
+    /// They count from the next sync on.
+    pub(crate) fn adopt(&self, ramps: impl IntoIterator<Item = Ramp>) {
+        self.0.state.lock().ramps.extend(ramps);
     }
 }
 

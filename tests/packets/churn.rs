@@ -18,6 +18,9 @@ fn no_connection_fails_under_back_to_back_changes() {
         web.clone().external_local(),
         web.clone().external_local().internal_local().affinity(60),
         web.clone().affinity(600),
+        web.clone().annotated("sluice/split", "a-1=1,b-=30"),
+        web.clone().external_local().annotated("sluice/balance", "flow-hash"),
+        web.clone().annotated("sluice/slow-start", "1s").annotated("sluice/port-ranges", "1-99"),
     ];
     cluster.apply(&web, &[local[0].ready()]);
 
@@ -38,8 +41,9 @@ fn no_connection_fails_under_back_to_back_changes() {
             let mut pods = Vec::from_iter(pods);
             random.shuffle(&mut pods);
             pods.truncate(random.usize(fewest..=pods.len()));
-            let state =
-                |pod: &Pod| if random.u8(..4) == 0 { pod.terminating() } else { pod.ready() };
+            let state = |pod: &Pod| {
+                if random.u8(..4) == 0 { pod.terminating() } else { pod.ready() }.of_pod(pod.name())
+            };
             pods.into_iter().map(state).collect::<Vec<_>>()
         };
         let endpoints = [some(&local, 1), some(&remote, 0)].concat();

@@ -112,6 +112,7 @@ fn services_agree(api: &Api, service: &Service) {
     let service = service.with(json!({
         "metadata": {"annotations": {
             "note": "unused",
+            "sluice/split": "a=1",
             "sluice/failover": "false",
             "sluice/local-overflow": "true\n",
             "service.beta.kubernetes.io/aws-load-balancer-healthcheck-interval": "7",
@@ -138,6 +139,7 @@ fn services_agree(api: &Api, service: &Service) {
         declines_failover: true,
         local_overflow: true,
         health_check: Some(_),
+        balancing: Some(_),
     })) = &update.content
     else {
         panic!("{update:?}")
@@ -171,6 +173,7 @@ fn slices_agree(api: &Api, service: &Service) {
     for slice in &mut slices {
         slice["metadata"]["annotations"] =
             json!({"endpoints.kubernetes.io/last-change-trigger-time": "2025-01-01T00:00:00Z"});
+        slice["metadata"]["annotations"]["sluice/weight"] = "3".into();
     }
     slices[1]["metadata"]["labels"]["service.kubernetes.io/headless"] = "".into();
     slices.iter().for_each(|slice| api.apply(slice));
@@ -181,8 +184,17 @@ fn slices_agree(api: &Api, service: &Service) {
         panic!("{update:?}")
     };
     let Content::Present(Object::Slice(slice)) = content else { panic!("{update:?}") };
-    let sluice_model::Slice { service: _, family: _, ports, endpoints, zone_hints, local_pods } =
-        slice;
+    let sluice_model::Slice {
+        service: _,
+        family: _,
+        ports,
+        endpoints,
+        zone_hints,
+        local_pods,
+        pod_names,
+        weight,
+    } = slice;
+    assert_eq!((pod_names, *weight), (&sluice_model::PodNames::new([&b"pod"[..]; 2]), 3));
     assert_eq!((ports.len(), zone_hints.len(), local_pods[0].1.name.name()), (3, 1, "pod"));
     let sluice_model::Endpoint { address, pod, conditions, node, node_hint, zone_hint } =
         endpoints[0];

@@ -18,7 +18,7 @@ use sluice_lab::{Host, POD_PORT, Probe, Protocol, Samples};
 use crate::metrics::{Scrape, wait_for_value};
 
 /// A client that gives up after 5 s.
-fn tcp(to: SocketAddr) -> Probe {
+pub(crate) fn tcp(to: SocketAddr) -> Probe {
     Probe::new(Protocol::Tcp, to).timeout(Duration::from_secs(5))
 }
 
@@ -26,13 +26,13 @@ fn tcp(to: SocketAddr) -> Probe {
 const SPARE_OPEN: &str = "tcp flags & syn == 0 accept";
 
 /// Makes the server on `pod` fail as `statement` says, such as `drop` or `reject`, until [`mend`].
-fn fail(pod: &Host, statement: &str) {
+pub(crate) fn fail(pod: &Host, statement: &str) {
     pod.nft(&format!(
         "table inet fault {{ chain in {{ type filter hook input priority 0; {SPARE_OPEN}; th dport {POD_PORT} {statement}; }}; }}"
     ));
 }
 
-fn mend(pod: &Host) {
+pub(crate) fn mend(pod: &Host) {
     pod.nft("delete table inet fault");
 }
 
@@ -50,7 +50,7 @@ fn metric(node: &Host, name: &str, cause: &str) -> f64 {
 }
 
 #[track_caller]
-fn wait_for_ejected(node: &Host, cause: &str, count: u32) {
+pub(crate) fn wait_for_ejected(node: &Host, cause: &str, count: u32) {
     wait_for_value(
         node,
         &format!(r#"sluice_failover_ejected_endpoints{{cause="{cause}"}}"#),

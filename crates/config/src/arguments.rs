@@ -9,7 +9,7 @@ use clap_complete::Shell;
 use crate::ignored::{self, IgnoredFlags};
 use crate::inspection::{InspectArgs, Inspection, Query};
 use crate::partial::{PartialSettings, Switch};
-use crate::{Error, Settings, file};
+use crate::{Error, Mode, Settings, file};
 
 /// A replacement for kube-proxy: routes Service traffic on this node with nftables.
 #[derive(Clone, Debug, Parser)]
@@ -253,7 +253,11 @@ impl Arguments {
         let notices = config.map(|bytes| file::fill_in(&mut given, bytes)).transpose()?;
         let mut notices = notices.unwrap_or_default();
         notices.ignored.extend_from_slice(&self.doctor().map_or(&self.ignored, |it| &it.ignored).0);
-        Ok((Settings::resolve(&given, host_name)?, notices))
+        let settings = Settings::resolve(&given, host_name)?;
+        if settings.mode != Mode::Ipvs && given.ipvs_scheduler.is_some() {
+            notices.ignored.push("--ipvs-scheduler".into());
+        }
+        Ok((settings, notices))
     }
 }
 

@@ -56,6 +56,13 @@ pub(crate) fn fill_in(given: &mut PartialSettings, bytes: &[u8]) -> Result<Notic
             ignored.push(field.to_owned());
         }
     }
+    let scheduler = file.get("ipvs.scheduler", text)?;
+    if mode == Mode::Ipvs {
+        given.ipvs_scheduler =
+            given.ipvs_scheduler.take().filter(|it| !it.is_empty()).or(scheduler);
+    } else {
+        ignored.extend(scheduler.map(|_| "ipvs.scheduler".to_owned()));
+    }
     Ok(Notices { ignored, warnings: file.finish() })
 }
 

@@ -30,6 +30,9 @@ pub struct Query {
     /// The client's address [default: each kind of client]
     #[arg(long, value_name = "ADDRESS")]
     pub from: Option<IpAddr>,
+    /// The client's port, which decides the endpoint under flow-hash
+    #[arg(long, value_name = "PORT", requires = "from")]
+    pub from_port: Option<u16>,
     /// The protocol: tcp, udp or sctp [default: tcp for an address, all for a Service]
     #[arg(long, value_parser = Query::parse_protocol)]
     pub protocol: Option<Protocol>,

@@ -94,6 +94,12 @@ pub(crate) struct PartialSettings {
     #[arg(value_name = "IP", value_parser = values::or_empty(values::ip))]
     pub(crate) bind_address: Option<OrEmpty<IpAddr>>,
 
+    /// In the ipvs mode, sh and mh make source hashing the default; every other scheduler is replaced
+    /// by a random choice
+    #[arg(long, help_heading = "Routing", hide_short_help = true)]
+    #[arg(value_name = "NAME")]
+    pub(crate) ipvs_scheduler: Option<String>,
+
     /// Masquerade all traffic to ClusterIPs
     #[arg(long, help_heading = "Routing")]
     #[arg(switch())]

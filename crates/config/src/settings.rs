@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use sluice_model::{InterfaceName, Name, NodePortAddresses, PodDetection, Routing};
+use sluice_model::{Balance, InterfaceName, Name, NodePortAddresses, PodDetection, Routing};
 
 use crate::partial::PartialSettings;
 use crate::values::{self, DetectLocal, NodePortEntries, OrEmpty};
@@ -65,6 +65,8 @@ pub struct Settings {
     pub conntrack: Conntrack,
     /// Where other programs have IPVS virtual servers.
     pub ipvs_exclude_cidrs: Vec<IpNet>,
+    /// In the ipvs mode, the scheduler if one is given.
+    pub ipvs_scheduler: Option<String>,
     /// How much to log, on the scale of Kubernetes' `-v`.
     pub verbosity: u32,
     /// The form of a log line.
@@ -201,6 +203,16 @@ pub enum Error {
 }
 
 impl Settings {
+    /// In the ipvs mode, says what is used in place of a scheduler that does not hash.
+    pub fn replaced_scheduler(&self) -> Option<String> {
+        let name = self.ipvs_scheduler.as_deref().unwrap_or("rr");
+        (self.mode == Mode::Ipvs && self.routing.balance == Balance::Random).then(|| {
+            format!(
+                "the IPVS scheduler {name:?} is replaced by a random choice among the endpoints"
+            )
+        })
+    }
+
     pub(crate) fn resolve(given: &PartialSettings, host_name: &str) -> Result<Self, Error> {
         let kubeconfig = given.kubeconfig.as_ref().filter(|path| !path.is_empty());
         let master = given.master.clone().flatten();
@@ -236,6 +248,7 @@ impl Settings {
             oom_score_adj: given.oom_score_adj.unwrap_or(OOM_SCORE_ADJ),
             conntrack: conntrack(given),
             ipvs_exclude_cidrs: ipvs_exclude_cidrs(given, mode)?,
+            ipvs_scheduler: ipvs_scheduler(given, mode),
             verbosity: given.verbosity.unwrap_or(0),
             log_format: given.logging_format.flatten().unwrap_or(LogFormat::Text),
         })
@@ -280,8 +293,14 @@ fn ipvs_exclude_cidrs(given: &PartialSettings, mode: Mode) -> Result<Vec<IpNet>,
     checked.collect::<Result<_, _>>().map_err(|cause| Error::ExcludedRange(cause.to_string()))
 }
 
+fn ipvs_scheduler(given: &PartialSettings, mode: Mode) -> Option<String> {
+    let name = given.ipvs_scheduler.as_ref()?.trim();
+    (mode == Mode::Ipvs && !name.is_empty()).then(|| name.to_ascii_lowercase())
+}
+
 fn routing(given: &PartialSettings, mode: Mode) -> Result<Routing, Error> {
     let default = Routing::default();
+    let hashes = matches!(ipvs_scheduler(given, mode).as_deref(), Some("sh" | "mh"));
     Ok(Routing {
         pod_detection: pod_detection(given)?,
         nodeport_addresses: nodeport_addresses(given, mode),
@@ -293,6 +312,7 @@ fn routing(given: &PartialSettings, mode: Mode) -> Result<Routing, Error> {
         drain_port: given.drain_peers.as_ref().map(|_| given.drain_port.unwrap_or(DRAIN_PORT)),
         reset_dead_flows: given.reset_dead_flows.unwrap_or(default.reset_dead_flows),
         failover: given.failover.unwrap_or(default.failover),
+        balance: if hashes { Balance::SourceHash } else { default.balance },
         service_metrics: given.service_metrics.unwrap_or(default.service_metrics),
     })
 }

@@ -82,6 +82,9 @@ impl Settings {
         if !self.ipvs_exclude_cidrs.is_empty() {
             config["ipvs"]["excludeCIDRs"] = json!(self.ipvs_exclude_cidrs);
         }
+        if let Some(scheduler) = &self.ipvs_scheduler {
+            config["ipvs"]["scheduler"] = json!(scheduler);
+        }
         config
     }
 }

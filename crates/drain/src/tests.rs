@@ -69,6 +69,8 @@ fn slice(service: &Name, port: &ServicePort, pods: &[(u8, Conditions)]) -> Slice
         endpoints: pods.iter().map(endpoint).collect(),
         zone_hints: Box::default(),
         local_pods: [(ip(1), Pod { name: Name::new("default", "one"), uid: None }.into())].into(),
+        pod_names: Default::default(),
+        weight: 1,
     }
 }
 
@@ -99,8 +101,13 @@ impl Rig {
 
     fn with_peers(peers: Option<Name>) -> Self {
         let (now, unprobed_wait) = (Instant::now(), Duration::from_secs(15));
-        let port =
-            ServicePort { name: "".into(), protocol: Protocol::Tcp, port: PORT, node_port: None };
+        let port = ServicePort {
+            name: "".into(),
+            protocol: Protocol::Tcp,
+            port: PORT,
+            last_port: None,
+            node_port: None,
+        };
         let service = Service {
             cluster_ips: PerFamily { v4: Some([10, 96, 0, 1].into()), v6: None },
             ports: [port].into(),

@@ -1,6 +1,7 @@
 //! The state machine's inputs and timers.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -109,6 +110,19 @@ impl Detector {
             let Failure { client, destination, .. } = *failure;
             self.stalled.add(Attempt { client, destination, backend }, id, at, failure.cause);
         }
+    }
+
+    /// Takes in a report about a port range, whose endpoint is at `address`. The attempt is given to
+    /// another endpoint, but none is ejected, because one port says nothing of a range's others.
+    pub fn handle_range_failure(&mut self, failure: &Failure, address: IpAddr) {
+        let Failure { client, destination, cause, at, .. } = *failure;
+        let wait = match cause {
+            FailureCause::Refused => return,
+            FailureCause::Unreachable => Duration::ZERO,
+            FailureCause::Unanswered => TCP_WAIT,
+        };
+        let backend = Backend { address, port: destination.port };
+        self.stalled.add(Attempt { client, destination, backend }, &failure.port, at + wait, cause);
     }
 
     /// Takes in the outcome of a probe.

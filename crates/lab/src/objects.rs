@@ -73,6 +73,12 @@ impl Endpoint {
         self
     }
 
+    /// With a `targetRef` to the pod of this name.
+    pub fn of_pod(self, name: &str) -> Self {
+        let target = json!({"kind": "Pod", "namespace": "default", "name": name, "uid": name});
+        self.with(json!({"targetRef": target}))
+    }
+
     fn object(&self, family: Family) -> Value {
         let Self { ready, serving, terminating, .. } = self;
         let mut object = json!({
@@ -147,6 +153,11 @@ impl Service {
             "sessionAffinity": "ClientIP",
             "sessionAffinityConfig": {"clientIP": {"timeoutSeconds": timeout_seconds}},
         }}))
+    }
+
+    /// With one more annotation.
+    pub fn annotated(self, key: &str, value: &str) -> Self {
+        self.with(json!({"metadata": {"annotations": {key: value}}}))
     }
 
     /// Makes it single-stack.

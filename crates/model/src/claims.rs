@@ -1,4 +1,4 @@
-//! Which Service has a destination that several ask for.
+//! Which Service has a destination that several ask for. Port ranges are settled port by port.
 
 use std::collections::BTreeMap;
 
@@ -38,6 +38,9 @@ impl Claims {
             all.retain(|other| other.service != *name);
             // Of the others only the first can win, before or after.
             rivals.extend(all.first().map(|other| other.service.clone()));
+            let overlapping = self.overlapping(destination).flat_map(|(_, claims)| claims);
+            rivals
+                .extend(overlapping.filter(|it| it.service != *name).map(|it| it.service.clone()));
             all.extend(claim);
             all.sort();
             if !all.is_empty() {
@@ -47,12 +50,22 @@ impl Claims {
         rivals
     }
 
-    /// The destinations of `service` that another has won, sorted, each with the winner.
+    /// What others have won of the destinations of `service`, sorted, each with the winner.
     pub(crate) fn lost(&self, name: &Name, service: &Service) -> Vec<(Destination, &Name)> {
-        claims(name, service)
-            .filter_map(|(to, _)| Some((to, &self.by_destination.get(&to)?.first()?.service)))
-            .filter(|(_, winner)| *winner != name)
-            .collect()
+        let mut lost = Vec::new();
+        for (to, claim) in claims(name, service) {
+            let firsts = self.overlapping(to).filter_map(|(part, all)| Some((part, all.first()?)));
+            lost.extend(firsts.filter(|(_, rival)| **rival < claim));
+        }
+        lost.sort_unstable();
+        lost.dedup_by_key(|(part, _)| *part);
+        lost.into_iter().map(|(part, winner)| (part, &winner.service)).collect()
+    }
+
+    /// The claims to any port of `to`, with the part of it that they are for.
+    fn overlapping(&self, to: Destination) -> impl Iterator<Item = (Destination, &[Claim])> {
+        let near = [to.ports_within(), to.ranges_around()].map(|it| self.by_destination.range(it));
+        near.into_iter().flatten().filter_map(move |(&it, all)| Some((to.overlap(it)?, &**all)))
     }
 }
 

@@ -329,7 +329,7 @@ impl Cluster {
     /// Ignores a slice that would take its Service over [`MAX_BACKENDS`].
     fn bounded(&self, update: Update) -> Update {
         let Content::Present(Object::Slice(new)) = &update.content else { return update };
-        let size = |slice: &Slice| slice.endpoints.len() * slice.ports.len();
+        let size = |slice: &Slice| slice.endpoints.len() * slice.ports.len().max(1);
         let replaced = self.slices.get(&update.key.name).filter(|old| old.service == new.service);
         let known = self.services.get(&new.service).into_iter().flat_map(|known| &known.slices);
         let total = known.map(|slice| size(slice)).sum::<usize>() + size(new)

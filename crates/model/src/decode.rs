@@ -9,6 +9,7 @@
 
 mod address;
 mod annotations;
+mod balancing;
 mod check;
 mod labels;
 mod list;

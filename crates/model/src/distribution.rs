@@ -4,17 +4,43 @@
 //! the drain gate, the health ports, reject or drop. What this node has observed belongs here,
 //! where it cannot make an endpoint look drained.
 
-use crate::{Backend, Candidate, Health, Place, Policy, PortPlan, Protocol, Selection};
+pub mod hashing;
+mod weights;
 
-/// The endpoints that get new connections, in equal shares. It is never empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+
+use self::weights::Weights;
+use crate::balancing::basis_points;
+use crate::{
+    Backend, Balance, Candidate, Health, Place, Policy, PortPlan, Protocol, Selection, SplitGroup,
+    Weighting,
+};
+
+/// The endpoints that get new connections, and their shares. It is never empty.
+#[derive(Clone, Debug)]
 pub struct Distribution {
     backends: Vec<Backend>,
+    weights: Weights,
+    balance: Balance,
+    /// It is costly, and most readers have no use for it.
+    hash_table: OnceLock<Arc<[Backend]>>,
     /// Where an attempt goes next that an endpoint with known trouble has failed. `None` if failover
     /// is off, or the protocol has no handshake to repeat.
     retries: Option<Vec<(Backend, Backend)>>,
     /// The next best endpoint, if only one has a share.
     standby: Option<Backend>,
+}
+
+/// Which endpoints get connections when those of the ranks before cannot.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Selected,
+    /// Topology hints keep it out of the selection.
+    Ready,
+    /// One of the above, but its weight or its group's part is 0.
+    Weightless,
+    Terminating,
 }
 
 impl Distribution {
@@ -33,21 +59,49 @@ impl Distribution {
         self.backends.len() > 1 || self.standby.is_some()
     }
 
-    /// The endpoint for a connection, given a random number.
-    pub fn choose(&self, random: usize) -> Backend {
-        self.backends[random % self.backends.len()]
+    /// How a connection is matched with an endpoint. A lone endpoint needs no hashing.
+    pub fn balance(&self) -> Balance {
+        if self.backends.len() > 1 { self.balance } else { Balance::Random }
+    }
+
+    /// The part of the new connections that each of the [`backends`](Self::backends) should get.
+    pub fn shares(&self) -> Vec<f64> {
+        self.weights.fractions()
+    }
+
+    /// In how many slots each must be, for a random draw among the slots to give it that share.
+    pub fn slot_counts(&self) -> Vec<usize> {
+        self.weights.slot_counts()
+    }
+
+    /// The endpoint for each [slot](hashing::slot) that a client can have; `None` without hashing.
+    pub fn hash_table(&self) -> Option<&Arc<[Backend]>> {
+        let build = || hashing::table(&self.backends, &self.weights.values()).into();
+        (self.balance() != Balance::Random).then(|| self.hash_table.get_or_init(build))
+    }
+
+    /// The endpoint that the rules give to `client`; `None` without hashing.
+    pub fn hashed(&self, client: SocketAddr) -> Option<Backend> {
+        let table = self.hash_table()?;
+        Some(table[hashing::slot(self.balance, client, table.len())])
+    }
+
+    /// The endpoint for a connection from `client`, given a random number.
+    pub fn choose(&self, client: SocketAddr, random: u64) -> Backend {
+        self.hashed(client).unwrap_or_else(|| self.backends[self.weights.draw(random)])
     }
 
     /// A failed attempt is repeated on one endpoint, `order[0]`. These are the exceptions, as pairs
     /// of the endpoint that failed and the one to try, and `order[0]` is always among them unless
-    /// there is nothing else to try. `order` is any arrangement of the [`backends`](Self::backends).
+    /// there is nothing else to try. `order` holds the slots, in any arrangement.
     pub fn alternatives(&self, order: &[Backend]) -> Vec<(Backend, Backend)> {
         let (Some(retries), Some(&first)) = (&self.retries, order.first()) else {
             return Vec::new();
         };
         let mut pairs = retries.clone();
         if pairs.iter().all(|(failed, _)| *failed != first) {
-            pairs.extend(order.get(1).copied().or(self.standby).map(|next| (first, next)));
+            let other = order.iter().chain(&self.backends).copied().find(|&it| it != first);
+            pairs.extend(other.or(self.standby).map(|next| (first, next)));
         }
         pairs
     }
@@ -63,23 +117,54 @@ impl Distribution {
 impl PortPlan {
     /// The shares under `policy`; `None` if no endpoint is selected.
     ///
-    /// Ejected endpoints get none. If that leaves nothing of the selection, the other ready
-    /// endpoints are next, and then the terminating ones that still serve. If those are ejected too,
-    /// the selection is used as if none were.
+    /// Ejected endpoints get none. If that leaves nothing of the selection, the endpoints of the next
+    /// [`Rank`] are used. If all are ejected, ejection counts for nothing. The endpoints that remain
+    /// are then [weighted](Weights::new).
     pub fn distribution(&self, policy: Policy) -> Option<Distribution> {
         let selection = self.selection(policy);
         if selection.backends.is_empty() {
             return None;
         }
-        let backends = match self.health {
-            Some(_) => self.best(policy, |it| it.is_none_or(|it| it.ejection().is_none())),
-            None => Vec::new(),
+        let is_weighted = !self.split().is_empty()
+            || self.candidates.iter().any(|it| it.weighting != Weighting::default());
+        let backends = if is_weighted || self.health.is_some() || !self.unreachable.is_empty() {
+            let healthy = self.best(policy, |it| !self.is_ejected(it));
+            if healthy.is_empty() { self.best(policy, |_| true) } else { healthy }
+        } else {
+            selection.backends.clone()
         };
-        let backends = if backends.is_empty() { selection.backends.clone() } else { backends };
+        let weights = if is_weighted {
+            let listed = backends.iter().filter_map(|&it| self.candidate(it));
+            Weights::new(&Vec::from_iter(listed.map(|it| it.weighting)), self.split())
+        } else {
+            Weights::Equal(backends.len())
+        };
         let is_retried = self.has_failover && self.port.protocol == Protocol::Tcp;
         let retries = is_retried.then(|| self.directed_retries(policy));
         let standby = if let [only] = backends[..] { self.standby(policy, only) } else { None };
-        Some(Distribution { backends, retries, standby })
+        let (balance, hash_table) = (self.balance, OnceLock::new());
+        Some(Distribution { backends, weights, balance, hash_table, retries, standby })
+    }
+
+    /// The groups of its Service's `sluice/split`.
+    pub(crate) fn split(&self) -> &[SplitGroup] {
+        self.balancing.as_ref().map_or(&[], |it| &it.split)
+    }
+
+    /// Whether `candidate` is to get connections only if no other endpoint can.
+    pub(crate) fn is_weightless(&self, candidate: &Candidate) -> bool {
+        let Weighting { group, weight, .. } = candidate.weighting;
+        weight == 0 || basis_points(self.split(), group) == 0
+    }
+
+    /// Whether this is a port range, and a declared port has found `candidate` to be out of reach.
+    pub(crate) fn is_unreachable(&self, candidate: &Candidate) -> bool {
+        self.unreachable.binary_search(&candidate.backend.address).is_ok()
+    }
+
+    fn is_ejected(&self, candidate: &Candidate) -> bool {
+        self.health_of(candidate).and_then(Health::ejection).is_some()
+            || self.is_unreachable(candidate)
     }
 
     /// What this node has observed of `candidate`.
@@ -116,21 +201,28 @@ impl PortPlan {
         !selection.backends.is_empty() && ejected.count() == selection.backends.len()
     }
 
-    /// The endpoints that the policy allows, each with its rank. A lower rank is preferred.
-    fn ranked(&self, policy: Policy) -> impl Iterator<Item = (u8, &Candidate)> + Clone {
+    /// The endpoints that the policy allows, each with its rank.
+    fn ranked(&self, policy: Policy) -> impl Iterator<Item = (Rank, &Candidate)> + Clone {
         let selection = self.selection(policy);
         let in_scope = move |it: &&Candidate| policy == Policy::Cluster || it.node == Place::Here;
-        self.candidates.iter().filter(in_scope).filter_map(|it| match it.conditions {
-            _ if selection.contains(it.backend) => Some((0, it)),
-            conditions if conditions.ready => Some((1, it)),
-            conditions if conditions.serving && conditions.terminating => Some((2, it)),
-            _ => None,
+        self.candidates.iter().filter(in_scope).filter_map(|it| {
+            let (is_selected, state) = (selection.contains(it.backend), it.conditions);
+            let rank = match () {
+                () if (is_selected || state.ready) && self.is_weightless(it) => Rank::Weightless,
+                () if is_selected => Rank::Selected,
+                () if state.ready => Rank::Ready,
+                () if state.serving && state.terminating => Rank::Terminating,
+                () => return None,
+            };
+            Some((rank, it))
         })
     }
 
-    /// Those of the best rank, among the endpoints whose health is `wanted`.
-    fn best(&self, policy: Policy, wanted: impl Fn(Option<Health>) -> bool) -> Vec<Backend> {
-        let usable = self.ranked(policy).filter(|(_, it)| wanted(self.health_of(it)));
+    /// Those of the best rank, among the endpoints that are `wanted`. Weightless ones come last in
+    /// each rank.
+    fn best(&self, policy: Policy, wanted: impl Fn(&Candidate) -> bool) -> Vec<Backend> {
+        let usable = (self.ranked(policy).filter(|(_, it)| wanted(it)))
+            .map(|(rank, it)| ((rank, self.is_weightless(it)), it));
         let best = usable.clone().map(|(rank, _)| rank).min();
         usable.filter(|(rank, _)| Some(*rank) == best).map(|(_, it)| it.backend).collect()
     }
@@ -142,18 +234,19 @@ impl PortPlan {
             return Vec::new();
         }
         // A terminating endpoint may have been told that it is drained, so any ready one comes first.
-        let is_ready = |it| self.candidate(it).is_some_and(|it| it.conditions.ready);
-        let groups = [Some(Health::Answering), None].map(|of| self.best(policy, |it| it == of));
-        let best = groups.into_iter().filter(|it| !it.is_empty()).min_by_key(|it| !is_ready(it[0]));
+        let drawbacks =
+            |it| self.candidate(it).map(|it| (!it.conditions.ready, self.is_weightless(it)));
+        let groups = [Some(Health::Answering), None]
+            .map(|of| self.best(policy, |it| self.health_of(it) == of));
+        let best = groups.into_iter().filter(|it| !it.is_empty()).min_by_key(|it| drawbacks(it[0]));
         let targets = best.unwrap_or_default();
         failing.map(|(it, _)| it.backend).zip(targets.into_iter().cycle()).collect()
     }
 
     fn standby(&self, policy: Policy, only: Backend) -> Option<Backend> {
-        let is_ejected = |it| self.health_of(it).is_some_and(|it| it.ejection().is_some());
         let others = self.ranked(policy).filter(|(_, it)| it.backend != only);
         let listed =
-            others.min_by_key(|&(rank, it)| (is_ejected(it), rank)).map(|(_, it)| it.backend);
+            others.min_by_key(|&(rank, it)| (self.is_ejected(it), rank)).map(|(_, it)| it.backend);
         let upcoming = || match policy {
             Policy::Cluster => Selection::cluster(&self.upcoming),
             Policy::Local => Selection::local(&self.upcoming),
@@ -162,5 +255,7 @@ impl PortPlan {
     }
 }
 
+#[cfg(test)]
+mod share_tests;
 #[cfg(test)]
 mod tests;

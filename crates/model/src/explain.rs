@@ -3,6 +3,7 @@
 mod conflict;
 mod failover;
 mod route;
+mod shares;
 mod unmatched;
 
 use std::collections::BTreeSet;
@@ -24,6 +25,8 @@ use crate::{Destination, Family, Frontend, FrontendKind, Name, Plan, PortPlan};
 pub struct Context<'a> {
     /// The client's address, if it is known.
     pub source: Option<IpAddr>,
+    /// The client's port, if it is known.
+    pub source_port: Option<u16>,
     /// The node's own addresses.
     pub node_addresses: &'a BTreeSet<IpAddr>,
     /// Whether the proxy is healthy. If it is not, every health check port answers 503.
@@ -44,7 +47,7 @@ impl Plan {
         let destinations = |to: Destination| {
             let relayed =
                 self.relayed_at(to).iter().map(move |&address| Destination { address, ..to });
-            iter::once(to).chain(relayed).filter(|&it| wanted(it))
+            iter::once(to).chain(relayed).filter(|&it| self.served(it).any(&wanted))
         };
         let mut explanations = Vec::new();
         for family in Family::BOTH {
@@ -75,7 +78,9 @@ impl Plan {
                         port_name: port.port.name.to_string(),
                         kind: api_name(frontend.kind).into(),
                         address: SocketAddr::new(to.address, to.port),
+                        last_port: to.last_port.map(Into::into),
                         protocol: to.protocol.to_string(),
+                        balance: Some(port.balance.name().into()),
                         relayed,
                         source_ranges: self.allowed_sources(frontend),
                         affinity_seconds: self.service.affinity.map(Into::into),

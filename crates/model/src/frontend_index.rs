@@ -1,6 +1,6 @@
 //! Which frontend a connection meets.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::{Deref, DerefMut};
 
@@ -22,25 +22,42 @@ impl Host {
     }
 }
 
-/// A value for each of some frontends, which can be found from a connection's destination.
+/// A value for each of some [served](crate::Plan::served) destinations, which can be found from a
+/// connection's destination.
 #[derive(Debug)]
-pub struct FrontendIndex<T>(HashMap<Destination, T>);
+pub struct FrontendIndex<T>(BTreeMap<Destination, T>);
 
 impl<T> FrontendIndex<T> {
     /// The value of the frontend that a connection to `to` meets.
     pub fn find(&self, to: Destination, host: &Host, own: &BTreeSet<IpAddr>) -> Option<&T> {
-        host.frontends_for(to, own).find_map(|frontend| self.0.get(&frontend))
+        self.find_all(to, host, own).next().map(|(_, value)| value)
+    }
+
+    /// The entries of that frontend. There are several if the index has kept port ranges that were
+    /// in force at different times.
+    pub fn find_all(
+        &self,
+        to: Destination,
+        host: &Host,
+        own: &BTreeSet<IpAddr>,
+    ) -> impl Iterator<Item = (&Destination, &T)> + Clone + use<'_, T> {
+        let at = |to: Destination| {
+            let ranges = self.0.range(to.ranges_around()).filter(move |it| it.0.port <= to.port);
+            self.0.get_key_value(&to).into_iter().chain(ranges)
+        };
+        let mut frontends = host.frontends_for(to, own).map(at);
+        frontends.find(|found| found.clone().next().is_some()).into_iter().flatten()
     }
 }
 
 impl<T> Default for FrontendIndex<T> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(BTreeMap::new())
     }
 }
 
 impl<T> Deref for FrontendIndex<T> {
-    type Target = HashMap<Destination, T>;
+    type Target = BTreeMap<Destination, T>;
 
     fn deref(&self) -> &Self::Target {
         &self.0

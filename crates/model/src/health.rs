@@ -2,9 +2,11 @@
 //!
 //! Failover writes it, and only the [`Distribution`](crate::Distribution) reads it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::net::IpAddr;
 use std::num::NonZeroU16;
+use std::sync::Arc;
 use std::time::Instant;
 
 use crate::{Backend, Candidate, Family, PodId, Protocol, ServicePort};
@@ -18,12 +20,14 @@ pub struct PortKey {
     pub protocol: Protocol,
     /// Its number on the ClusterIP.
     pub number: NonZeroU16,
+    /// Set for a port range, of which nothing is ever observed.
+    pub last: Option<NonZeroU16>,
 }
 
 impl PortKey {
     /// The key of `port` in `family`.
     pub fn new(family: Family, port: &ServicePort) -> Self {
-        Self { family, protocol: port.protocol, number: port.port }
+        Self { family, protocol: port.protocol, number: port.port, last: port.last_port }
     }
 }
 
@@ -37,6 +41,22 @@ impl PortHealth {
         let &(pod, health) = self.0.get(&candidate.backend)?;
         (pod == candidate.pod).then_some(health)
     }
+}
+
+/// The addresses of those `candidates` of a port range that a TCP port has ejected as out of reach.
+///
+/// A range's own failures eject nothing, because one closed port says nothing of the others.
+pub(crate) fn unreachable(
+    health: &BTreeMap<PortKey, Arc<PortHealth>>,
+    candidates: &[Candidate],
+) -> Vec<IpAddr> {
+    let ports = health.iter().filter(|(key, _)| key.protocol == Protocol::Tcp);
+    let ejected = ports.flat_map(|(_, port)| &port.0).filter(|(_, (_, health))| {
+        health.ejection().is_some_and(|it| it.cause != FailureCause::Refused)
+    });
+    let pods = BTreeSet::from_iter(ejected.map(|(backend, (pod, _))| (backend.address, *pod)));
+    let lost = candidates.iter().filter(|it| pods.contains(&(it.backend.address, it.pod)));
+    lost.map(|it| it.backend.address).collect()
 }
 
 /// What has been observed of one endpoint.

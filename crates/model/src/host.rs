@@ -6,7 +6,7 @@ use std::num::NonZeroU16;
 use ipnet::IpNet;
 
 use crate::net::merge;
-use crate::{CloudProvider, Family, Node, PerFamily};
+use crate::{Balance, CloudProvider, Family, Node, PerFamily};
 
 /// The settings that decide a packet's way.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +31,8 @@ pub struct Routing {
     pub service_metrics: bool,
     /// Retry failed connection attempts on another endpoint, and eject endpoints that fail.
     pub failover: bool,
+    /// For the Services without `sluice/balance`.
+    pub balance: Balance,
 }
 
 impl Default for Routing {
@@ -46,6 +48,7 @@ impl Default for Routing {
             reset_dead_flows: false,
             service_metrics: false,
             failover: true,
+            balance: Balance::Random,
         }
     }
 }
@@ -166,6 +169,8 @@ pub struct Host {
     pub service_metrics: bool,
     /// Retry failed connection attempts on another endpoint, and eject endpoints that fail.
     pub failover: bool,
+    /// For the Services without `sluice/balance`.
+    pub balance: Balance,
     /// What differs by family.
     pub stacks: PerFamily<Stack>,
 }
@@ -215,6 +220,7 @@ impl Host {
             reset_dead_flows: routing.reset_dead_flows,
             service_metrics: routing.service_metrics,
             failover: routing.failover,
+            balance: routing.balance,
             stacks,
         }
     }

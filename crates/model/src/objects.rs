@@ -12,7 +12,9 @@ use fnv::FnvHasher;
 use ipnet::IpNet;
 use jiff::Timestamp;
 
-use crate::{CloudProvider, Family, HealthCheckAnnotations, Name, PerFamily, Protocol};
+use crate::{
+    Balancing, CloudProvider, Family, HealthCheckAnnotations, Name, PerFamily, PodNames, Protocol,
+};
 
 /// Any object that sluice uses.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,7 +50,7 @@ pub struct Service {
     pub cluster_ips: PerFamily<Option<IpAddr>>,
     /// Labelled for another proxy: its ClusterIPs are left for that proxy to translate.
     pub delegated: bool,
-    /// No two have the same name.
+    /// The declared ports, of which no two have the same name, and then the port ranges.
     pub ports: Box<[ServicePort]>,
     /// `spec.externalIPs`.
     pub external_ips: Box<[IpAddr]>,
@@ -71,9 +73,11 @@ pub struct Service {
     pub local_overflow: bool,
     /// What its annotations say of its load balancer's health check, if it has a health port.
     pub health_check: Option<Box<HealthCheckAnnotations>>,
+    /// `None` if it has none of these annotations.
+    pub balancing: Option<Arc<Balancing>>,
 }
 
-/// One of a Service's ports.
+/// One of a Service's ports, or one of its `sluice/port-ranges`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServicePort {
     /// Joins it, with the protocol, to the slices' ports. May be empty.
@@ -82,8 +86,17 @@ pub struct ServicePort {
     pub protocol: Protocol,
     /// The port on the ClusterIP, external IPs and load balancer IPs.
     pub port: NonZeroU16,
+    /// Set for a range, which begins at `port`.
+    pub last_port: Option<NonZeroU16>,
     /// The port on the node's addresses.
     pub node_port: Option<NonZeroU16>,
+}
+
+impl ServicePort {
+    /// A single port without a NodePort.
+    pub fn new(name: &str, protocol: Protocol, port: NonZeroU16) -> Self {
+        Self { name: name.into(), protocol, port, last_port: None, node_port: None }
+    }
 }
 
 /// An EndpointSlice of IP addresses.
@@ -101,6 +114,10 @@ pub struct Slice {
     pub zone_hints: Box<[Box<[Box<str>]>]>,
     /// The `targetRef` of each endpoint on this node that has one.
     pub local_pods: Box<[(IpAddr, Arc<Pod>)]>,
+    /// The name in the `targetRef` of each endpoint.
+    pub pod_names: PodNames,
+    /// Its `sluice/weight`.
+    pub weight: u16,
 }
 
 /// The pod behind an endpoint.

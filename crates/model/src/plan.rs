@@ -1,52 +1,19 @@
 //! What this node does with one Service's traffic.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
 use crate::net::merge;
+use crate::planner::Ramps;
 use crate::select::candidates;
 use crate::{
-    Candidate, Family, Host, PerFamily, Place, PortHealth, PortKey, Protocol, SelectedPlan,
-    Selection, Service, ServicePort, Slice, TrafficPath,
+    Balance, Balancing, Candidate, Destination, Family, Host, PerFamily, Place, PortHealth,
+    PortKey, Protocol, SelectedPlan, Selection, Service, ServicePort, Slice, TrafficPath,
 };
-
-/// What a client connects to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Destination {
-    /// Unspecified for a NodePort, which is on several of the node's addresses.
-    pub address: IpAddr,
-    /// The protocol.
-    pub protocol: Protocol,
-    /// The port.
-    pub port: u16,
-}
-
-impl Destination {
-    /// A NodePort.
-    pub fn node_port(family: Family, protocol: Protocol, port: u16) -> Self {
-        Self { address: family.unspecified(), protocol, port }
-    }
-
-    /// Whether it is a NodePort.
-    pub fn is_node_port(self) -> bool {
-        self.address.is_unspecified()
-    }
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_node_port() {
-            write!(f, "{} NodePort {}/{}", Family::of(self.address), self.port, self.protocol)
-        } else {
-            write!(f, "{}/{}", SocketAddr::new(self.address, self.port), self.protocol)
-        }
-    }
-}
 
 /// The field of the Service that a frontend comes from.
 ///
@@ -92,19 +59,20 @@ pub struct Plan {
     /// The Service.
     pub service: Arc<Service>,
     pub(crate) slices: Box<[Arc<Slice>]>,
-    /// The destinations that other Services have won, sorted.
+    /// The destinations and the parts of its ranges that other Services have won, sorted.
     pub(crate) lost: Box<[Destination]>,
     pub(crate) host: Arc<Host>,
     /// `None` for nearly every Service.
     pub(crate) observed: Option<Arc<Observed>>,
 }
 
-/// What failover adds to a plan, without waiting for a sync.
+/// What failover and time add to a plan, without waiting for a sync.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Observed {
     pub(crate) health: BTreeMap<PortKey, Arc<PortHealth>>,
     /// The slices that the next sync will bring, if they differ.
     pub(crate) upcoming: Box<[Arc<Slice>]>,
+    pub(crate) ramps: Ramps,
 }
 
 /// One port of a Service in one family.
@@ -122,6 +90,11 @@ pub struct PortPlan {
     pub local: Selection,
     /// Whether failed attempts are retried, and failing endpoints ejected.
     pub has_failover: bool,
+    /// How a connection is matched with an endpoint.
+    pub balance: Balance,
+    pub(crate) balancing: Option<Arc<Balancing>>,
+    /// For a port range, the addresses that a declared port has found to be out of reach. Sorted.
+    pub(crate) unreachable: Vec<IpAddr>,
     /// Through the ClusterIP, and through the other frontends.
     pub(crate) paths: [TrafficPath; 2],
     pub(crate) health: Option<Arc<PortHealth>>,
@@ -148,12 +121,21 @@ impl Plan {
     }
 
     fn select_endpoints(&self, family: Family, port: &ServicePort) -> PortPlan {
-        let listed = |slices| candidates(slices, family, port, self.host.zone.as_deref());
-        let candidates = listed(&self.slices);
+        let (service, zone) = (&self.service, self.host.zone.as_deref());
+        let listed = |slices| candidates(slices, family, port, zone, service.split());
+        let mut candidates = listed(&self.slices);
+        if !service.has_room_for_shares() {
+            candidates.iter_mut().for_each(|it| it.weighting.weight = it.weighting.weight.min(1));
+        }
+        if let Some(observed) = &self.observed {
+            observed.ramps.apply(&mut candidates);
+        }
         let has_failover = self.has_failover() && port.protocol != Protocol::Sctp;
         let observed = self.observed.as_ref().filter(|_| has_failover);
         let health = observed.and_then(|it| it.health.get(&PortKey::new(family, port)).cloned());
         let upcoming = observed.map(|it| listed(&it.upcoming)).unwrap_or_default();
+        let unreachable = (observed.filter(|_| port.last_port.is_some()))
+            .map(|it| crate::health::unreachable(&it.health, &candidates));
         let (cluster, local) = (Selection::cluster(&candidates), Selection::local(&candidates));
         PortPlan {
             port: port.clone(),
@@ -163,6 +145,9 @@ impl Plan {
             cluster,
             local,
             has_failover,
+            balance: service.balance(&self.host),
+            balancing: service.balancing.clone(),
+            unreachable: unreachable.unwrap_or_default(),
             health,
             upcoming,
         }
@@ -196,11 +181,23 @@ impl Plan {
         self.observed.as_ref().is_some_and(|it| !it.health.is_empty())
     }
 
-    /// The frontends that it has not lost, each with the index of its port in the Service. Unlike
+    /// The frontends that it has not wholly lost, each with the index of its port in the Service. Unlike
     /// [`Self::select`] it selects no endpoints.
     pub fn frontends(&self, family: Family) -> impl Iterator<Item = (Frontend, usize)> {
         let asked = self.service.frontends(family).into_iter();
-        asked.filter(|(it, _)| self.lost.binary_search(&it.destination).is_err())
+        asked.filter(|(it, _)| self.served(it.destination).next().is_some())
+    }
+
+    /// What the frontend `to` takes connections for. A port range leaves out the Service's declared
+    /// ports and those that other Services have won. No two Services serve the same port.
+    pub fn served(&self, to: Destination) -> impl Iterator<Item = Destination> + use<> {
+        let single = (!to.is_range() && self.lost.binary_search(&to).is_err()).then_some(to);
+        let parts = to.is_range().then(|| {
+            let declared = (self.service.ports.iter().filter(|it| it.last_port.is_none()))
+                .map(|it| Destination::new(to.address, it.protocol, it.port.get()));
+            to.without(declared.chain(self.lost.iter().copied()))
+        });
+        single.into_iter().chain(parts.into_iter().flatten())
     }
 
     /// Whether another Service has won any of its destinations.
@@ -278,7 +275,8 @@ impl Service {
             ] {
                 let usable = |it: &&IpAddr| Family::of(**it) == family && !it.is_unspecified();
                 frontends.extend(addresses.iter().filter(usable).map(|&address| {
-                    let destination = Destination { address, protocol, port: port.port.get() };
+                    let single = Destination::new(address, protocol, port.port.get());
+                    let destination = Destination { last_port: port.last_port, ..single };
                     (Frontend { destination, kind }, index)
                 }));
             }

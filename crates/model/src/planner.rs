@@ -1,11 +1,16 @@
 //! Keeps a plan for every Service, and remakes only those that a change touches.
 
+mod ramps;
+
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
+pub use self::ramps::Ramp;
+use self::ramps::RampSchedule;
+pub(crate) use self::ramps::Ramps;
 use crate::claims::Claims;
 use crate::plan::Observed;
 use crate::{
@@ -30,13 +35,19 @@ pub struct Planner {
     host: Arc<Host>,
     plans: HashMap<Name, Arc<Plan>>,
     claims: Claims,
+    ramps: RampSchedule,
 }
 
 impl Planner {
     /// A planner without Services.
     pub fn new(routing: &Routing) -> Self {
         let host = Arc::new(Host::new(routing, None, &[]));
-        Self { host, plans: HashMap::new(), claims: Claims::default() }
+        Self {
+            host,
+            plans: HashMap::new(),
+            claims: Claims::default(),
+            ramps: RampSchedule::default(),
+        }
     }
 
     /// What applies to all Services.
@@ -154,9 +165,10 @@ impl Planner {
             );
             let lost = lost.into_iter().map(|(destination, _)| destination).collect();
             let health = old.as_ref().and_then(|it| Some(it.observed.as_ref()?.health.clone()));
-            let observed = health
-                .filter(|it| !it.is_empty())
-                .map(|health| Arc::new(Observed { health, ..Observed::default() }));
+            let ramps = self.ramps.follow(&name, old.as_deref(), &service, &snapshot.slices);
+            let observed =
+                Observed { health: health.unwrap_or_default(), ramps, ..Observed::default() };
+            let observed = (observed != Observed::default()).then(|| Arc::new(observed));
             Arc::new(Plan {
                 service,
                 slices: snapshot.slices,

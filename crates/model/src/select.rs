@@ -5,15 +5,25 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use crate::{Conditions, Family, Place, PodId, ServicePort, Slice};
+use crate::{Conditions, Family, Place, PodId, ServicePort, Slice, SplitGroup, Weighting};
 
 /// Where a connection ends up. Smaller than a `SocketAddr`, and there is one for each endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Backend {
     /// The endpoint's address.
     pub address: IpAddr,
-    /// The port that its slice gives.
+    /// The port that its slice gives, or [`Backend::SAME_PORT`].
     pub port: u16,
+}
+
+impl Backend {
+    /// The port of the endpoints of a port range, where a connection keeps the port that it asked for.
+    pub const SAME_PORT: u16 = 0;
+
+    /// The endpoint at `address`, for a port range.
+    pub fn of_range(address: IpAddr) -> Self {
+        Self { address, port: Self::SAME_PORT }
+    }
 }
 
 impl fmt::Display for Backend {
@@ -37,6 +47,8 @@ pub struct Candidate {
     pub node_hint: Place,
     /// Which zones it is meant for; `Here` is this node's zone.
     pub zone_hint: Place,
+    /// What decides its share. The selection does not read it.
+    pub weighting: Weighting,
 }
 
 /// Why a [`Selection`] holds what it does.
@@ -100,12 +112,14 @@ impl Selection {
     }
 }
 
-/// The endpoints that `slices` offer for `port`, sorted, and each address and port once.
+/// The endpoints that `slices` offer for `port`, sorted, and each address and port once. Every
+/// endpoint is offered for a port range.
 pub(crate) fn candidates(
     slices: &[Arc<Slice>],
     family: Family,
     port: &ServicePort,
     zone: Option<&str>,
+    split: &[SplitGroup],
 ) -> Vec<Candidate> {
     let mut all = Vec::new();
     for slice in slices.iter().filter(|slice| slice.family == family) {
@@ -114,11 +128,15 @@ pub(crate) fn candidates(
             Some(_) => Place::Elsewhere,
             None => Place::Unstated,
         };
-        let joined =
-            slice.ports.iter().filter(|it| it.name == port.name && it.protocol == port.protocol);
-        for offered in joined {
-            all.extend(slice.endpoints.iter().map(|endpoint| Candidate {
-                backend: Backend { address: endpoint.address, port: offered.port.get() },
+        let is_range = port.last_port.is_some();
+        let joined = (slice.ports.iter())
+            .filter(|it| !is_range && it.name == port.name && it.protocol == port.protocol);
+        for offered in joined.map(|it| it.port.get()).chain(is_range.then_some(Backend::SAME_PORT))
+        {
+            let grouped = slice.endpoints.iter().zip(slice.pod_names.groups(split));
+            all.extend(grouped.map(|(endpoint, group)| Candidate {
+                backend: Backend { address: endpoint.address, port: offered },
+                weighting: Weighting { group, weight: slice.weight, ..Weighting::default() },
                 pod: endpoint.pod,
                 conditions: endpoint.conditions,
                 node: endpoint.node,
@@ -133,7 +151,7 @@ pub(crate) fn candidates(
         let Conditions { ready, serving, terminating } = it.conditions;
         let places =
             [it.node, it.node_hint, it.zone_hint].map(|place| (place != Place::Here, place as u8));
-        (terminating, !ready, !serving, places, it.pod)
+        (terminating, !ready, !serving, places, it.pod, it.weighting)
     };
     all.sort_unstable_by(|a, b| {
         a.backend.cmp(&b.backend).then_with(|| precedence(a).cmp(&precedence(b)))

@@ -43,6 +43,17 @@ pub struct Flow {
 }
 
 impl Flow {
+    /// Its endpoint as a port range lists it, if it may have come through one.
+    pub fn endpoint_of_range(self) -> Option<Backend> {
+        let keeps_port = self.backend.port == self.destination.port;
+        keeps_port.then_some(Backend::of_range(self.backend.address))
+    }
+
+    /// The forms in which a declared port or a port range would list its endpoint.
+    fn listed_as(&self) -> impl Iterator<Item = Backend> {
+        [self.backend].into_iter().chain(self.endpoint_of_range())
+    }
+
     fn is_translated(&self) -> bool {
         (self.destination.address, self.destination.port)
             != (self.backend.address, self.backend.port)
@@ -189,15 +200,19 @@ impl StaleFlows {
             return false;
         }
         let stack = &host.stacks[sweep.family];
-        match pending.frontends.find(flow.destination, host, own) {
-            Some(frontend) => frontend.is_stale(flow),
-            None => {
-                pending.orphans.is_some()
-                    && flow.is_translated()
-                    && stack.service_cidrs.iter().any(|range| range.contains(&address))
-                    && self.delegated.as_ref().is_some_and(|it| !it.contains(&address))
-            }
+        let mut frontends = pending.frontends.find_all(flow.destination, host, own).map(|it| it.1);
+        if frontends.clone().next().is_none() {
+            return pending.orphans.is_some()
+                && flow.is_translated()
+                && stack.service_cidrs.iter().any(|range| range.contains(&address))
+                && self.delegated.as_ref().is_some_and(|it| !it.contains(&address));
         }
+        // Serving comes first because an endpoint on the host network can have the very address and
+        // port of its frontend, and then its flows look untranslated. And a range that has been
+        // edited leaves its flows to its successor.
+        let is_served = |it: &StaleFrontend| flow.listed_as().any(|to| it.allowed.serves(&to));
+        frontends.clone().any(|it| it.shuts_out(flow))
+            || !frontends.clone().any(is_served) && frontends.any(|it| it.is_stale(flow))
     }
 
     /// Forgets what a complete sweep, begun after `swept`, has dealt with.
@@ -214,7 +229,6 @@ impl StaleFlows {
             }
             is_pending
         });
-        pending.frontends.shrink_to_fit();
         if pending.frontends.is_empty() && pending.orphans.is_none() {
             self.pending.remove(&sweep);
         }
@@ -279,17 +293,15 @@ impl Allowed {
 }
 
 impl StaleFrontend {
+    /// The rules check the source of a flow's first packet only, and one that is never answered
+    /// would pass for ever. kube-proxy checks each packet until there is an answer.
+    fn shuts_out(&self, flow: &Flow) -> bool {
+        self.restricted.is_some() && !flow.answered && !self.allowed.admits(flow.client)
+    }
+
+    /// For a flow whose endpoint does not serve.
     fn is_stale(&self, flow: &Flow) -> bool {
-        // The rules check the source of a flow's first packet only, and one that is never answered
-        // would pass for ever. kube-proxy checks each packet until there is an answer.
-        if self.restricted.is_some() && !flow.answered && !self.allowed.admits(flow.client) {
-            return true;
-        }
-        // Serving comes first because an endpoint on the host network can have the very address and
-        // port of its frontend, and then its flows look untranslated.
-        if self.allowed.serves(&flow.backend) {
-            false
-        } else if self.departed.contains_key(&flow.backend) {
+        if flow.listed_as().any(|backend| self.departed.contains_key(&backend)) {
             true
         } else if flow.is_translated() {
             self.unobserved.is_some()
@@ -315,7 +327,8 @@ fn allowed<'a>(plans: impl IntoIterator<Item = &'a SelectedPlan>) -> HashMap<Des
                 let path = port.path(kind);
                 let shares = Vec::from_iter(path.policies().filter_map(|it| port.distribution(it)));
                 let stays = |it: &&Candidate| {
-                    let is_ejected = matches!(port.health_of(it), Some(Health::Ejected(_)));
+                    let is_ejected = matches!(port.health_of(it), Some(Health::Ejected(_)))
+                        || port.is_unreachable(it);
                     let is_drained =
                         drains && it.conditions.terminating && !port.selects(path, it.backend);
                     !(is_ejected || is_drained)
@@ -325,12 +338,14 @@ fn allowed<'a>(plans: impl IntoIterator<Item = &'a SelectedPlan>) -> HashMap<Des
             };
             let (internal, external) =
                 (kept(FrontendKind::ClusterIp), kept(FrontendKind::NodePort));
-            all.extend(port.frontends.iter().map(|&frontend| {
-                let sources = plan.allowed_sources(frontend);
+            for &frontend in &port.frontends {
                 let is_internal = frontend.kind == FrontendKind::ClusterIp;
                 let serving = if is_internal { &internal } else { &external };
-                (frontend.destination, Allowed { serving: serving.clone(), sources })
-            }));
+                all.extend(plan.served(frontend.destination).map(|to| {
+                    let sources = plan.allowed_sources(frontend);
+                    (to, Allowed { serving: serving.clone(), sources })
+                }));
+            }
         }
     }
     all

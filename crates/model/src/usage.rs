@@ -58,8 +58,8 @@ impl SelectedPlan {
         let mut pods = HashMap::new();
         for slice in self.slices.iter() {
             for (address, pod) in &slice.local_pods {
-                for port in &slice.ports {
-                    pods.entry((*address, port.port.get())).or_insert(pod);
+                for port in slice.ports.iter().map(|it| it.port.get()).chain([Backend::SAME_PORT]) {
+                    pods.entry((*address, port)).or_insert(pod);
                 }
             }
         }

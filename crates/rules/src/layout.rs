@@ -14,6 +14,7 @@ pub(crate) mod field;
 pub(crate) mod key;
 pub(crate) mod netlink;
 pub(crate) mod pin;
+pub(crate) mod port_ranges;
 pub(crate) mod reset;
 pub(crate) mod rules;
 pub(crate) mod set;

@@ -21,6 +21,7 @@ pub use layout::counters::Counters;
 pub use layout::evidence::{RECORDS_PER_SET, Record, Report, Reports, Rescues, record_sets};
 pub use layout::failover::{LOG_GROUP, PROBE_PRIORITY};
 pub use layout::pin::pin;
+pub use layout::port_ranges::range_pin;
 pub use layout::reset::ResetTable;
 pub use layout::rules::DEAD_FLOW_MARK;
 pub use layout::set::CounterKind;

@@ -5,6 +5,7 @@ mod garbage;
 pub(crate) mod health_record;
 pub(crate) mod kernel_table;
 pub(crate) mod numbers;
+mod port_ranges;
 pub(crate) mod read;
 pub(crate) mod ruleset;
 pub(crate) mod step;

@@ -68,6 +68,8 @@ open_enum! {
         Failover = "failover",
         /// Whether session affinity has met its limit on clients.
         Affinity = "affinity",
+        /// What takes the place of the IPVS scheduler.
+        Scheduler = "scheduler",
         /// Chains of other programs that drop by default.
         Firewall = "firewall",
         /// What kube-proxy has left on the node.

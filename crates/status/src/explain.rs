@@ -11,7 +11,7 @@ use crate::failover::{Ejection, Failover};
 use crate::open_enum::open_enum;
 
 /// The answer for one address, or for one Service.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Explanation {
     /// The frontends that match the query.
@@ -25,7 +25,7 @@ pub struct Explanation {
 }
 
 /// One frontend of a Service, as the node routes it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FrontendRoutes {
     /// The Service's `namespace/name`.
@@ -36,8 +36,12 @@ pub struct FrontendRoutes {
     pub kind: String,
     /// The address is unspecified for a NodePort, unless that is relayed.
     pub address: SocketAddr,
+    /// Set for a port range, which begins at the port of `address`.
+    pub last_port: Option<u16>,
     /// `tcp`, `udp` or `sctp`.
     pub protocol: String,
+    /// `random`, `source-hash` or `flow-hash`; `None` from a node whose version has no hashing.
+    pub balance: Option<String>,
     /// The frontend is a NodePort on loopback, which the daemon relays.
     #[serde(default)]
     pub relayed: bool,
@@ -66,7 +70,7 @@ pub struct HealthAnswer {
 }
 
 /// What a frontend does with the connections of one kind of client.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Route {
     /// Who connects.
@@ -79,18 +83,22 @@ pub struct Route {
     pub reason: String,
     /// Whether the endpoint sees the node's address. An endpoint that reaches itself always does.
     pub masquerade: bool,
+    /// The endpoint that hashing gives to the client, if enough of the client is known.
+    pub hashed_to: Option<SocketAddr>,
     /// Every endpoint that the EndpointSlices list.
     pub endpoints: Vec<EndpointUse>,
 }
 
 /// Whether an endpoint receives new connections.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EndpointUse {
-    /// The endpoint's address and port.
+    /// The endpoint's address and port. The port is 0 for a port range.
     pub address: SocketAddr,
     /// Whether it is in use.
     pub used: bool,
+    /// Its share of the new connections; `None` from a node whose version does not report it.
+    pub percent: Option<f64>,
     /// Why it is or is not, in words.
     pub reason: String,
     /// Its ejection by this node. An ejected endpoint is in use only if all the others are ejected.
@@ -103,6 +111,8 @@ pub struct EndpointUse {
 pub struct Conflict {
     /// The address is unspecified for a NodePort.
     pub address: SocketAddr,
+    /// Set where two port ranges overlap, from the port of `address` on.
+    pub last_port: Option<u16>,
     /// `tcp`, `udp` or `sctp`.
     pub protocol: String,
     /// The Service that receives the connections.

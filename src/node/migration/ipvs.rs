@@ -227,7 +227,7 @@ fn service_of<'a>(server: VirtualServer, frontends: &Frontends<'a>) -> Option<&'
     let (address, port) = (server.address.ip(), server.address.port());
     let protocol = Protocol::from_number(server.protocol)?;
     let node_port = Destination::node_port(Family::of(address), protocol, port);
-    frontends.get(&Destination { address, protocol, port }).or(frontends.get(&node_port)).copied()
+    frontends.get(&Destination::new(address, protocol, port)).or(frontends.get(&node_port)).copied()
 }
 
 /// Deletes the routes that nothing needs, and returns the number of the others.

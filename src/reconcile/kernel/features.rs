@@ -141,7 +141,7 @@ fn features(family: Family, routing: &Routing) -> impl Iterator<Item = Feature> 
         ("NAT chains (nft_chain_nat)".into(), vec![nat]),
         (
             "dnat (nft_nat)".into(),
-            rule(&[fill.clone(), Dnat { family, address: FIRST, port: FIRST }]),
+            rule(&[fill.clone(), Dnat { family, address: FIRST, port: Some(FIRST) }]),
         ),
         ("masquerade (nft_masq)".into(), rule(&[Masquerade])),
         ("ct (nft_ct)".into(), rule(&[Load(CT_STATUS, FIRST)])),

@@ -1,7 +1,7 @@
 //! A copy of the plans at one moment, and the search in it for the frontends that match a query.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -29,12 +29,18 @@ impl View {
         let (node_addresses, proxy_healthy) = (&self.node_addresses, self.proxy_healthy);
         // A socket sends to an IPv4-mapped address as IPv4.
         let source = query.from.map(|it| it.to_canonical());
-        let context = Context { source, node_addresses, proxy_healthy, now: now() };
+        let context = Context {
+            source,
+            source_port: query.from_port,
+            node_addresses,
+            proxy_healthy,
+            now: now(),
+        };
         match &query.target {
             Target::Address(to) => {
                 let protocol = query.protocol.unwrap_or(Protocol::Tcp);
                 let address = to.ip().to_canonical();
-                self.address(host, Destination { address, protocol, port: to.port() }, context)
+                self.address(host, Destination::new(address, protocol, to.port()), context)
             }
             Target::Service(name) => self.service(name, query.protocol, context),
         }
@@ -93,7 +99,7 @@ impl View {
         let find = |plans: &[(&Name, &Arc<Plan>)]| {
             let each = keys.clone().flat_map(|key| plans.iter().map(move |it| (key, it)));
             each.map(|(key, (name, it))| {
-                ((*name).clone(), it.explain(name, |it| it == key, context))
+                ((*name).clone(), it.explain(name, |it| it.overlap(key).is_some(), context))
             })
             .find(|(_, found)| !found.is_empty())
         };
@@ -102,12 +108,15 @@ impl View {
         plans.sort_by_key(|(name, _)| self.refused.contains_key(name));
 
         if let Some((name, frontends)) = find(&plans) {
-            let claimed = match &frontends[0] {
-                it if it.relayed => SocketAddr::new(node_port.address, to.port),
-                it => it.address,
-            };
+            let found = &frontends[0];
+            let address = if found.relayed { node_port.address } else { found.address.ip() };
             let mut conflicts = explain::conflicts(&self.plans);
-            conflicts.retain(|it| it.address == claimed && it.protocol == frontends[0].protocol);
+            conflicts.retain(|it| {
+                let ports = it.address.port()..=it.last_port.unwrap_or(it.address.port());
+                it.address.ip() == address
+                    && ports.contains(&to.port)
+                    && it.protocol == found.protocol
+            });
             let outdated = self.refused.contains_key(&name);
             return Ok(Explanation { frontends, no_frontend: None, conflicts, outdated });
         }

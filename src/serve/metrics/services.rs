@@ -34,6 +34,8 @@ type Readings = HashMap<(Destination, CounterKind), u64>;
 struct PortId {
     service: Name,
     number: NonZeroU16,
+    /// Set for a port range.
+    last: Option<NonZeroU16>,
     protocol: Protocol,
 }
 
@@ -74,9 +76,10 @@ impl ServiceMeter {
             writeln!(out, "# HELP {metric} {help}\n# TYPE {metric} counter")?;
             for ((port, _), total) in self.ledger.totals.iter().filter(|it| it.0.1 == kind) {
                 let (number, protocol) = (port.number, port.protocol.to_string().to_uppercase());
+                let last = port.last.map(|it| format!("-{it}")).unwrap_or_default();
                 // The decoder admits only DNS labels, so nothing needs an escape.
                 let (name, namespace) = (port.service.name(), port.service.namespace());
-                write!(out, r#"{metric}{{port="{number}",protocol="{protocol}","#)?;
+                write!(out, r#"{metric}{{port="{number}{last}",protocol="{protocol}","#)?;
                 writeln!(
                     out,
                     r#"service_name="{name}",service_namespace="{namespace}"}} {total}"#
@@ -118,7 +121,12 @@ fn frontends<'a>(
     plans.iter().flat_map(move |(name, plan)| {
         families.iter().flat_map(|&family| plan.frontends(family)).map(|(frontend, index)| {
             let port = &plan.service.ports[index];
-            let id = PortId { service: name.clone(), number: port.port, protocol: port.protocol };
+            let id = PortId {
+                service: name.clone(),
+                number: port.port,
+                last: port.last_port,
+                protocol: port.protocol,
+            };
             (id, frontend.destination)
         })
     })
@@ -143,7 +151,7 @@ mod tests {
     fn total(ledger: &mut Ledger, counts: &[(u16, u64)], owned: &[u16]) -> Option<u64> {
         let to = |port| Destination::node_port(Family::V4, Protocol::Tcp, port);
         let service = Name::new("shop", "web");
-        let port = PortId { service, number: NonZeroU16::MIN, protocol: Protocol::Tcp };
+        let port = PortId { service, number: NonZeroU16::MIN, last: None, protocol: Protocol::Tcp };
         let readings =
             counts.iter().map(|&(it, count)| ((to(it), CounterKind::New), count)).collect();
         ledger.book(&readings, owned.iter().map(|&it| (port.clone(), to(it))));

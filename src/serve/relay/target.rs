@@ -52,12 +52,12 @@ impl Target {
         }
     }
 
-    pub(super) fn choose(&mut self, now: Instant) -> Backend {
+    pub(super) fn choose(&mut self, client: SocketAddr, now: Instant) -> Backend {
         let pinned = self.last.zip(self.affinity).filter(|((backend, since), timeout)| {
             now - *since < *timeout && self.backends.contains(*backend)
         });
-        let random = || self.backends.choose(fastrand::usize(..));
-        let backend = pinned.map_or_else(random, |((backend, _), _)| backend);
+        let anew = || self.backends.choose(client, fastrand::u64(..));
+        let backend = pinned.map_or_else(anew, |((backend, _), _)| backend);
         self.last = Some((backend, now));
         backend
     }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::thread::{self, JoinHandle};
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use sluice_lab::{
     ControlPlane, DRAIN_PORT, Endpoint, Lab, Node, Proxy, ProxyCommand, Response, Service, Source,
     wait_for,
@@ -79,8 +79,7 @@ impl<const N: usize> Rig<N> {
     pub(super) fn pod(&self, index: usize, number: u32) -> Endpoint {
         let node = &self.nodes[index];
         let name = format!("{}-pod-{number}", node.name());
-        let target = json!({"kind": "Pod", "namespace": "default", "name": name, "uid": name});
-        Endpoint::new(node.pod_cidrs().pair(number), node.name()).with(json!({"targetRef": target}))
+        Endpoint::new(node.pod_cidrs().pair(number), node.name()).of_pod(&name)
     }
 
     /// Writes a Service and its slices, and waits until the first node has committed them.

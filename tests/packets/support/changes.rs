@@ -78,10 +78,21 @@ impl Changes {
         let ranges = Vec::from_iter((0..self.rng.u8(1..5)).map(|_| self.source_range()));
         let created = format!("2025-01-0{}T00:00:00Z", self.rng.u8(1..4));
         let delegated = json!({"service.kubernetes.io/service-proxy-name": "other"});
+        let annotation =
+            |key: &str, value: &str| json!({"metadata": {"annotations": {key: value}}});
         for (chances, fields) in [
             (2, json!({"spec": {"loadBalancerSourceRanges": ranges}})),
             (2, json!({"spec": {"externalIPs": EXTERNAL.pair(self.rng.u32(1..3))}})),
             (2, json!({"metadata": {"creationTimestamp": created}})),
+            (
+                3,
+                annotation(
+                    "sluice/port-ranges",
+                    self.any(["70-80/UDP,81-90", "75-85/UDP", "1-80"]),
+                ),
+            ),
+            (4, annotation("sluice/split", self.any(["pod-101=5", "pod-100=0,pod-102=50"]))),
+            (12, annotation("sluice/balance", self.any(["source-hash", "flow-hash"]))),
             (10, json!({"metadata": {"labels": delegated}})),
             (20, json!({"spec": {"clusterIP": "None", "clusterIPs": null}})),
         ] {
@@ -109,11 +120,12 @@ impl Changes {
     }
 
     fn endpoint(&mut self, hinted: bool) -> Endpoint {
+        let number = self.rng.u32(1000..1030);
         let endpoint = Endpoint {
             ready: !self.one_in(3),
             serving: !self.one_in(4),
             terminating: self.one_in(3),
-            ..Endpoint::new(PODS.pair(self.rng.u32(1000..1030)), self.any(NODES))
+            ..Endpoint::new(PODS.pair(number), self.any(NODES)).of_pod(&format!("pod-{number}"))
         };
         let hints = json!({"hints": {"forZones": [{"name": self.any(ZONES)}]}});
         if hinted { endpoint.with(hints) } else { endpoint }

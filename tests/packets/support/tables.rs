@@ -78,7 +78,7 @@ impl Tables {
         };
         let uncounted = |it: &String| it.split_once(" packets ").expect("a counter").0.to_owned();
         Self::parse(&host.nft("list ruleset"), |name, elements| match name {
-            _ if name.starts_with("map clients/") || name == "map shared-clients" => Vec::new(),
+            _ if name.starts_with("map clients/") || name.ends_with("-clients") => Vec::new(),
             _ if name.ends_with("-arrivals") || name.ends_with("-senders") => Vec::new(),
             _ if holds_records(name) => Vec::new(),
             _ if name.starts_with("map ") && name.ends_with("-alternatives") => {

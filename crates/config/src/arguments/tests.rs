@@ -51,6 +51,7 @@ fn defaults() {
         oom_score_adj: -999,
         log_format: LogFormat::Text,
         ipvs_exclude_cidrs: Vec::new(),
+        ipvs_scheduler: None,
         verbosity: 0,
     };
     assert_eq!(settings(""), expected);

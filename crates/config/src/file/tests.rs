@@ -121,6 +121,19 @@ fn notices_name_what_is_ignored_and_what_is_misspelt() {
 }
 
 #[test]
+fn a_hashing_scheduler_counts_in_the_ipvs_mode_and_a_flag_beats_it() {
+    use sluice_model::Balance::{Random, SourceHash};
+    for (flags, fields, expected) in [
+        ("", "mode: ipvs\nipvs: {scheduler: sh}", SourceHash),
+        ("--ipvs-scheduler=", "mode: ipvs\nipvs: {scheduler: mh}", SourceHash),
+        ("--ipvs-scheduler=rr", "mode: ipvs\nipvs: {scheduler: sh}", Random),
+        ("", "mode: iptables\nipvs: {scheduler: sh}", Random),
+    ] {
+        assert_eq!(with_file(flags, fields).0.routing.balance, expected, "{flags} {fields}");
+    }
+}
+
+#[test]
 fn the_last_of_a_repeated_field_counts() {
     let (settings, notices) = with_file("", "oomScoreAdj: 1\noomScoreAdj: 2");
     assert_eq!((settings.oom_score_adj, notices.warnings.len()), (2, 1));

@@ -90,7 +90,14 @@ impl World {
         let (now, port) = (Instant::now(), NonZeroU16::new(port).unwrap());
         let service = Service {
             cluster_ips: PerFamily { v4: Some(CLUSTER_IP), v6: None },
-            ports: [ServicePort { name: "".into(), protocol, port, node_port: None }].into(),
+            ports: [ServicePort {
+                name: "".into(),
+                protocol,
+                port,
+                last_port: None,
+                node_port: None,
+            }]
+            .into(),
             ..Service::default()
         };
         let planner = Planner::new(&Routing::default());
@@ -137,6 +144,8 @@ impl World {
             endpoints: self.servers.iter().enumerate().map(endpoint).collect(),
             zone_hints: Box::default(),
             local_pods: Box::default(),
+            pod_names: Default::default(),
+            weight: 1,
         };
         let snapshot =
             Snapshot { service: Some(self.service.clone().into()), slices: [slice.into()].into() };
@@ -215,11 +224,7 @@ impl World {
         at: Instant,
     ) {
         let port = self.port();
-        let destination = Destination {
-            address: CLUSTER_IP,
-            protocol: port.key.protocol,
-            port: port.key.number.get(),
-        };
+        let destination = Destination::new(CLUSTER_IP, port.key.protocol, port.key.number.get());
         let failure = Failure { port, cause, client, destination, pin: server as u32, at };
         self.events.entry(at).or_default().push(Event::Report(failure));
     }
@@ -256,7 +261,8 @@ impl World {
             (self.port_plan(), self.clients[number].clone());
         self.sent += 1;
         let turn = if has_one_flow { number } else { self.sent / self.clients.len() + number };
-        let to = port.distribution(Policy::Cluster).unwrap().choose(turn);
+        let to =
+            port.distribution(Policy::Cluster).unwrap().choose(([0; 4], 0).into(), turn as u64);
         let client = SocketAddr::new([192, 168, 0, number as u8].into(), turn as u16);
         let (server, is_tcp) = (index(to) as usize, port.port.protocol == Protocol::Tcp);
         let (fault, delay) = (denied.or(self.servers[server].fault), self.servers[server].delay);

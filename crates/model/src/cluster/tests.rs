@@ -18,6 +18,8 @@ fn slice(called: &str, service: &str) -> Update {
         endpoints,
         zone_hints,
         local_pods: Box::default(),
+        pod_names: Default::default(),
+        weight: 1,
     };
     let triggered = Some(Timestamp::UNIX_EPOCH);
     Update { triggered, ..Update::present(name(called), Object::Slice(slice)) }

@@ -8,13 +8,37 @@ use serde_json::value::RawValue;
 
 use super::check::{self, Check, Quoted};
 use super::text::{Entry, Text};
-use crate::HealthCheckAnnotations;
+use crate::{HealthCheckAnnotations, Kind};
 
 pub(super) const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 const OURS: &str = "sluice/";
 const CLOUDS: &str = "service.beta.kubernetes.io/";
 /// No cloud allows a longer interval, and none nearly so many probes.
 const MAX_HEALTH_CHECK_VALUE: u32 = 300;
+
+/// One of our own annotations.
+#[derive(Clone, Copy)]
+pub(super) struct Known {
+    key: &'static str,
+    example: &'static str,
+    on: Kind,
+}
+
+const fn on_service(key: &'static str, example: &'static str) -> Known {
+    Known { key, example, on: Kind::Service }
+}
+
+pub(super) const FAILOVER: Known = on_service("sluice/failover", "false");
+pub(super) const LOCAL_OVERFLOW: Known = on_service("sluice/local-overflow", "true");
+pub(super) const SPLIT: Known = on_service("sluice/split", "web-canary-=5");
+pub(super) const SLOW_START: Known = on_service("sluice/slow-start", "30s");
+pub(super) const BALANCE: Known = on_service("sluice/balance", "source-hash");
+pub(super) const PORT_RANGES: Known =
+    on_service("sluice/port-ranges", "8000-8999/UDP,9000-9099/TCP");
+pub(super) const WEIGHT: Known =
+    Known { key: "sluice/weight", example: "3", on: Kind::EndpointSlice };
+const KNOWN: [Known; 7] =
+    [FAILOVER, LOCAL_OVERFLOW, SPLIT, SLOW_START, BALANCE, PORT_RANGES, WEIGHT];
 
 pub(super) struct Annotations<'a>(pub(super) &'a [Entry]);
 
@@ -23,14 +47,43 @@ impl Annotations<'_> {
         self.each().find(|it| it.0 == key).map(|it| it.1)
     }
 
+    /// The value of one of our own annotations. `None` if it is missing, or if `parse` finds a fault,
+    /// which is then reported with the example.
+    pub(super) fn parse<T>(
+        &self,
+        Known { key, example, .. }: Known,
+        check: &mut Check<'_>,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        let in_any_case = || self.each().find(|it| it.0.eq_ignore_ascii_case(key)).map(|it| it.1);
+        let value = self.get(key).or_else(in_any_case)?.to_ascii_lowercase();
+        let parsed =
+            parse(&value).map_err(|fault| format!("{fault}; for example {key}: {example:?}"));
+        check.keep(format_args!("metadata.annotations[{key}]"), parsed)
+    }
+
     /// `None` if it is missing, or is neither true nor false.
-    pub(super) fn switch(&self, key: &str, check: &mut Check<'_>) -> Option<bool> {
-        let value = self.get(key)?;
-        let fault = |_| check::unknown(value, r#""true" or "false""#);
-        check.keep(
-            format_args!("metadata.annotations[{key}]"),
-            value.to_ascii_lowercase().parse().map_err(fault),
-        )
+    pub(super) fn switch(&self, known: Known, check: &mut Check<'_>) -> Option<bool> {
+        self.parse(known, check, |value| {
+            value.parse().map_err(|_| check::unknown(value, r#""true" or "false""#))
+        })
+    }
+
+    /// Reports the keys that begin like ours, but mean nothing on an object of this kind.
+    pub(super) fn report_unknown(&self, kind: Kind, check: &mut Check<'_>) {
+        for (key, _) in self.each().filter(|(key, _)| is_ours(key.as_bytes())) {
+            let lower = String::from_iter(key.chars().take(100)).to_ascii_lowercase();
+            let nearest = KNOWN.iter().min_by_key(|it| strsim::damerau_levenshtein(&lower, it.key));
+            let Some(Known { key: meant, example, on }) = nearest else { continue };
+            let fault = match (lower == *meant, *on == kind) {
+                (true, true) => continue,
+                (true, false) => format!("it has no meaning here; move it to the {on}"),
+                (false, _) => format!(
+                    "sluice has no such annotation; the nearest is {meant}: {example:?}, on the {on}"
+                ),
+            };
+            check.skip(format_args!("metadata.annotations[{}]", Quoted(key)), fault);
+        }
     }
 
     pub(super) fn health_check(
@@ -78,7 +131,11 @@ fn azure_port_setting(name: &str) -> Option<&str> {
 }
 
 fn is_in_use(key: &[u8]) -> bool {
-    [TRIGGER_TIME, OURS, CLOUDS].iter().any(|start| key.starts_with(start.as_bytes()))
+    is_ours(key) || [TRIGGER_TIME, CLOUDS].iter().any(|start| key.starts_with(start.as_bytes()))
+}
+
+fn is_ours(key: &[u8]) -> bool {
+    key.get(..OURS.len()).is_some_and(|start| start.eq_ignore_ascii_case(OURS.as_bytes()))
 }
 
 /// Keeps only the annotations in use. A manifest that leaves out the quotes has a boolean or a

@@ -8,10 +8,11 @@ use ipnet::IpNet;
 use prost::Message;
 use serde::Deserialize;
 
+use super::annotations::{FAILOVER, LOCAL_OVERFLOW, PORT_RANGES};
 use super::check::{self, Check, Fault, Quoted};
 use super::metadata::Metadata;
 use super::text::{list, text};
-use super::{Raw, address, labels};
+use super::{Raw, address, balancing, labels};
 use crate::{Family, Kind, Object, PerFamily, Policy, Reason, Service, ServicePort};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
@@ -162,8 +163,8 @@ impl Raw for RawService {
         service.ports = spec.ports(r#type, check);
         service.affinity = spec.affinity(check);
         let annotations = metadata.annotations();
-        service.declines_failover = annotations.switch("sluice/failover", check) == Some(false);
-        service.local_overflow = annotations.switch("sluice/local-overflow", check) == Some(true);
+        service.declines_failover = annotations.switch(FAILOVER, check) == Some(false);
+        service.local_overflow = annotations.switch(LOCAL_OVERFLOW, check) == Some(true);
         let external_ips = &spec.external_ips;
         service.external_ips =
             check.keep_each("spec.externalIPs", external_ips, address::routable_ip).into();
@@ -183,6 +184,17 @@ impl Raw for RawService {
             }
         }
         require_bounded(&service)?;
+        let ranges = annotations.parse(PORT_RANGES, check, |text| {
+            let ports = service.ports.iter().cloned().chain(balancing::port_ranges(text)?);
+            let wider = Service { ports: ports.collect(), ..service.clone() };
+            match wider.size() <= MAX_FRONTENDS {
+                true => Ok(wider.ports),
+                false => Err(format!("ports and ranges times addresses are over {MAX_FRONTENDS}")),
+            }
+        });
+        service.ports = ranges.unwrap_or(service.ports);
+        service.balancing = balancing::read(&annotations, &service, check);
+        annotations.report_unknown(Kind::Service, check);
         Ok(Some(Object::Service(service)))
     }
 }
@@ -190,7 +202,7 @@ impl Raw for RawService {
 fn require_bounded(service: &Service) -> Result<(), Fault> {
     let ports = service.ports.len();
     let addresses = 1 + service.external_ips.len() + service.load_balancer_ips.len();
-    if ports.saturating_mul(addresses) > MAX_FRONTENDS {
+    if service.size() > MAX_FRONTENDS {
         return Err(Fault(format!(
             "spec.ports has {ports} entries for each of {addresses} addresses, and the limit is \
              {MAX_FRONTENDS} in all; split the Service"
@@ -339,12 +351,11 @@ impl Spec {
 
 impl Port {
     fn validate(&self) -> Result<ServicePort, String> {
-        Ok(ServicePort {
-            name: text(&self.name).map_or(Ok(""), check::dns_label)?.into(),
-            protocol: check::protocol(text(&self.protocol))?,
-            port: check::port(self.port.ok_or("it has no number; set port")?)?,
-            node_port: None,
-        })
+        Ok(ServicePort::new(
+            text(&self.name).map_or(Ok(""), check::dns_label)?,
+            check::protocol(text(&self.protocol))?,
+            check::port(self.port.ok_or("it has no number; set port")?)?,
+        ))
     }
 
     fn validate_node_port(&self, r#type: Type) -> Result<Option<NonZeroU16>, String> {

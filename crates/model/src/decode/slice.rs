@@ -6,12 +6,13 @@ use bytes::Bytes;
 use prost::Message;
 use serde::Deserialize;
 
+use super::annotations::WEIGHT;
 use super::check::{self, Check, Fault};
 use super::metadata::Metadata;
 use super::text::{list, lossy, text, unchecked};
-use super::{Raw, address, labels};
+use super::{Raw, address, balancing, labels};
 use crate::{
-    Conditions, Endpoint, Family, Kind, Name, Object, Place, Pod, PodId, Slice, SlicePort,
+    Conditions, Endpoint, Family, Kind, Name, Object, Place, Pod, PodId, PodNames, Slice, SlicePort,
 };
 
 /// The API allows 1,000; a manifest may bring a whole Service in one slice.
@@ -139,6 +140,7 @@ impl Raw for RawSlice {
 
         let (mut zone_hints, mut local_pods) = (ZoneHints::default(), Vec::new());
         let mut endpoints = Vec::with_capacity(written.len());
+        let mut pod_names = Vec::with_capacity(written.len());
         for (index, raw) in written.iter().enumerate() {
             let Some(address) = raw.addresses.first() else { continue };
             let field = format_args!("endpoints[{index}]");
@@ -153,6 +155,7 @@ impl Raw for RawSlice {
             if let (Place::Here, Some(target)) = (node, target) {
                 local_pods.extend(target.pod(namespace).map(|pod| (address, pod.into())));
             }
+            pod_names.push(target.map_or(&[][..], |it| &it.name));
             endpoints.push(Endpoint {
                 address,
                 pod: target.map(Target::id).unwrap_or_default(),
@@ -166,6 +169,8 @@ impl Raw for RawSlice {
                 zone_hint: check.keep(field, zone_hints.index(zones)).flatten(),
             });
         }
+        let annotations = metadata.annotations();
+        annotations.report_unknown(Kind::EndpointSlice, check);
         Ok(Some(Object::Slice(Slice {
             service: Name::new(namespace, service),
             family,
@@ -173,6 +178,8 @@ impl Raw for RawSlice {
             endpoints: endpoints.into(),
             zone_hints: zone_hints.0.into(),
             local_pods: local_pods.into(),
+            pod_names: PodNames::new(pod_names),
+            weight: annotations.parse(WEIGHT, check, balancing::weight).unwrap_or(1),
         })))
     }
 }

@@ -7,22 +7,24 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::{Conditions, Ejection, FailureCause, PodId, PortHealth, ServicePort};
 
-const READY: Conditions = Conditions { ready: true, serving: true, terminating: false };
-const DRAINING: Conditions = Conditions { ready: false, serving: true, terminating: true };
-const STARTING: Conditions = Conditions { ready: false, serving: false, terminating: false };
+pub(super) const READY: Conditions = Conditions { ready: true, serving: true, terminating: false };
+pub(super) const DRAINING: Conditions =
+    Conditions { ready: false, serving: true, terminating: true };
+pub(super) const STARTING: Conditions =
+    Conditions { ready: false, serving: false, terminating: false };
 
-fn backend(index: usize) -> Backend {
-    Backend { address: [10, 0, 0, index as u8].into(), port: 1 }
+pub(super) fn backend(index: usize) -> Backend {
+    Backend { address: [10, 0, (index >> 8) as u8, index as u8].into(), port: 1 }
 }
 
-fn ejected() -> Option<Health> {
+pub(super) fn ejected() -> Option<Health> {
     let now = Instant::now();
     let cause = FailureCause::Refused;
     Some(Health::Ejected(Ejection { cause, since: now, not_before: now, until: now }))
 }
 
 /// The even endpoints are on this node.
-fn port(endpoints: &[(Conditions, Option<Health>)]) -> PortPlan {
+pub(super) fn port(endpoints: &[(Conditions, Option<Health>)]) -> PortPlan {
     let candidates = Vec::from_iter(endpoints.iter().enumerate().map(|(index, it)| Candidate {
         backend: backend(index),
         pod: PodId::default(),
@@ -30,18 +32,28 @@ fn port(endpoints: &[(Conditions, Option<Health>)]) -> PortPlan {
         node: if index % 2 == 0 { Place::Here } else { Place::Elsewhere },
         node_hint: Place::Unstated,
         zone_hint: Place::Unstated,
+        weighting: Weighting::default(),
     }));
     let observed = endpoints.iter().enumerate();
     let health =
         observed.filter_map(|(index, it)| Some((backend(index), (PodId::default(), it.1?))));
     let (protocol, number) = (Protocol::Tcp, NonZeroU16::MIN);
     PortPlan {
-        port: ServicePort { name: "".into(), protocol, port: number, node_port: None },
+        port: ServicePort {
+            name: "".into(),
+            protocol,
+            port: number,
+            last_port: None,
+            node_port: None,
+        },
         frontends: Vec::new(),
         cluster: Selection::cluster(&candidates),
         local: Selection::local(&candidates),
         candidates,
         has_failover: true,
+        balance: Balance::Random,
+        balancing: None,
+        unreachable: Vec::new(),
         paths: [crate::TrafficPath::Internal; 2],
         health: Some(PortHealth(health.collect()).into()),
         upcoming: Vec::new(),

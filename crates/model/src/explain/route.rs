@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 
 use sluice_status::explain::{self as answer, EndpointUse, Route};
 
-use super::{Context, ejection};
+use super::{Context, ejection, shares};
 use crate::path::Client;
 use crate::{
-    Basis, Candidate, Family, Frontend, Health, Place, Plan, PodMatch, Policy, PortPlan, Selection,
-    Stack, TrafficPath, Verdict,
+    Balance, Basis, Candidate, Family, Frontend, Health, Place, Plan, PodMatch, Policy, PortPlan,
+    Selection, Stack, TrafficPath, Verdict,
 };
 
 impl Client {
@@ -34,7 +34,7 @@ pub(super) fn route(
     port: &PortPlan,
     frontend: Frontend,
     client: Client,
-    Context { source, now, .. }: Context<'_>,
+    Context { source, source_port, now, .. }: Context<'_>,
 ) -> Route {
     let family = Family::of(frontend.destination.address);
     let path = port.path(frontend.kind);
@@ -60,27 +60,40 @@ pub(super) fn route(
             (verdict, describe_selection(selection, policy) + &describe_ejections(port, policy))
         }
     };
+    let distribution = distribution.as_ref();
+    let percentages = distribution.filter(|_| !is_denied).map(shares::percentages);
     let endpoint_use = |candidate: &Candidate| {
         let backend = candidate.backend;
-        let chosen = distribution.as_ref().is_some_and(|it| it.contains(backend));
+        let chosen = distribution.is_some_and(|it| it.contains(backend));
         let (health, is_selected) = (port.health_of(candidate), selection.contains(backend));
         let reason = match (chosen, health.and_then(Health::ejection)) {
             (false, Some(it)) if is_selected => format!("ejected, because it {}", it.cause),
+            (false, _) if port.is_unreachable(candidate) => {
+                "ejected from another port, because it cannot be reached".into()
+            }
+            (false, _) if is_selected => shares::why_weightless(port, candidate),
             (false, _) => why_unused(candidate, selection.basis, policy).into(),
             _ if is_denied => "not reachable from this source".into(),
             _ if source == Some(backend.address) => {
                 "the client itself, so the connection is masqueraded".into()
             }
-            _ => why_used(candidate, health, is_selected),
+            _ => why_used(candidate, health, is_selected) + &shares::describe(port, candidate),
         };
         let address = SocketAddr::new(backend.address, backend.port);
         let ejection = health.and_then(|it| ejection(it, now));
-        EndpointUse { address, used: chosen && !is_denied, reason, ejection }
+        let percent =
+            Some(percentages.as_ref().and_then(|it| it.get(&backend)).map_or(0.0, |it| *it));
+        EndpointUse { address, used: chosen && !is_denied, percent, reason, ejection }
     };
     let endpoints = port.candidates.iter().map(endpoint_use).collect();
     let masquerade = masquerade && verdict == Verdict::Forward;
+    let client_port = source_port.or((port.balance == Balance::SourceHash).then_some(0));
+    let hashed_to = (distribution.filter(|_| port.balance != Balance::Random && !is_denied))
+        .zip(source.zip(client_port))
+        .map(|(shares, client)| shares.choose(client.into(), 0))
+        .map(|it| SocketAddr::new(it.address, it.port));
     let (client, policy, verdict) = (client.into(), policy.into(), verdict.into());
-    Route { client, policy, verdict, reason, masquerade, endpoints }
+    Route { client, policy, verdict, reason, masquerade, hashed_to, endpoints }
 }
 
 /// Continues the description of the selection.
@@ -116,7 +129,7 @@ fn why_used(candidate: &Candidate, health: Option<Health>, is_selected: bool) ->
         Some(Health::Ejected(_) | Health::AwaitingTrial(_)) => {
             "; used although it is ejected, because all the others are too"
         }
-        _ if !is_selected => "; used because the preferred endpoints are ejected",
+        _ if !is_selected => "; used because the preferred endpoints are ejected or have no share",
         Some(Health::OnTrial) => "; on trial after an ejection",
         Some(Health::Suspect) => "; under suspicion, so retries avoid it",
         Some(Health::Answering) | None => "",

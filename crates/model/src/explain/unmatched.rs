@@ -69,7 +69,7 @@ impl<'a> Lookup<'a> {
     }
 
     fn first_match(&self, stages: &[Stage]) -> Option<AddressClause> {
-        let Destination { address, protocol, port } = self.to;
+        let Destination { address, protocol, port, .. } = self.to;
         let mut clauses = stages.iter().flat_map(|it| it.clauses(self.host, Family::of(address)));
         clauses.find(|clause| {
             clause.tcp_port.is_none_or(|it| protocol == Protocol::Tcp && it.get() == port)
@@ -110,7 +110,7 @@ impl<'a> Lookup<'a> {
     }
 
     fn cause(&self) -> (Cause, Option<&'a Name>, String) {
-        let Destination { address, protocol, port } = self.to;
+        let Destination { address, protocol, port, .. } = self.to;
         if self.first_match(&[Stage::BeforeLookup]).is_some() {
             let reason = "the drain gate's port, at the address of a pod on this node";
             return (Cause::DrainGate, None, reason.into());
@@ -170,7 +170,10 @@ impl<'a> Lookup<'a> {
 }
 
 fn ports(plan: &Plan) -> String {
-    let each = plan.service.ports.iter().map(|it| format!("{}/{}", it.port, it.protocol));
+    let each = plan.service.ports.iter().map(|it| match it.last_port {
+        Some(last) => format!("{}-{last}/{}", it.port, it.protocol),
+        None => format!("{}/{}", it.port, it.protocol),
+    });
     match Vec::from_iter(each).join(", ") {
         list if list.is_empty() => "no port".into(),
         list => format!("only {list}"),

@@ -17,6 +17,7 @@ fn service(cluster_ip: u8, external_ips: &[u8], created: i64) -> Service {
         name: "".into(),
         protocol: Protocol::Tcp,
         port: NonZeroU16::MIN,
+        last_port: None,
         node_port: None,
     };
     Service {
@@ -126,5 +127,40 @@ proptest! {
         let owners_now = owners(&planner);
         prop_assert!(owners_now.windows(2).all(|pair| pair[0].0 != pair[1].0));
         prop_assert_eq!(owners_now, owners(&fresh));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    /// Service `n` has the ClusterIP `n`, and all ask for the address 0 too.
+    #[test]
+    fn each_port_of_a_range_goes_to_the_best_claim_in_any_history(
+        history in prop::collection::vec((0..4_u8, prop::option::of((1..9_u16, 1..9_u16, 0..5_u16, 0..3_i64))), 1..10),
+    ) {
+        let (mut planner, mut present) = (Planner::new(&Routing::default()), BTreeMap::new());
+        for (number, asked) in history {
+            let ranged = asked.map(|(declared, first, width, created)| {
+                let port = |number| ServicePort::new("", Protocol::Tcp, NonZeroU16::new(number).unwrap());
+                let range = ServicePort { last_port: NonZeroU16::new(first + width), ..port(first) };
+                Service { ports: [port(declared), range].into(), ..service(number, &[0], created) }
+            });
+            set(&mut planner, &number.to_string(), ranged);
+            present.insert(number, asked);
+        }
+        for port in 1..14 {
+            let claims = present.iter().filter_map(|(&number, &asked)| {
+                let (declared, first, width, created) = asked?;
+                let is_asked = port == declared || (first..=first + width).contains(&port);
+                is_asked.then_some((number != 0, created, number.to_string(), port != declared))
+            });
+            let expected = claims.min().map(|(.., name, is_range)| (name, is_range));
+            let to = Destination::new(address(0), Protocol::Tcp, port);
+            let serving = planner.plans().into_iter().flat_map(|(name, plan)| {
+                let served = plan.frontends(Family::V4).flat_map(|(it, _)| plan.served(it.destination));
+                served.filter(|it| it.overlap(to).is_some()).map(|it| (name.to_string(), it.is_range()))
+            });
+            prop_assert_eq!(Vec::from_iter(serving), Vec::from_iter(expected), "port {}", port);
+        }
     }
 }

@@ -32,6 +32,8 @@ fn slice(port: u16, endpoints: &[Endpoint]) -> Arc<Slice> {
         endpoints: endpoints.into(),
         zone_hints: [["here".into()].into(), ["there".into()].into()].into(),
         local_pods: Box::default(),
+        pod_names: Default::default(),
+        weight: 1,
     })
 }
 
@@ -40,9 +42,10 @@ fn offered(slices: &[Arc<Slice>]) -> Vec<Candidate> {
         name: "http".into(),
         protocol: Protocol::Tcp,
         port: NonZeroU16::MIN,
+        last_port: None,
         node_port: None,
     };
-    candidates(slices, Family::V4, &port, Some("here"))
+    candidates(slices, Family::V4, &port, Some("here"), &[])
 }
 
 /// The last bytes of the chosen addresses, and the basis.

@@ -89,7 +89,6 @@ impl RemovedEndpoints {
         });
         self.frontends.retain(|_, service| self.gone.contains_key(service));
         self.gone.shrink_to_fit();
-        self.frontends.shrink_to_fit();
     }
 }
 
@@ -100,5 +99,6 @@ pub(super) fn addresses(plan: &Plan) -> impl Iterator<Item = IpAddr> {
 
 pub(super) fn tcp_frontends(plan: &Plan) -> impl Iterator<Item = Destination> {
     let all = Family::BOTH.into_iter().flat_map(|family| plan.frontends(family));
-    all.map(|(frontend, _)| frontend.destination).filter(|it| it.protocol == Protocol::Tcp)
+    let tcp = all.map(|(it, _)| it.destination).filter(|it| it.protocol == Protocol::Tcp);
+    tcp.flat_map(|to| plan.served(to))
 }

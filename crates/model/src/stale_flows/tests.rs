@@ -31,7 +31,7 @@ fn pod(number: u8) -> Backend {
 }
 
 fn flow(protocol: Protocol, address: IpAddr, port: u16, backend: Backend) -> Flow {
-    let destination = Destination { address, protocol, port };
+    let destination = Destination::new(address, protocol, port);
     Flow { client: lan(100), destination, backend, answered: false }
 }
 
@@ -44,6 +44,7 @@ fn service(number: u8) -> Service {
         name: protocol.to_string().into(),
         protocol,
         port: NonZeroU16::new(PORT).unwrap(),
+        last_port: None,
         node_port: NonZeroU16::new(NODE_PORT).filter(|_| number == 1),
     };
     let cluster_ips = PerFamily { v4: Some(cluster_ip(number)), v6: None };
@@ -100,6 +101,8 @@ impl World {
             endpoints: pods.iter().map(endpoint).collect(),
             zone_hints: Box::default(),
             local_pods: Box::default(),
+            pod_names: Default::default(),
+            weight: 1,
         };
         let snapshot = Snapshot { service: service.map(Arc::new), slices: [slice.into()].into() };
         let primary_ips = PerFamily { v4: Some(self.primary), v6: None };

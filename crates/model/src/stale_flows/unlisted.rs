@@ -114,9 +114,9 @@ impl UnlistedEndpoints {
         own: &BTreeSet<IpAddr>,
     ) {
         let Some(host) = &self.host else { return };
-        let used: HashSet<_> = destinations.flat_map(|to| host.frontends_for(to, own)).collect();
+        let found = destinations.flat_map(|to| self.frontends.find_all(to, host, own));
+        let used: HashSet<_> = found.map(|(&to, _)| to).collect();
         self.frontends.retain(|to, frontend| frontend.lost_at.is_some() || used.contains(to));
-        self.frontends.shrink_to_fit();
     }
 
     fn add(

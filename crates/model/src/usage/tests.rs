@@ -28,7 +28,14 @@ fn plan(here: Conditions, there: Conditions, edit: fn(&mut Service)) -> Selected
     let (port, protocol) = (NonZeroU16::MIN, Protocol::Tcp);
     let mut service = Service {
         cluster_ips: PerFamily { v4: Some([10, 96, 0, 1].into()), v6: None },
-        ports: [ServicePort { name: "".into(), protocol, port, node_port: Some(port) }].into(),
+        ports: [ServicePort {
+            name: "".into(),
+            protocol,
+            port,
+            last_port: None,
+            node_port: Some(port),
+        }]
+        .into(),
         ..Service::default()
     };
     edit(&mut service);
@@ -50,6 +57,8 @@ fn plan(here: Conditions, there: Conditions, edit: fn(&mut Service)) -> Selected
         endpoints: [endpoint(1, here, Place::Here), endpoint(2, there, Place::Elsewhere)].into(),
         zone_hints: Box::default(),
         local_pods: Box::default(),
+        pod_names: Default::default(),
+        weight: 1,
     };
     let host = Host::new(&Routing::default(), None, &[]).into();
     let (service, slices) = (service.into(), [slice.into()].into());

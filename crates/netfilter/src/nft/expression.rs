@@ -59,6 +59,10 @@ pub enum Compare {
     Is = 0,
     /// Unequal, or not in the set.
     IsNot = 1,
+    /// For numbers in network byte order, not for sets.
+    AtMost = 3,
+    /// Likewise.
+    AtLeast = 5,
 }
 
 /// What a rule does to a dynamic map.
@@ -144,8 +148,8 @@ pub enum Expression {
     SetTcp { from: Register, offset: u32, length: u32 },
     /// Sets the packet's metadata with this `NFT_META_*` key.
     SetMeta(u32, Register),
-    /// Translates the connection's destination.
-    Dnat { family: Family, address: Register, port: Register },
+    /// Translates the connection's destination. Without a `port`, it keeps its port.
+    Dnat { family: Family, address: Register, port: Option<Register> },
     /// Translates the connection's source to the outgoing interface's address and a random port.
     Masquerade,
     /// Translates the connection's destination address to one of this machine's.
@@ -234,8 +238,10 @@ impl Expression {
             Self::SetMeta(key, from) => plain(out, "meta", &[(2, *key), (3, from.number())]),
             Self::Dnat { family, address, port } => {
                 const DESTINATION: u32 = 1;
-                let (family, address, port) = (*family as u32, address.number(), port.number());
-                plain(out, "nat", &[(1, DESTINATION), (2, family), (3, address), (5, port)]);
+                let numbers = [(1, DESTINATION), (2, *family as u32), (3, address.number())];
+                instruction(out, "nat", &numbers, |out| {
+                    port.iter().for_each(|port| out.number(5, port.number()));
+                });
             }
             Self::Masquerade => {
                 const FULLY_RANDOM: u32 = 0x10;

@@ -85,12 +85,12 @@ impl FrontendElements {
             let edit = if new.has_failover { Edit::Add } else { Edit::Delete };
             emit(edit, &Set::Failover(FailoverSet::Frontends(keyed_by)), plain(key.clone()));
         }
-        new.ranges_missing_from(self, &key).for_each(|(set, it)| emit(Edit::Add, &set, it));
+        new.ranges_missing_from(self, to).for_each(|(set, it)| emit(Edit::Add, &set, it));
         if new.restricted && !self.restricted {
-            emit(Edit::Add, &Set::Restricted, plain(key.clone()));
+            emit(Edit::Add, &Set::Restricted(keyed_by), plain(key.clone()));
         }
         // Ranges that go are deleted before a new Service's endpoints can be reached through them.
-        let mut old_ranges = self.ranges_missing_from(new, &key);
+        let mut old_ranges = self.ranges_missing_from(new, to);
         if new.restricted {
             old_ranges.by_ref().for_each(|(set, it)| emit(Edit::Delete, &set, it));
         }
@@ -105,15 +105,15 @@ impl FrontendElements {
                 ),
             ]
         });
-        let numbered = |&(number, backend): &(u32, Backend)| Element {
+        let numbered = |map: &Set, &(number, backend): &(u32, Backend)| Element {
             value: Value::Bytes(Packer::backend(backend).0),
-            ..plain(key.clone().number(number))
+            ..plain(key_in(map, to, number))
         };
         for (map, old, new) in maps.clone() {
             for item in new {
                 match find(old, item.0) {
-                    None => emit(Edit::Add, &map, numbered(item)),
-                    Some(old) if old != item.1 => emit(Edit::Replace, &map, numbered(item)),
+                    None => emit(Edit::Add, &map, numbered(&map, item)),
+                    Some(old) if old != item.1 => emit(Edit::Replace, &map, numbered(&map, item)),
                     Some(_) => {}
                 }
             }
@@ -123,11 +123,11 @@ impl FrontendElements {
         numbers.into_iter().flatten().for_each(|(edit, map, element)| emit(edit, &map, element));
         for (map, old, new) in maps {
             for item in old.iter().rev().filter(|item| find(new, item.0).is_none()) {
-                emit(Edit::Delete, &map, numbered(item));
+                emit(Edit::Delete, &map, numbered(&map, item));
             }
         }
         if self.restricted && !new.restricted {
-            emit(Edit::Delete, &Set::Restricted, plain(key.clone()));
+            emit(Edit::Delete, &Set::Restricted(keyed_by), plain(key.clone()));
         }
         old_ranges.for_each(|(set, it)| emit(Edit::Delete, &set, it));
     }
@@ -142,12 +142,21 @@ impl FrontendElements {
     fn ranges_missing_from(
         &self,
         other: &Self,
-        key: &Packer,
+        to: Destination,
     ) -> impl Iterator<Item = (Set, Element)> {
         let ranges = self.allowed_sources.iter();
-        ranges.filter(|it| other.allowed_sources.binary_search(it).is_err()).map(|range| {
-            (Set::AllowedSources(range.prefix_len()), plain(key.clone().address(range.network())))
+        ranges.filter(|it| other.allowed_sources.binary_search(it).is_err()).map(move |range| {
+            let set = Set::AllowedSources(FrontendKey::of(to), range.prefix_len());
+            (set, plain(Packer::frontend(to).address(range.network())))
         })
+    }
+}
+
+/// The key of the slot or the pin `number` of the frontend `to`.
+pub(crate) fn key_in(map: &Set, to: Destination, number: u32) -> Packer {
+    match map {
+        Set::Backends(..) => Packer::frontend(to).number(number),
+        _ => Packer::pinned(to, number),
     }
 }
 

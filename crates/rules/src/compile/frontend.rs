@@ -1,10 +1,11 @@
 //! Compiles one frontend of a Service's plan.
 
+use std::cell::OnceCell;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use sluice_model::{Backend, Distribution, Frontend, Name, Plan, PortPlan};
+use sluice_model::{Backend, Destination, Distribution, Frontend, Name, Plan, Policy, PortPlan};
 use sluice_netfilter::nft;
 
 use super::elements::FrontendElements;
@@ -13,8 +14,8 @@ use crate::layout::affinity::PinMap;
 use crate::layout::chain::{Chain, Choice, Route};
 use crate::layout::dispatch::NumberKind;
 use crate::layout::key::{FrontendKey, LONGEST_TEXT, PortId, Scope, sanitize};
-use crate::layout::pin::{pin, pins};
-use crate::layout::slots::SizeClass;
+use crate::layout::pin::{pin_at, pins};
+use crate::layout::slots::Picker;
 
 /// Whether `comment` is that of a frontend of `service`.
 pub(crate) fn comment_names(comment: &str, service: &Name) -> bool {
@@ -28,7 +29,7 @@ pub(crate) struct CompiledFrontend {
     port_name: Box<str>,
     action: Action,
     /// The endpoints of each scope, by slot.
-    slots: [Box<[Backend]>; 2],
+    slots: [Arc<[Backend]>; 2],
     /// For each scope, the pin of an endpoint that has failed and the endpoint to try next.
     alternatives: [Box<[(u32, Backend)]>; 2],
     /// Whether there is another endpoint to turn to when one fails.
@@ -48,49 +49,60 @@ pub(crate) struct PortContext<'a> {
     pub(crate) id: Arc<PortId>,
     /// `None` without session affinity.
     pub(crate) pin_map: Option<PinMap>,
+    /// For each policy. Its frontends share the work, and a hash table's memory.
+    pub(crate) shares: [OnceCell<Option<Distribution>>; 2],
+}
+
+impl PortContext<'_> {
+    fn shares(&self, policy: Policy) -> Option<&Distribution> {
+        self.shares[policy as usize].get_or_init(|| self.port.distribution(policy)).as_ref()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Action {
     /// The Service has no endpoint.
-    Reject,
+    Reject(FrontendKey),
     /// The internal policy is Local, and this node has no endpoint.
-    Drop,
+    Drop(FrontendKey),
     Route(Route),
 }
 
 impl CompiledFrontend {
     /// Endpoints keep the slots that they have in `elements`, as far as they can.
     pub(crate) fn new(
-        PortContext { plan, port, id, pin_map }: &PortContext<'_>,
+        context: &PortContext<'_>,
         frontend: Frontend,
         elements: &FrontendElements,
     ) -> Self {
-        let path = port.path(frontend.kind);
-        let shares = [Some(path.main_policy()), path.outside_policy()]
-            .map(|policy| port.distribution(policy?));
+        let PortContext { plan, port, id, pin_map, .. } = context;
+        let (to, path) = (frontend.destination, port.path(frontend.kind));
+        let shares =
+            [Some(path.main_policy()), path.outside_policy()].map(|it| context.shares(it?));
+        let slots = [0, 1].map(|scope| {
+            shares[scope].map(|it| arrange(&elements.slots[scope], it)).unwrap_or_default()
+        });
         let [main, local] =
-            shares.each_ref().map(|it| it.as_ref().map_or(&[][..], Distribution::backends));
-        let action = match (port.verdict(path.main_policy()), SizeClass::of(main.len())) {
-            (sluice_model::Verdict::Reject, _) => Action::Reject,
-            (sluice_model::Verdict::Drop, _) | (_, None) => Action::Drop,
-            (sluice_model::Verdict::Forward, Some(class)) => {
-                let (keyed_by, local) =
-                    (FrontendKey::of(frontend.destination), SizeClass::of(local.len()));
-                Action::Route(Route { keyed_by, path, local, class })
+            [0, 1].map(|scope| Some(Picker::of(shares[scope]?.balance(), slots[scope].len())));
+        let keyed_by = FrontendKey::of(to);
+        let refused_by = if to.is_range() { keyed_by } else { FrontendKey::Address };
+        let action = match (port.verdict(path.main_policy()), main) {
+            (sluice_model::Verdict::Reject, _) => Action::Reject(refused_by),
+            (sluice_model::Verdict::Drop, _) | (_, None) => Action::Drop(refused_by),
+            (sluice_model::Verdict::Forward, Some(main)) => {
+                Action::Route(Route { keyed_by, path, local, main })
             }
         };
-        let slots = [arrange(&elements.slots[0], main), arrange(&elements.slots[1], local)];
         let alternatives = [0, 1].map(|scope| {
             let pairs = shares[scope].iter().flat_map(|it| it.alternatives(&slots[scope]));
-            let mut pairs = Vec::from_iter(pairs.map(|(failed, next)| (pin(failed), next)));
+            let mut pairs = Vec::from_iter(pairs.map(|(failed, next)| (pin_at(to, failed), next)));
             pairs.sort_unstable();
             pairs.dedup_by_key(|(pin, _)| *pin);
             pairs.into_boxed_slice()
         });
         Self {
             has_failover: port.has_failover
-                && shares.iter().flatten().any(Distribution::has_choice),
+                && shares.into_iter().flatten().any(Distribution::has_choice),
             alternatives,
             port: id.clone(),
             port_name: port.port.name.clone(),
@@ -114,10 +126,13 @@ impl CompiledFrontend {
         let load_pin = self.affinity.as_ref().map(|(map, _)| Chain::LoadPin(map.clone()));
         let mut chains = Vec::from_iter(load_pin.into_iter().chain(self.record_pin()));
         if let Action::Route(route) = self.action {
-            chains.extend(route.pickers(Choice::Random).flat_map(Chain::with_draws));
-            if self.affinity.is_some() {
+            chains.extend(route.pickers(Choice::Slot).flat_map(Chain::with_draws));
+            if self.affinity.is_some() && route.keyed_by == FrontendKey::Range {
+                chains.extend(Scope::BOTH.map(|it| Chain::PickPinned(FrontendKey::Range, it)));
                 chains.extend(route.pickers(Choice::Pinned));
-                chains.extend([Choice::Random, Choice::Pinned].map(|it| Chain::Route(route, it)));
+            } else if self.affinity.is_some() {
+                chains.extend(route.pickers(Choice::Pinned));
+                chains.extend([Choice::Slot, Choice::Pinned].map(|it| Chain::Route(route, it)));
             }
         }
         chains.push(self.first_chain());
@@ -145,9 +160,10 @@ impl CompiledFrontend {
         self.allowed_sources.iter().flatten().map(IpNet::prefix_len)
     }
 
-    pub(crate) fn elements(&self) -> FrontendElements {
+    /// `to` is its destination.
+    pub(crate) fn elements(&self, to: Destination) -> FrontendElements {
         let numbered = |slots: &[Backend]| (0..).zip(slots.iter().copied()).collect();
-        let pinned = |slots| if self.affinity.is_some() { pins(slots) } else { Vec::new() };
+        let pinned = |slots| if self.affinity.is_some() { pins(to, slots) } else { Vec::new() };
         FrontendElements {
             numbers: self.numbers.map(|it| it.map(NonZeroU32::get)),
             comment: Some(self.comment()),
@@ -171,9 +187,12 @@ impl CompiledFrontend {
 
     fn first_chain(&self) -> Chain {
         match (self.action, &self.affinity) {
-            (Action::Drop, _) => Chain::NoLocalEndpoints,
-            (Action::Reject, _) => Chain::NoEndpoints,
-            (Action::Route(route), None) => Chain::Route(route, Choice::Random),
+            (Action::Drop(keyed_by), _) => Chain::NoLocalEndpoints(keyed_by),
+            (Action::Reject(keyed_by), _) => Chain::NoEndpoints(keyed_by),
+            (Action::Route(route), None) => Chain::Route(route, Choice::Slot),
+            (Action::Route(route), Some((PinMap::Ranges, _))) => {
+                Chain::Route(route, Choice::Pinned)
+            }
             (Action::Route(route), Some((map, _))) => Chain::Sticky(map.clone(), route),
         }
     }

@@ -50,7 +50,7 @@ impl SharedAddress {
             .chain(ports.iter().flat_map(|it| {
                 let protocol = it.port.protocol;
                 it.on_trial().into_iter().map(move |Backend { address, port }| {
-                    Self::OnTrial(Destination { address, protocol, port })
+                    Self::OnTrial(Destination::new(address, protocol, port))
                 })
             }))
             .collect();
@@ -68,7 +68,7 @@ impl SharedAddress {
             .map(|it| Backend { address: it.destination.address, port: it.destination.port })
             .filter(|&it| port.candidate(it).is_some());
         at_node_port.chain(at_address).map(move |Backend { address, port }| {
-            Self::OwnFrontend(Destination { address, protocol, port })
+            Self::OwnFrontend(Destination::new(address, protocol, port))
         })
     }
 

@@ -1,20 +1,25 @@
 //! Assigns endpoints to slots.
 
-use sluice_model::Backend;
+use std::sync::Arc;
 
-/// Puts `wanted`, which is sorted and distinct, into the slots from 0 up. As many endpoints as
-/// possible keep their `previous` slot.
-pub(crate) fn arrange(previous: &[(u32, Backend)], wanted: &[Backend]) -> Box<[Backend]> {
-    let mut slots = vec![None; wanted.len()];
-    let mut placed = vec![false; wanted.len()];
+use sluice_model::{Backend, Distribution};
+
+/// The endpoint of each slot. A hash table follows from the endpoints alone. Otherwise, as many
+/// slots as possible keep their `previous` endpoint.
+pub(crate) fn arrange(previous: &[(u32, Backend)], shares: &Distribution) -> Arc<[Backend]> {
+    if let Some(table) = shares.hash_table() {
+        return table.clone();
+    }
+    let (backends, mut missing) = (shares.backends(), shares.slot_counts());
+    let mut slots = vec![None; missing.iter().sum()];
     for &(number, backend) in previous {
         if let Some(slot @ None) = slots.get_mut(number as usize)
-            && let Ok(index) = wanted.binary_search(&backend)
-            && !placed[index]
+            && let Ok(index) = backends.binary_search(&backend)
+            && missing[index] > 0
         {
-            (*slot, placed[index]) = (Some(backend), true);
+            (*slot, missing[index]) = (Some(backend), missing[index] - 1);
         }
     }
-    let mut unplaced = wanted.iter().zip(placed).filter(|(_, placed)| !placed).map(|(&it, _)| it);
+    let mut unplaced = backends.iter().zip(missing).flat_map(|(&it, n)| std::iter::repeat_n(it, n));
     slots.into_iter().filter_map(|slot| slot.or_else(|| unplaced.next())).collect()
 }

@@ -31,6 +31,8 @@ pub(crate) enum PinMap {
     Own(Arc<PortId>),
     /// For all further ports. Its keys begin with the [number](super::dispatch) of the port.
     Shared,
+    /// For all port ranges. Its keys begin with the [ID](super::port_ranges) of the range.
+    Ranges,
 }
 
 impl PinMap {
@@ -39,6 +41,7 @@ impl PinMap {
         match self {
             Self::Own(port) => port.identifier(),
             Self::Shared => "shared".to_owned(),
+            Self::Ranges => "ranges".to_owned(),
         }
     }
 
@@ -46,11 +49,12 @@ impl PinMap {
         match self {
             Self::Own(port) => format!("{OWN_MAP_PREFIX}{}", port.identifier()).into(),
             Self::Shared => "shared-clients".into(),
+            Self::Ranges => "range-clients".into(),
         }
     }
 
     pub(crate) fn size(&self) -> u32 {
-        if *self == Self::Shared { MAX_SHARED_CLIENTS } else { MAX_PINNED_CLIENTS }
+        if let Self::Own(_) = self { MAX_PINNED_CLIENTS } else { MAX_SHARED_CLIENTS }
     }
 }
 

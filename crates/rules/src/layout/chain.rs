@@ -9,8 +9,9 @@ use sluice_netfilter::nft::{Hook, HookKind, HookPoint, Name};
 use super::affinity::PinMap;
 use super::failover::FailoverChain;
 use super::key::{FrontendKey, Scope};
+use super::port_ranges::RangeList;
 use super::set::Set;
-use super::slots::SizeClass;
+use super::slots::Picker;
 
 /// The version of the stored layout, as the name of an empty chain. Unlike a table's comment, that
 /// name can be changed without replacing the table.
@@ -30,30 +31,40 @@ const AFTER_DNAT: i32 = -95;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Chain {
     Layout,
-    /// Translates to the endpoint in a random slot below this number, if that slot is full.
-    Draw(FrontendKey, Scope, u32),
+    /// Gives the packet the ID of its port range among these.
+    Ranges(RangeList),
+    /// Gives the packet the ID of its port range, or none.
+    LoadRange,
+    /// Translates to the endpoint in one slot, if that slot is full.
+    Draw(FrontendKey, Scope, Picker),
     Failover(FailoverChain),
     /// Drops the clients that a frontend does not allow. It looks for ranges of these prefix lengths.
-    SourceRanges(Vec<u8>),
+    SourceRanges(FrontendKey, Vec<u8>),
     /// Gives the packet the number of its Service port.
     LoadPortNumber,
-    /// Translates to a random endpoint.
-    Pick(FrontendKey, Scope, SizeClass),
+    /// Translates to the endpoint in a slot.
+    Pick(FrontendKey, Scope, Picker),
     /// Translates to the endpoint that the packet's pin names.
     PickPinned(FrontendKey, Scope),
-    NoEndpoints,
-    /// Drops under the internal policy Local.
-    NoLocalEndpoints,
-    Route(Route, Choice),
     /// Gives the packet its client's pin, or none. The map exists as long as this chain does.
     LoadPin(PinMap),
+    /// What [`Chain::Sticky`] does, for a port range. It comes after the route, which needs the
+    /// range's ID where the pin would be.
+    StickyRange(Scope, Picker),
+    /// [`FrontendKey::Address`] stands for NodePorts too.
+    NoEndpoints(FrontendKey),
+    /// Drops under the internal policy Local.
+    NoLocalEndpoints(FrontendKey),
+    Route(Route, Choice),
     /// Follows a client's pin while its endpoint is in use, and otherwise deletes the pin.
     Sticky(PinMap, Route),
     /// Pins a client to the endpoint that it was given, for this many seconds.
     RecordPin(PinMap, NonZeroU32),
-    /// Finds the [`Chain::RecordPin`] for a translated connection.
+    /// Find the [`Chain::RecordPin`] for a translated connection.
+    AffinityOfRange,
     Affinity,
     NodePorts,
+    PortRanges,
     Services,
     Prerouting,
     Output,
@@ -68,10 +79,12 @@ pub(crate) enum Chain {
 
 impl Chain {
     /// The chains that every table has.
-    pub(crate) const FIXED: [Self; 9] = [
+    pub(crate) const FIXED: [Self; 11] = [
         Self::Layout,
+        Self::AffinityOfRange,
         Self::Affinity,
         Self::NodePorts,
+        Self::PortRanges,
         Self::Services,
         Self::Prerouting,
         Self::Output,
@@ -85,7 +98,8 @@ impl Chain {
     /// The chains that [`fixed`](Self::fixed) gives under any settings.
     pub(crate) fn known() -> impl Iterator<Item = Self> {
         let failover = FailoverChain::retries().chain(FailoverChain::filters()).map(Self::Failover);
-        failover.chain([Self::LoadPortNumber]).chain(Self::FIXED).chain(Self::RESETS)
+        let called = [Self::LoadRange, Self::LoadPortNumber].into_iter();
+        called.chain(failover).chain(Self::FIXED).chain(Self::RESETS)
     }
 
     /// The chains that do not depend on Services. They are chosen when the table is taken over.
@@ -100,13 +114,17 @@ impl Chain {
 
     /// Whether it is one of the fixed chains that Services' chains call.
     pub(crate) fn is_called_by_services(&self) -> bool {
-        matches!(self, Self::LoadPortNumber | Self::Failover(FailoverChain::Retry(..)))
+        matches!(
+            self,
+            Self::LoadRange | Self::LoadPortNumber | Self::Failover(FailoverChain::Retry(..))
+        )
     }
 
     /// A picker after the chains that it draws with, and any other chain alone.
     pub(crate) fn with_draws(self) -> Vec<Self> {
-        let Self::Pick(keyed_by, scope, class) = self else { return vec![self] };
-        let mut chains = Vec::from_iter(class.draws().map(|it| Self::Draw(keyed_by, scope, it)));
+        let Self::Pick(keyed_by, scope, picker) = self else { return vec![self] };
+        let mut chains =
+            Vec::from_iter(picker.draws().into_iter().map(|it| Self::Draw(keyed_by, scope, it)));
         chains.dedup();
         chains.push(self);
         chains
@@ -116,20 +134,29 @@ impl Chain {
         match self {
             Self::Layout => LAYOUT.into(),
             Self::Failover(chain) => chain.name().into(),
-            Self::Draw(keyed_by, scope, modulus) => {
-                format!("draw-{}-{modulus}", Set::Backends(*keyed_by, *scope).name()).into()
+            Self::Ranges(list) => list.chain_name().into(),
+            Self::LoadRange => "load-range".into(),
+            Self::Draw(keyed_by, scope, draw) => {
+                format!("draw-{}-{draw}", Set::Backends(*keyed_by, *scope).name()).into()
             }
-            Self::Pick(keyed_by, scope, class) => {
-                format!("pick-{}-{}", Set::Backends(*keyed_by, *scope).name(), class.size()).into()
+            Self::Pick(keyed_by, scope, picker) => {
+                format!("pick-{}-{picker}", Set::Backends(*keyed_by, *scope).name()).into()
+            }
+            Self::StickyRange(scope, picker) => {
+                format!("sticky-{}-{picker}", Set::Backends(FrontendKey::Range, *scope).name())
+                    .into()
             }
             Self::PickPinned(keyed_by, scope) => {
                 format!("recall-{}", Set::Pinned(*keyed_by, *scope).name()).into()
             }
-            Self::NoEndpoints => "no-endpoints".into(),
-            Self::NoLocalEndpoints => "no-local-endpoints".into(),
-            Self::Route(route, Choice::Random) => route.to_string().into(),
+            Self::NoEndpoints(FrontendKey::Range) => "no-endpoints-for-range".into(),
+            Self::NoEndpoints(_) => "no-endpoints".into(),
+            Self::NoLocalEndpoints(FrontendKey::Range) => "no-local-endpoints-for-range".into(),
+            Self::NoLocalEndpoints(_) => "no-local-endpoints".into(),
+            Self::Route(route, Choice::Slot) => route.to_string().into(),
             Self::Route(route, Choice::Pinned) => format!("{route}-pinned").into(),
-            Self::SourceRanges(_) => "source-ranges".into(),
+            Self::SourceRanges(FrontendKey::Range, _) => "range-source-ranges".into(),
+            Self::SourceRanges(..) => "source-ranges".into(),
             Self::LoadPortNumber => "load-port-number".into(),
             Self::LoadPin(map) => format!("load-pin/{}", map.identifier()).into(),
             Self::Sticky(map, route) => format!("sticky/{}/{route}", map.identifier()).into(),
@@ -137,6 +164,8 @@ impl Chain {
                 format!("remember/{}/{seconds}s", map.identifier()).into()
             }
             Self::Affinity => "affinity".into(),
+            Self::AffinityOfRange => "affinity-of-range".into(),
+            Self::PortRanges => "port-ranges".into(),
             Self::NodePorts => "nodeports".into(),
             Self::Services => "services".into(),
             Self::Prerouting => "prerouting".into(),
@@ -172,17 +201,18 @@ impl Chain {
 pub(crate) struct Route {
     pub(crate) keyed_by: FrontendKey,
     pub(crate) path: TrafficPath,
-    /// The size class of the endpoints for outside clients, if those are separate.
-    pub(crate) local: Option<SizeClass>,
-    /// The size class of the main endpoints.
-    pub(crate) class: SizeClass,
+    /// For the endpoints for outside clients, if those are separate.
+    pub(crate) local: Option<Picker>,
+    /// For the main endpoints.
+    pub(crate) main: Picker,
 }
 
 /// How an endpoint is chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Choice {
-    Random,
-    /// By the packet's pin. The chain returns if that endpoint is not in use.
+    /// By the route's pickers.
+    Slot,
+    /// By the client's pin. Except for a port range, the chain returns if that endpoint is not in use.
     Pinned,
 }
 
@@ -193,17 +223,18 @@ impl Route {
     }
 
     pub(crate) fn main_picker(self, choice: Choice) -> Chain {
-        self.picker(choice, Scope::Main, self.class)
+        self.picker(choice, Scope::Main, self.main)
     }
 
     pub(crate) fn local_picker(self, choice: Choice) -> Option<Chain> {
         Some(self.picker(choice, Scope::Local, self.local?))
     }
 
-    fn picker(self, choice: Choice, scope: Scope, class: SizeClass) -> Chain {
-        match choice {
-            Choice::Random => Chain::Pick(self.keyed_by, scope, class),
-            Choice::Pinned => Chain::PickPinned(self.keyed_by, scope),
+    fn picker(self, choice: Choice, scope: Scope, picker: Picker) -> Chain {
+        match (choice, self.keyed_by) {
+            (Choice::Slot, keyed_by) => Chain::Pick(keyed_by, scope, picker),
+            (Choice::Pinned, FrontendKey::Range) => Chain::StickyRange(scope, picker),
+            (Choice::Pinned, keyed_by) => Chain::PickPinned(keyed_by, scope),
         }
     }
 }
@@ -211,16 +242,18 @@ impl Route {
 /// Part of a chain's name.
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let class = self.class.size();
-        let prefix = if self.keyed_by == FrontendKey::Address { "external" } else { "nodeport" };
-        match self.path {
-            TrafficPath::Internal => write!(f, "cluster-ip-{class}"),
-            TrafficPath::InternalLocal => write!(f, "cluster-ip-local-{class}"),
-            TrafficPath::External => write!(f, "{prefix}-{class}"),
-            TrafficPath::ExternalOverflow => write!(f, "{prefix}-{class}-overflow"),
-            TrafficPath::ExternalLocal => {
-                write!(f, "{prefix}-{class}-local-{}", self.local.map_or(0, SizeClass::size))
-            }
+        let main = self.main;
+        let prefix = if self.keyed_by == FrontendKey::NodePort { "nodeport" } else { "external" };
+        if self.keyed_by == FrontendKey::Range {
+            f.write_str("range-")?;
+        }
+        match (self.path, self.local) {
+            (TrafficPath::Internal, _) => write!(f, "cluster-ip-{main}"),
+            (TrafficPath::InternalLocal, _) => write!(f, "cluster-ip-local-{main}"),
+            (TrafficPath::External, _) => write!(f, "{prefix}-{main}"),
+            (TrafficPath::ExternalOverflow, _) => write!(f, "{prefix}-{main}-overflow"),
+            (TrafficPath::ExternalLocal, Some(local)) => write!(f, "{prefix}-{main}-local-{local}"),
+            (TrafficPath::ExternalLocal, None) => write!(f, "{prefix}-{main}-local-0"),
         }
     }
 }

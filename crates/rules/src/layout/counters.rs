@@ -24,7 +24,7 @@ impl Counters {
     pub fn of(family: Family) -> impl Iterator<Item = Self> {
         let with_key =
             move |keyed_by| CounterKind::BOTH.map(|kind| Self { family, keyed_by, kind });
-        FrontendKey::BOTH.into_iter().flat_map(with_key)
+        FrontendKey::ALL.into_iter().flat_map(with_key)
     }
 
     /// The set that holds them.

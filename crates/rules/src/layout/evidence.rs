@@ -67,8 +67,7 @@ impl Reports {
     /// A report and its age. `None` for an element that no rule has written.
     pub fn read(self, element: &Element) -> Option<(Report, Duration)> {
         let mut key = Unpacker { family: self.family, rest: &element.key };
-        let Backend { address, port } = key.backend()?;
-        let destination = Destination { address, protocol: self.protocol, port };
+        let destination = Destination::new(key.address()?, self.protocol, key.port()?);
         let client = SocketAddr::new(key.address()?, key.port()?);
         let report = Report { cause: self.cause, client, destination, pin: key.number()? };
         Some((report, age(FailoverSet::Reports(self.protocol, self.cause), element)?))
@@ -78,7 +77,7 @@ impl Reports {
 impl Record {
     /// It exists for a second after `backend` has answered any client.
     pub fn answer(protocol: Protocol, Backend { address, port }: Backend) -> Self {
-        let key = Packer::frontend(Destination { address, protocol, port }).0;
+        let key = Packer::frontend(Destination::new(address, protocol, port)).0;
         Self { table: table(Family::of(address)), key, set: FailoverSet::Answering }
     }
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 use sluice_model::{FailureCause, Protocol};
 
 use super::field::*;
-use super::key::{BACKEND, Data, FrontendKey, Scope};
+use super::key::{Data, FrontendKey, Scope, prefixed};
 use super::pin::PIN;
+use super::port_ranges::RANGE;
 
 /// The log group through which the rules wake the daemon. The number is "Sl" in ASCII.
 pub const LOG_GROUP: u16 = 0x536c;
@@ -67,7 +68,7 @@ pub(crate) enum FailoverSet {
 impl FailoverSet {
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         use FailoverSet::*;
-        let by_key = FrontendKey::BOTH.into_iter().flat_map(|it| {
+        let by_key = FrontendKey::ALL.into_iter().flat_map(|it| {
             [Frontends(it), Alternatives(it, Scope::Main), Alternatives(it, Scope::Local)]
         });
         let single = [
@@ -87,14 +88,11 @@ impl FailoverSet {
     }
 
     pub(crate) fn name(self) -> &'static str {
-        use {FailureCause::*, FrontendKey::*, Scope::*};
+        use {FailureCause::*, Scope::*};
         match self {
-            Self::Frontends(Address) => "address-failover",
-            Self::Frontends(NodePort) => "nodeport-failover",
-            Self::Alternatives(Address, Main) => "address-alternatives",
-            Self::Alternatives(Address, Local) => "address-local-alternatives",
-            Self::Alternatives(NodePort, Main) => "nodeport-alternatives",
-            Self::Alternatives(NodePort, Local) => "nodeport-local-alternatives",
+            Self::Frontends(it) => prefixed!(it, "failover"),
+            Self::Alternatives(it, Main) => prefixed!(it, "alternatives"),
+            Self::Alternatives(it, Local) => prefixed!(it, "local-alternatives"),
             Self::OnTrial => "failover-on-trial",
             Self::OwnFrontends => "own-frontends",
             Self::Attempts => "failover-attempts",
@@ -120,7 +118,8 @@ impl FailoverSet {
                 vec![CT_ORIGINAL_DADDR, CT_PROTOCOL, CT_ORIGINAL_DPORT]
             }
             Self::Frontends(FrontendKey::NodePort) => vec![CT_PROTOCOL, CT_ORIGINAL_DPORT],
-            Self::Alternatives(keyed_by, _) => keyed_by.fields(&[PIN]),
+            Self::Frontends(FrontendKey::Range) => vec![CT_ORIGINAL_DADDR, CT_PROTOCOL, RANGE],
+            Self::Alternatives(keyed_by, _) => keyed_by.with_pin(),
             Self::OnTrial | Self::Answering => vec![CT_REPLY_SADDR, CT_PROTOCOL, CT_REPLY_SPORT],
             Self::JustAnswered => vec![IP_SADDR, TH_SPORT, IP_DADDR],
             Self::Attempts => vec![numgen(2)],
@@ -137,7 +136,7 @@ impl FailoverSet {
 
     pub(crate) fn data(self) -> Data {
         match self {
-            Self::Alternatives(..) => Data::Fields(BACKEND),
+            Self::Alternatives(keyed_by, _) => keyed_by.backend(),
             Self::Attempts => Data::Fields(&[PIN]),
             _ => Data::Nothing,
         }
@@ -169,6 +168,8 @@ impl FailoverSet {
 pub(crate) enum FailoverChain {
     /// Translates a repeated SYN to another endpoint. Pickers call it.
     Retry(FrontendKey, Scope),
+    /// Gives a packet of a translated TCP connection the pin of its endpoint.
+    LoadEndpoint,
     /// Keeps a reset or an ICMP error from ending the connection attempt.
     Suppress(FailureCause),
     TcpFailure(FailureCause),
@@ -176,6 +177,8 @@ pub(crate) enum FailoverChain {
     TcpFirstSyn,
     /// Sorts the packets that may show a failure.
     TcpSuspect,
+    /// Leads there if the connection is to a port range that has failover.
+    TcpRange,
     TcpForget,
     TcpAnswer,
     Tcp,
@@ -190,15 +193,15 @@ pub(crate) enum FailoverChain {
 impl FailoverChain {
     /// The chains that must exist before any picker does.
     pub(crate) fn retries() -> impl Iterator<Item = Self> {
-        FrontendKey::BOTH.into_iter().flat_map(|it| Scope::BOTH.map(|scope| Self::Retry(it, scope)))
+        FrontendKey::ALL.into_iter().flat_map(|it| Scope::BOTH.map(|scope| Self::Retry(it, scope)))
     }
 
     /// The others, each after those that it calls.
     pub(crate) fn filters() -> impl Iterator<Item = Self> {
         use FailoverChain::*;
         let suppress = [FailureCause::Refused, FailureCause::Unreachable].map(Suppress);
-        (suppress.into_iter().chain(FailureCause::ALL.map(TcpFailure)))
-            .chain([TcpFirstSyn, TcpSuspect, TcpForget, TcpAnswer, Tcp])
+        ([LoadEndpoint].into_iter().chain(suppress).chain(FailureCause::ALL.map(TcpFailure)))
+            .chain([TcpFirstSyn, TcpSuspect, TcpRange, TcpForget, TcpAnswer, Tcp])
             .chain([UdpReport, UdpSuspect, UdpAnswer, Udp, Prerouting, Output])
     }
 
@@ -212,6 +215,8 @@ impl FailoverChain {
             Self::TcpFailure(cause) => &format!("tcp-{}", cause.name()),
             Self::TcpFirstSyn => "tcp-first-syn",
             Self::TcpSuspect => "tcp-suspect",
+            Self::TcpRange => "tcp-range",
+            Self::LoadEndpoint => "load-endpoint",
             Self::TcpForget => "tcp-forget",
             Self::TcpAnswer => "tcp-answer",
             Self::Tcp => "tcp",

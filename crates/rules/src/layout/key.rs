@@ -8,6 +8,8 @@ use sluice_model::{Backend, Destination, Family, Name, Protocol, ServicePort};
 use sluice_netfilter::nft::Bytes;
 
 use super::field::{Field, IP_DADDR, META_L4PROTO, TH_DPORT};
+use super::pin::PIN;
+use super::port_ranges::{self, RANGE};
 
 /// The fields of an endpoint.
 pub(crate) const BACKEND: &[Field] = &[IP_DADDR, TH_DPORT];
@@ -36,19 +38,55 @@ pub(crate) enum FrontendKey {
     Address,
     /// By protocol and port, on any of the node's NodePort addresses.
     NodePort,
+    /// By address, protocol and the [ID of a port range](super::port_ranges).
+    Range,
 }
 
+/// The name of the set for one kind of key. Each element names its set, so no name is allocated.
+macro_rules! prefixed {
+    ($keyed_by:expr, $name:literal) => {
+        match $keyed_by {
+            FrontendKey::Address => concat!("address-", $name),
+            FrontendKey::NodePort => concat!("nodeport-", $name),
+            FrontendKey::Range => concat!("range-", $name),
+        }
+    };
+}
+pub(super) use prefixed;
+
 impl FrontendKey {
-    pub(crate) const BOTH: [Self; 2] = [Self::Address, Self::NodePort];
+    pub(crate) const ALL: [Self; 3] = [Self::Address, Self::NodePort, Self::Range];
+    /// Those of declared ports.
+    pub(crate) const PORTS: [Self; 2] = [Self::Address, Self::NodePort];
+    /// Those that can have source ranges.
+    pub(crate) const RESTRICTABLE: [Self; 2] = [Self::Address, Self::Range];
 
     pub(crate) fn of(destination: Destination) -> Self {
-        if destination.is_node_port() { Self::NodePort } else { Self::Address }
+        match destination {
+            it if it.is_range() => Self::Range,
+            it if it.is_node_port() => Self::NodePort,
+            _ => Self::Address,
+        }
     }
 
     /// The fields of the key, followed by `more`.
     pub(crate) fn fields(self, more: &[Field]) -> Vec<Field> {
-        let address: &[_] = if self == Self::Address { &[IP_DADDR] } else { &[] };
-        [address, &[META_L4PROTO, TH_DPORT], more].concat()
+        let key: &[_] = match self {
+            Self::Address => &[IP_DADDR, META_L4PROTO, TH_DPORT],
+            Self::NodePort => &[META_L4PROTO, TH_DPORT],
+            Self::Range => &[IP_DADDR, META_L4PROTO, RANGE],
+        };
+        [key, more].concat()
+    }
+
+    /// The key of a map from a frontend and a pin. The pin of a range takes the place of its ID.
+    pub(crate) fn with_pin(self) -> Vec<Field> {
+        self.fields(if self == Self::Range { &[] } else { &[PIN] })
+    }
+
+    /// The fields of its endpoints.
+    pub(crate) fn backend(self) -> Data {
+        Data::Fields(if self == Self::Range { &[IP_DADDR] } else { BACKEND })
     }
 }
 
@@ -112,7 +150,16 @@ impl Packer {
     pub(crate) fn frontend(to: Destination) -> Self {
         let start =
             if to.is_node_port() { Self::default() } else { Self::default().address(to.address) };
-        start.octet(to.protocol.number()).port(to.port)
+        let start = start.octet(to.protocol.number());
+        if to.is_range() { start.number(port_ranges::id(to)) } else { start.port(to.port) }
+    }
+
+    /// The key for [`FrontendKey::with_pin`].
+    pub(crate) fn pinned(to: Destination, pin: u32) -> Self {
+        match to.is_range() {
+            true => Self::default().address(to.address).octet(to.protocol.number()).number(pin),
+            false => Self::frontend(to).number(pin),
+        }
     }
 
     pub(crate) fn octet(self, octet: u8) -> Self {
@@ -120,7 +167,8 @@ impl Packer {
     }
 
     pub(crate) fn backend(backend: Backend) -> Self {
-        Self::default().address(backend.address).port(backend.port)
+        let address = Self::default().address(backend.address);
+        if backend.port == Backend::SAME_PORT { address } else { address.port(backend.port) }
     }
 
     /// A slot, a pin or a [number](super::dispatch).
@@ -177,11 +225,20 @@ impl Unpacker<'_> {
             return Some(Destination::node_port(self.family, self.protocol()?, self.port()?));
         }
         let address = self.address().filter(|address| !address.is_unspecified())?;
-        Some(Destination { address, protocol: self.protocol()?, port: self.port()? })
+        let protocol = self.protocol()?;
+        if keyed_by == FrontendKey::Address {
+            return Some(Destination::new(address, protocol, self.port()?));
+        }
+        let (port, last) = port_ranges::ports_of(self.number()?)?;
+        Some(Destination { address, protocol, port, last_port: Some(last) })
     }
 
-    pub(crate) fn backend(&mut self) -> Option<Backend> {
-        Some(Backend { address: self.address()?, port: self.port()? })
+    pub(crate) fn backend(&mut self, keyed_by: FrontendKey) -> Option<Backend> {
+        let address = self.address()?;
+        if keyed_by == FrontendKey::Range {
+            return Some(Backend::of_range(address));
+        }
+        Some(Backend { address, port: self.port().filter(|&it| it != Backend::SAME_PORT)? })
     }
 
     fn take<const N: usize>(&mut self) -> Option<[u8; N]> {

@@ -88,9 +88,9 @@ impl Program {
                 Instruction::Vmap(FIRST, map.name())
             }
             Statement::Dnat(to) => {
-                self.evaluate(to, FIRST);
                 let port = Register(DataType::Address.registers(self.family));
-                Instruction::Dnat { family, address: FIRST, port }
+                let has_port = self.evaluate(to, FIRST) != port;
+                Instruction::Dnat { family, address: FIRST, port: has_port.then_some(port) }
             }
             Statement::Masquerade => Instruction::Masquerade,
             Statement::Redirect => Instruction::Redirect,

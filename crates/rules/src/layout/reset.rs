@@ -8,7 +8,7 @@ use sluice_netfilter::nft::{self, Element, Operation};
 
 use super::chain::Chain;
 use super::field::*;
-use super::key::{Packer, Unpacker};
+use super::key::{FrontendKey, Packer, Unpacker};
 use super::netlink::lower;
 use super::rules::reset_silent_endpoints;
 use super::set::Set;
@@ -89,7 +89,10 @@ impl ResetTable {
 
     /// The endpoint and the count in an element of one of those sets.
     pub fn read_counter(self, element: &Element) -> Option<(Backend, u64)> {
-        Some((Unpacker { family: self.0, rest: &element.key }.backend()?, element.packets?))
+        Some((
+            Unpacker { family: self.0, rest: &element.key }.backend(FrontendKey::Address)?,
+            element.packets?,
+        ))
     }
 
     fn only_in(self, resets: &Resets, other: &Resets) -> Vec<(ResetSet, Element)> {

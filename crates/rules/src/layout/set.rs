@@ -11,7 +11,7 @@ use super::field::{
     CT_ORIGINAL_DADDR, CT_ORIGINAL_DPORT, CT_PROTOCOL, Field, IP_DADDR, IP_SADDR, TH_DPORT, numgen,
     octet,
 };
-use super::key::{BACKEND, Data, FrontendKey, PortId, Scope};
+use super::key::{Data, FrontendKey, PortId, Scope, prefixed};
 use super::pin::{NUMBER, PIN};
 use super::reset::ResetSet;
 use super::user_data;
@@ -40,11 +40,15 @@ pub(crate) enum Set {
     AffinityEndpoints,
     /// The destinations whose clients did not fit their map of pins. Rules fill this set.
     AffinityOverflows,
+    /// The addresses that have port ranges. Connections to others keep their priority.
+    RangeAddresses,
+    /// Such an address, to the chain that finds the range of a port.
+    RangeLists,
     /// The frontends that have source ranges.
-    Restricted,
+    Restricted(FrontendKey),
     /// Their source ranges of one prefix length. A set of intervals would be copied for each commit,
     /// and before Linux 6.1.135 and 6.12.24 its look-up ignores one octet of an IPv6 address.
-    AllowedSources(u8),
+    AllowedSources(FrontendKey, u8),
     /// The ClusterIPs that we route.
     ClusterIps,
     /// The ClusterIPs that another proxy routes.
@@ -91,8 +95,11 @@ impl Set {
     /// Every set that a table of `family` can have, but for the ports' own maps of clients.
     pub(crate) fn known(family: Family) -> impl Iterator<Item = Self> {
         let longest = IpNet::from(family.unspecified()).max_prefix_len();
-        let on_demand = (1..=longest).map(Self::AllowedSources);
-        Self::ever_fixed().into_iter().chain(on_demand).chain([Self::Clients(PinMap::Shared)])
+        let sources = FrontendKey::RESTRICTABLE
+            .into_iter()
+            .flat_map(move |it| (1..=longest).map(move |length| Self::AllowedSources(it, length)));
+        let clients = [PinMap::Shared, PinMap::Ranges].map(Self::Clients);
+        Self::ever_fixed().into_iter().chain(sources).chain(clients)
     }
 
     /// The sets that [`fixed`](Self::fixed) gives under any settings.
@@ -100,7 +107,8 @@ impl Set {
         let mut sets = vec![
             Self::AffinityEndpoints,
             Self::AffinityOverflows,
-            Self::Restricted,
+            Self::RangeAddresses,
+            Self::RangeLists,
             Self::ClusterIps,
             Self::DelegatedIps,
             Self::EqualOctets,
@@ -108,13 +116,15 @@ impl Set {
             Self::HealthChecks,
             Self::PrimaryIp,
         ];
-        for keyed_by in FrontendKey::BOTH {
+        for keyed_by in FrontendKey::ALL {
             sets.extend(NumberKind::ALL.map(|kind| Self::Numbers(kind, keyed_by)));
             sets.extend([Self::Arrivals(keyed_by), Self::Senders(keyed_by)]);
             sets.extend(Scope::BOTH.map(|scope| Self::Backends(keyed_by, scope)));
             sets.extend(Scope::BOTH.map(|scope| Self::Pinned(keyed_by, scope)));
             sets.extend(CounterKind::BOTH.map(|kind| Self::Counters(keyed_by, kind)));
         }
+        sets.retain(|it| *it != Self::Numbers(NumberKind::Port, FrontendKey::Range));
+        sets.extend(FrontendKey::RESTRICTABLE.map(Self::Restricted));
         sets.extend(NumberKind::CHAINS.map(Self::Chains));
         sets.extend(FailoverSet::all().map(Self::Failover));
         sets.sort();
@@ -124,36 +134,31 @@ impl Set {
     /// A set whose type changes must get a new name, so that old and new can stand side by side
     /// while a table is taken over.
     pub(crate) fn name(&self) -> Name {
-        use {FrontendKey::*, NumberKind::*, Scope::*};
+        use {NumberKind::*, Scope::*};
         Name::Borrowed(match self {
-            Self::Numbers(Route, Address) => "address-routes",
-            Self::Numbers(Route, NodePort) => "nodeport-routes",
-            Self::Numbers(Recorder, Address) => "address-recorders",
-            Self::Numbers(Recorder, NodePort) => "nodeport-recorders",
-            Self::Numbers(Port, Address) => "address-port-numbers",
-            Self::Numbers(Port, NodePort) => "nodeport-port-numbers",
+            Self::Numbers(Route, it) => prefixed!(it, "routes"),
+            Self::Numbers(Recorder, it) => prefixed!(it, "recorders"),
+            Self::Numbers(Port, it) => prefixed!(it, "port-numbers"),
             Self::Chains(Route) => "routes",
             Self::Chains(_) => "recorders",
-            Self::Backends(Address, Main) => "address-backends",
-            Self::Backends(Address, Local) => "address-local-backends",
-            Self::Backends(NodePort, Main) => "nodeport-backends",
-            Self::Backends(NodePort, Local) => "nodeport-local-backends",
-            Self::Pinned(Address, Main) => "address-pins",
-            Self::Pinned(Address, Local) => "address-local-pins",
-            Self::Pinned(NodePort, Main) => "nodeport-pins",
-            Self::Pinned(NodePort, Local) => "nodeport-local-pins",
-            Self::Arrivals(Address) => "address-arrivals",
-            Self::Arrivals(NodePort) => "nodeport-arrivals",
-            Self::Senders(Address) => "address-senders",
-            Self::Senders(NodePort) => "nodeport-senders",
-            Self::Counters(Address, CounterKind::New) => "address-connections",
-            Self::Counters(NodePort, CounterKind::New) => "nodeport-connections",
-            Self::Counters(Address, CounterKind::Rejected) => "address-rejections",
-            Self::Counters(NodePort, CounterKind::Rejected) => "nodeport-rejections",
+            Self::Backends(it, Main) => prefixed!(it, "backends"),
+            Self::Backends(it, Local) => prefixed!(it, "local-backends"),
+            Self::Pinned(it, Main) => prefixed!(it, "pins"),
+            Self::Pinned(it, Local) => prefixed!(it, "local-pins"),
+            Self::Arrivals(it) => prefixed!(it, "arrivals"),
+            Self::Senders(it) => prefixed!(it, "senders"),
+            Self::Counters(it, CounterKind::New) => prefixed!(it, "connections"),
+            Self::Counters(it, CounterKind::Rejected) => prefixed!(it, "rejections"),
             Self::AffinityEndpoints => "affinity-endpoints",
             Self::AffinityOverflows => "affinity-overflows",
-            Self::Restricted => "restricted",
-            Self::AllowedSources(length) => return format!("allowed-sources-{length}").into(),
+            Self::RangeAddresses => "range-addresses",
+            Self::RangeLists => "range-lists",
+            Self::Restricted(FrontendKey::Range) => "range-restricted",
+            Self::Restricted(_) => "restricted",
+            Self::AllowedSources(keyed_by, length) => {
+                let prefix = if *keyed_by == FrontendKey::Range { "range-" } else { "" };
+                return format!("{prefix}allowed-sources-{length}").into();
+            }
             Self::ClusterIps => "cluster-ips",
             Self::DelegatedIps => "delegated-ips",
             Self::EqualOctets => "equal-octets",
@@ -173,9 +178,10 @@ impl Set {
                 keyed_by.fields(&[])
             }
             Self::Backends(keyed_by, _) => keyed_by.fields(&[numgen(2)]),
-            Self::Pinned(keyed_by, _) => keyed_by.fields(&[PIN]),
-            Self::Restricted => FrontendKey::Address.fields(&[]),
-            Self::AllowedSources(_) => FrontendKey::Address.fields(&[IP_SADDR]),
+            Self::Pinned(keyed_by, _) => keyed_by.with_pin(),
+            Self::Restricted(keyed_by) => keyed_by.fields(&[]),
+            Self::AllowedSources(keyed_by, _) => keyed_by.fields(&[IP_SADDR]),
+            Self::RangeAddresses | Self::RangeLists => vec![CT_ORIGINAL_DADDR],
             Self::ClusterIps
             | Self::DelegatedIps
             | Self::LocalEndpoints
@@ -191,18 +197,18 @@ impl Set {
             Self::Reset(set) => set.key(),
             Self::Clients(PinMap::Own(_)) => vec![IP_SADDR],
             // nft 1.0.6 aborts on a rule that changes a map with a key of more than 16 bytes.
-            Self::Senders(FrontendKey::Address) => vec![IP_DADDR],
+            Self::Senders(FrontendKey::Address | FrontendKey::Range) => vec![IP_DADDR],
             Self::Senders(keyed_by) => keyed_by.fields(&[]),
             // For the same reason, a hash stands for the client.
-            Self::Clients(PinMap::Shared) => vec![NUMBER, numgen(2)],
+            Self::Clients(PinMap::Shared | PinMap::Ranges) => vec![NUMBER, numgen(2)],
         }
     }
 
     pub(crate) fn data(&self) -> Data {
         match self {
             Self::Numbers(..) => Data::Fields(&[NUMBER]),
-            Self::Chains(_) => Data::Verdict,
-            Self::Backends(..) | Self::Pinned(..) => Data::Fields(BACKEND),
+            Self::Chains(_) | Self::RangeLists => Data::Verdict,
+            Self::Backends(keyed_by, _) | Self::Pinned(keyed_by, _) => keyed_by.backend(),
             Self::Clients(_) => Data::Fields(&[PIN]),
             Self::Senders(_) => Data::Fields(&[IP_SADDR]),
             Self::Failover(set) => set.data(),
@@ -218,7 +224,7 @@ impl Set {
             Self::Backends(..)
                 | Self::Pinned(..)
                 | Self::EqualOctets
-                | Self::Clients(PinMap::Shared)
+                | Self::Clients(PinMap::Shared | PinMap::Ranges)
                 | Self::Failover(FailoverSet::Alternatives(..) | FailoverSet::Attempts)
         )
     }

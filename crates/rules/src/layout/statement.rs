@@ -7,8 +7,9 @@ use sluice_netfilter::nft::{Compare, Rate, SetUpdate, Verdict};
 use super::affinity::PinMap;
 use super::chain::Chain;
 use super::failover::{CONNECTION, FailoverSet};
-use super::field::{DataType, Field, IP_SADDR};
+use super::field::{CT_ORIGINAL_DADDR, DataType, Field, IP_SADDR, META_L4PROTO};
 use super::pin::{MODULUS, NUMBER, OFFSET, SEED};
+use super::port_ranges::RANGE;
 use super::set::Set;
 
 /// The kernel runs the statements of a rule in order, and leaves the rule at the first that fails.
@@ -34,7 +35,7 @@ pub(crate) enum Statement {
     Log(u16),
     /// `ip daddr vmap @map`
     Vmap(Expression, Set),
-    /// `dnat ip to ...`, with an expression that gives an address and a port.
+    /// `dnat ip to ...`, with an expression that gives an address, and usually a port.
     Dnat(Expression),
     /// `masquerade fully-random`
     Masquerade,
@@ -131,6 +132,10 @@ impl Set {
             Self::Failover(FailoverSet::Attempts) => hash(CONNECTION),
             Self::Clients(PinMap::Shared) => {
                 Expression::Concat(vec![NUMBER.into(), hash(&[IP_SADDR])])
+            }
+            Self::Clients(PinMap::Ranges) => {
+                let client = hash(&[IP_SADDR, CT_ORIGINAL_DADDR, META_L4PROTO]);
+                Expression::Concat(vec![RANGE.into(), client])
             }
             _ => concat(&self.key()),
         }

@@ -26,28 +26,30 @@ pub(super) struct Listing {
 
 impl Listing {
     pub(super) fn of(table: &Table) -> Self {
-        let is_unused = |length| table.prefix_lengths[&length] == 0;
+        let in_use = table.prefix_lengths.iter().filter(|(_, users)| **users > 0);
+        let in_use =
+            Vec::from_iter(in_use.map(|(&(key, length), _)| Set::AllowedSources(key, length)));
         let used = table.chains.iter().filter(|(_, users)| **users > 0).map(|(chain, _)| chain);
-        let fixed = Chain::fixed(&table.host).chain([table.source_ranges(is_unused)]);
+        let fixed =
+            Chain::fixed(&table.host).chain(table.all_source_ranges(|it| !in_use.contains(&it)));
         let mut chains: Vec<_> = used.cloned().chain(fixed).collect();
-        let on_demand = chains.iter().flat_map(|chain| match chain {
-            Chain::LoadPin(map) => vec![Set::Clients(map.clone())],
-            Chain::SourceRanges(lengths) => {
-                lengths.iter().copied().map(Set::AllowedSources).collect()
-            }
-            _ => Vec::new(),
+        let clients = chains.iter().filter_map(|chain| match chain {
+            Chain::LoadPin(map) => Some(Set::Clients(map.clone())),
+            _ => None,
         });
+        let on_demand = clients.chain(in_use);
         let mut sets: BTreeMap<_, Vec<_>> =
             Set::fixed(&table.host).chain(on_demand).map(|set| (set, Vec::new())).collect();
         let mut add = |set: &Set, element| sets.entry(set.clone()).or_default().push(element);
         for (&to, compiled) in BTreeMap::from_iter(&table.frontends) {
             FrontendElements::default()
-                .diff(&compiled.elements(), to, |_, set, element| add(set, element));
+                .diff(&compiled.elements(to), to, |_, set, element| add(set, element));
         }
         for shared in BTreeMap::from_iter(&table.shared).into_keys() {
             let (set, element) = shared.element();
             add(&set, element);
         }
+        table.port_ranges.elements().for_each(|(set, element)| add(&set, element));
         for kind in NumberKind::CHAINS {
             for (number, name) in BTreeMap::from_iter(table.numbers[kind as usize].iter()) {
                 let element = numbers::element(kind, number.get(), name.clone());

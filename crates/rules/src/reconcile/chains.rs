@@ -19,7 +19,7 @@ use crate::layout::dispatch::NumberKind;
 use crate::layout::key::{FrontendKey, PortId, Scope};
 use crate::layout::netlink::lower;
 use crate::layout::set::Set;
-use crate::layout::slots::SizeClass;
+use crate::layout::slots::Picker;
 use crate::layout::table::table;
 
 /// For each rule that is added, the kernel checks every element of the map that the rule reads: 2 s
@@ -29,6 +29,9 @@ const MANY_SLOTS: usize = 1024;
 impl Table {
     /// The map for the clients of a port with session affinity. A port stays in the one that it has.
     pub(super) fn pin_map(&self, id: &Arc<PortId>, port: &PortPlan) -> PinMap {
+        if port.port.last_port.is_some() {
+            return PinMap::Ranges;
+        }
         let own = PinMap::Own(id.clone());
         let found = &self.unclaimed;
         if self.chains.contains_key(&Chain::LoadPin(own.clone()))
@@ -50,11 +53,13 @@ impl Table {
     /// Adds what `new` needs and gives it its numbers. `found` is what the kernel has for it.
     pub(super) fn provide(
         &mut self,
+        to: Destination,
         new: &mut CompiledFrontend,
         found: &FrontendElements,
         step: &mut Step,
     ) {
-        new.prefix_lengths().for_each(|length| self.acquire_prefix_length(length, step));
+        new.prefix_lengths()
+            .for_each(|length| self.acquire_prefix_length(FrontendKey::of(to), length, step));
         new.chains().into_iter().for_each(|chain| self.acquire(chain, step));
         new.numbers = NumberKind::ALL.map(|kind| {
             let (name, index) = (new.named(kind)?, kind as usize);
@@ -73,7 +78,7 @@ impl Table {
     /// The opposite, once the elements of `old` have been replaced.
     ///
     /// A packet that has just read a number which goes finds no chain, and looks its frontend up again.
-    pub(super) fn withdraw(&mut self, old: &CompiledFrontend, step: &mut Step) {
+    pub(super) fn withdraw(&mut self, to: Destination, old: &CompiledFrontend, step: &mut Step) {
         for kind in NumberKind::ALL {
             if let Some(name) = old.named(kind)
                 && let Some(number) = self.numbers[kind as usize].release(&name)
@@ -83,9 +88,10 @@ impl Table {
             }
         }
         old.chains().iter().for_each(|chain| self.release(chain));
+        let keyed_by = FrontendKey::of(to);
         for length in old.prefix_lengths() {
-            if self.prefix_lengths.get_mut(&length).is_some_and(count_down) {
-                self.garbage.add(Unused::Set(Set::AllowedSources(length).name()));
+            if self.prefix_lengths.get_mut(&(keyed_by, length)).is_some_and(count_down) {
+                self.garbage.add(Unused::Set(Set::AllowedSources(keyed_by, length).name()));
             }
         }
     }
@@ -110,8 +116,7 @@ impl Table {
         let keyed_by = FrontendKey::of(to);
         let count = &mut self.slots[keyed_by as usize][scope as usize];
         let before = mem::replace(count, *count - had + has);
-        let pickers =
-            SizeClass::usual().flat_map(|class| Chain::Pick(keyed_by, scope, class).with_draws());
+        let pickers = Picker::usual().flat_map(|it| Chain::Pick(keyed_by, scope, it).with_draws());
         match (before >= MANY_SLOTS, *count >= MANY_SLOTS) {
             (false, true) => pickers.for_each(|chain| self.acquire(chain, step)),
             (true, false) => pickers.for_each(|chain| self.release(&chain)),
@@ -119,11 +124,15 @@ impl Table {
         }
     }
 
-    /// The chain that reads the sets of source ranges, but for those that `is_dropped`.
-    pub(crate) fn source_ranges(&self, is_dropped: impl Fn(u8) -> bool) -> Chain {
-        Chain::SourceRanges(
-            self.prefix_lengths.keys().copied().filter(|&it| !is_dropped(it)).collect(),
-        )
+    /// The chains that read the sets of source ranges, but for the sets that are dropped.
+    pub(crate) fn all_source_ranges(&self, is_dropped: impl Fn(Set) -> bool) -> [Chain; 2] {
+        FrontendKey::RESTRICTABLE.map(|keyed_by| self.source_ranges(keyed_by, &is_dropped))
+    }
+
+    fn source_ranges(&self, keyed_by: FrontendKey, is_dropped: impl Fn(Set) -> bool) -> Chain {
+        let lengths = self.prefix_lengths.keys().filter(|it| it.0 == keyed_by).map(|it| it.1);
+        let kept = lengths.filter(|&length| !is_dropped(Set::AllowedSources(keyed_by, length)));
+        Chain::SourceRanges(keyed_by, kept.collect())
     }
 
     /// The operation that gives `chain` its rules.
@@ -137,7 +146,7 @@ impl Table {
         match self.unclaimed.table.chains.remove(&*name) {
             Some(found) if found.has_rules(&rules) => {}
             // Its rules can change again before the take-over ends.
-            Some(_) if matches!(chain, Chain::SourceRanges(_)) => {
+            Some(_) if matches!(chain, Chain::SourceRanges(..)) => {
                 step.prepare.push((table(self.family), Operation::SetRules(name, rules)));
             }
             Some(_) => self.rewrites.push(Operation::SetRules(name, rules)),
@@ -150,20 +159,20 @@ impl Table {
         }
     }
 
-    fn acquire_prefix_length(&mut self, length: u8, step: &mut Step) {
-        let exists = self.prefix_lengths.contains_key(&length);
-        let set = Set::AllowedSources(length);
-        if count_up(self.prefix_lengths.entry(length).or_default()) {
+    fn acquire_prefix_length(&mut self, keyed_by: FrontendKey, length: u8, step: &mut Step) {
+        let exists = self.prefix_lengths.contains_key(&(keyed_by, length));
+        let set = Set::AllowedSources(keyed_by, length);
+        if count_up(self.prefix_lengths.entry((keyed_by, length)).or_default()) {
             self.garbage.cancel(&Unused::Set(set.name()));
         }
         if !exists {
             let add = Operation::AddSet(set.declare(self.family));
-            let rewrite = self.set_rules(&self.source_ranges(|_| false));
+            let rewrite = self.set_rules(&self.source_ranges(keyed_by, |_| false));
             step.prepare.extend([add, rewrite].map(|it| (table(self.family), it)));
         }
     }
 
-    fn acquire(&mut self, chain: Chain, step: &mut Step) {
+    pub(super) fn acquire(&mut self, chain: Chain, step: &mut Step) {
         let exists = self.chains.contains_key(&chain);
         if count_up(self.chains.entry(chain.clone()).or_default()) {
             garbage_of(&chain).for_each(|it| self.garbage.cancel(&it));
@@ -181,7 +190,7 @@ impl Table {
         self.ensure_chain(&chain, step);
     }
 
-    fn release(&mut self, chain: &Chain) {
+    pub(super) fn release(&mut self, chain: &Chain) {
         if self.chains.get_mut(chain).is_some_and(count_down) {
             garbage_of(chain).for_each(|it| self.garbage.add(it));
         }

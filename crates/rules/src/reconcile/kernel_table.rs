@@ -1,17 +1,20 @@
 //! The contents of a table as they were read from the kernel.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
-use sluice_model::{Destination, Family, Name};
+use sluice_model::{Backend, Destination, Family, Name};
 use sluice_netfilter::nft::{self, Element, TableDump, Value, Verdict};
 
+use super::port_ranges::FoundList;
 use crate::compile::elements::FrontendElements;
 use crate::compile::frontend::comment_names;
 use crate::compile::shared::SharedAddress;
 use crate::layout::dispatch::NumberKind;
 use crate::layout::failover::FailoverSet;
 use crate::layout::key::{FrontendKey, Unpacker};
+use crate::layout::port_ranges::range_pin;
 use crate::layout::set::Set;
 
 /// One family's table, as read from the kernel.
@@ -23,6 +26,9 @@ pub struct KernelTable {
     pub(crate) incompatible: bool,
     pub(crate) frontends: HashMap<Destination, FrontendElements>,
     pub(crate) shared: HashSet<SharedAddress>,
+    /// The port ranges among the frontends, by address.
+    pub(super) ranges: HashMap<IpAddr, BTreeSet<Destination>>,
+    pub(super) range_lists: BTreeMap<IpAddr, FoundList>,
     /// The number that leads to each chain.
     pub(crate) chain_numbers: BTreeMap<(NumberKind, nft::Name), u32>,
     /// The maps that were read by key, and may have elements that were not found.
@@ -42,6 +48,8 @@ impl KernelTable {
             incompatible: false,
             frontends: HashMap::new(),
             shared: HashSet::new(),
+            ranges: HashMap::new(),
+            range_lists: BTreeMap::new(),
             chain_numbers: BTreeMap::new(),
             unlisted: Vec::new(),
             unrecognised: Vec::new(),
@@ -116,15 +124,24 @@ impl KernelTable {
                 | Set::Failover(FailoverSet::Alternatives(keyed_by, scope))),
                 Value::Bytes(value),
             ) => {
-                let (to, item) =
-                    (key.frontend(keyed_by)?, (key.number()?, unpack(value).backend()?));
+                let backend = unpack(value).backend(keyed_by)?;
+                let (to, number) = match set {
+                    _ if keyed_by != FrontendKey::Range => (key.frontend(keyed_by)?, key.number()?),
+                    Set::Backends(..) => (key.frontend(keyed_by)?, key.number()?),
+                    Set::Pinned(..) => self.range_of_pin(key, |_| Some(backend))?,
+                    // The only alternative of a range is to the endpoint in slot 0.
+                    _ => self.range_of_pin(key, |it| {
+                        let first = it.slots[scope as usize].iter().find(|slot| slot.0 == 0);
+                        first.map(|slot| slot.1)
+                    })?,
+                };
                 let elements = self.at(to);
                 let map = match set {
                     Set::Backends(..) => &mut elements.slots,
                     Set::Pinned(..) => &mut elements.pins,
                     _ => &mut elements.alternatives,
                 };
-                map[scope as usize].push(item);
+                map[scope as usize].push((number, backend));
             }
             (&Set::Counters(keyed_by, kind), _) => {
                 self.at(key.frontend(keyed_by)?).counted[kind as usize] = true;
@@ -138,9 +155,15 @@ impl KernelTable {
             (Set::Failover(FailoverSet::OwnFrontends), _) => {
                 self.add_shared(SharedAddress::OwnFrontend(key.frontend(FrontendKey::Address)?))
             }
-            (Set::Restricted, _) => self.at(key.frontend(FrontendKey::Address)?).restricted = true,
-            (&Set::AllowedSources(length), _) => {
-                let to = key.frontend(FrontendKey::Address)?;
+            (Set::RangeAddresses, _) => {
+                self.range_lists.entry(key.address()?).or_default().is_listed = true;
+            }
+            (Set::RangeLists, Value::Verdict(Verdict::Goto(chain))) => {
+                self.range_lists.entry(key.address()?).or_default().chain = Some(chain.clone());
+            }
+            (&Set::Restricted(keyed_by), _) => self.at(key.frontend(keyed_by)?).restricted = true,
+            (&Set::AllowedSources(keyed_by, length), _) => {
+                let to = key.frontend(keyed_by)?;
                 let range =
                     IpNet::new(key.address()?, length).ok().filter(|it| *it == it.trunc())?;
                 self.at(to).allowed_sources.push(range);
@@ -163,7 +186,23 @@ impl KernelTable {
         Some(())
     }
 
+    /// The range to which the key of a pin belongs, and the pin. The key has no ID, so the ranges of
+    /// its address are tried, each with the endpoint that `pinned` expects the pin to stand for.
+    fn range_of_pin(
+        &self,
+        mut key: Unpacker<'_>,
+        pinned: impl Fn(&FrontendElements) -> Option<Backend>,
+    ) -> Option<(Destination, u32)> {
+        let (address, protocol, pin) = (key.address()?, key.protocol()?, key.number()?);
+        let has_pin = |to| pinned(&self.frontends[&to]).is_some_and(|it| range_pin(to, it) == pin);
+        let mut ranges = self.ranges.get(&address)?.iter().copied();
+        Some((ranges.find(|&to| to.protocol == protocol && has_pin(to))?, pin))
+    }
+
     pub(super) fn at(&mut self, destination: Destination) -> &mut FrontendElements {
+        if destination.is_range() {
+            self.ranges.entry(destination.address).or_default().insert(destination);
+        }
         self.frontends.entry(destination).or_default()
     }
 

@@ -6,11 +6,12 @@
 use std::collections::{HashMap, HashSet};
 use std::num::NonZeroU32;
 
+use sluice_model::jhash;
 use sluice_netfilter::nft::{Element, Name, Value};
 
 use crate::layout::dispatch::NumberKind;
 use crate::layout::key::Packer;
-use crate::layout::pin::{MODULUS, SEED, lookup3};
+use crate::layout::pin::{MODULUS, SEED};
 
 /// A number that lies so close behind a name's hash was given to that name after a collision.
 const NEAR: usize = 8;
@@ -74,7 +75,7 @@ pub(crate) fn element(kind: NumberKind, number: u32, name: Name) -> Option<Eleme
 }
 
 fn candidates(name: &str) -> impl Iterator<Item = NonZeroU32> + use<> {
-    (lookup3(name.as_bytes(), SEED) % MODULUS..).filter_map(NonZeroU32::new)
+    (jhash(name.as_bytes(), SEED) % MODULUS..).filter_map(NonZeroU32::new)
 }
 
 #[cfg(test)]

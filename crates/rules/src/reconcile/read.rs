@@ -62,7 +62,8 @@ impl KernelTable {
                 Set::Backends(keyed_by, scope) if may_be_large => {
                     Some(found.look_up_slots(keyed_by, scope, &mut read)?)
                 }
-                Set::Pinned(keyed_by, scope) if may_be_large => {
+                // The thread that looks for strays could not tell the range of a pin.
+                Set::Pinned(keyed_by, scope) if may_be_large && keyed_by != FrontendKey::Range => {
                     Some(found.look_up_pins(keyed_by, scope, &mut read)?)
                 }
                 _ => None,
@@ -113,11 +114,12 @@ impl KernelTable {
                 || elements.numbers[NumberKind::Route as usize].is_none()
             {
                 let backends = Vec::from_iter(elements.slots[scope as usize].iter().map(|it| it.1));
-                wanted.push((to, Vec::from_iter(pins(&backends).into_iter().map(|it| it.0))));
+                wanted.push((to, Vec::from_iter(pins(to, &backends).into_iter().map(|it| it.0))));
             }
         }
         let mut runs = wanted.iter().flat_map(|(to, pins)| {
-            pins.chunks(RUN_LENGTH as usize).map(|run| run.iter().map(|&it| key(*to, it)).collect())
+            pins.chunks(RUN_LENGTH as usize)
+                .map(|run| run.iter().map(|&it| Packer::pinned(*to, it).0).collect())
         });
         self.look_up(&Set::Pinned(keyed_by, scope), &mut runs, read)
     }
@@ -147,7 +149,8 @@ fn is_compatible(table: &TableDump, family: Family) -> bool {
         .all(|set| table.sets.get(&*set.name()).is_none_or(|found| is_like(found, &set)));
     let clients_fit = (table.sets.iter().filter(|(name, _)| name.starts_with(OWN_MAP_PREFIX)))
         .all(|(_, found)| found.is_like(&Set::any_clients(family)));
-    let hooks_fit = Chain::known().chain([Chain::SourceRanges(Vec::new())]).all(|chain| {
+    let source_ranges = FrontendKey::RESTRICTABLE.map(|it| Chain::SourceRanges(it, Vec::new()));
+    let hooks_fit = Chain::known().chain(source_ranges).all(|chain| {
         table.chains.get(&*chain.name()).is_none_or(|found| found.has_hook(chain.hook()))
     });
     sets_fit && clients_fit && hooks_fit

@@ -85,6 +85,8 @@ impl Ruleset {
             }
             step.send(Some(name), &mut emit)?;
         }
+        self.tables.iter_mut().for_each(|table| table.write_port_ranges(&mut step));
+        step.send(None, &mut emit)?;
         for (name, index, released) in removals {
             released.into_iter().for_each(|it| self.tables[index].remove(name, it, &mut step));
             step.send(Some(name), &mut emit)?;

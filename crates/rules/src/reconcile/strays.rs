@@ -57,7 +57,7 @@ impl UnlistedMap {
         };
         ruleset.tables.iter().any(|table| {
             let has = |elements: &_| keys(&self.set, to, elements).any(|it| it == *key);
-            table.frontends.get(&to).is_some_and(|it| has(&it.elements()))
+            table.frontends.get(&to).is_some_and(|it| has(&it.elements(to)))
                 || table.preserved.contains_key(&to)
         })
     }

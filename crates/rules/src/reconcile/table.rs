@@ -10,12 +10,13 @@ use sluice_netfilter::nft::Operation;
 use super::garbage::{Garbage, Unused};
 use super::kernel_table::KernelTable;
 use super::numbers::Numbers;
+use super::port_ranges::PortRanges;
 use super::step::Step;
 use crate::compile::elements::{Edit, FrontendElements};
 use crate::compile::frontend::{CompiledFrontend, PortContext};
 use crate::compile::shared::SharedAddress;
 use crate::layout::chain::Chain;
-use crate::layout::key::{PortId, Scope};
+use crate::layout::key::{FrontendKey, PortId, Scope};
 use crate::layout::set::Set;
 use crate::layout::table::table;
 
@@ -28,13 +29,14 @@ pub(crate) struct Table {
     /// is zero stays until it is collected.
     pub(crate) chains: BTreeMap<Chain, u32>,
     /// The prefix lengths that have a set of source ranges, with the same kind of count.
-    pub(crate) prefix_lengths: BTreeMap<u8, u32>,
+    pub(crate) prefix_lengths: BTreeMap<(FrontendKey, u8), u32>,
+    pub(crate) port_ranges: PortRanges,
     /// By kind.
     pub(crate) numbers: [Numbers; 3],
     /// The shared addresses, each with the number of Services that need it.
     pub(crate) shared: HashMap<SharedAddress, u32>,
     /// How many slots are full, by kind of key and scope.
-    pub(super) slots: [[usize; 2]; 2],
+    pub(super) slots: [[usize; 2]; 3],
     pub(crate) garbage: Garbage,
     /// The frontends that a take-over [preserved](KernelTable::preserve), and that no Service has claimed
     /// since.
@@ -62,6 +64,7 @@ impl Table {
             frontends: HashMap::new(),
             chains: BTreeMap::new(),
             prefix_lengths: BTreeMap::new(),
+            port_ranges: PortRanges::default(),
             numbers: Default::default(),
             shared: HashMap::new(),
             slots: Default::default(),
@@ -89,6 +92,9 @@ impl Table {
             for to in ports.iter().flat_map(|port| &port.frontends).map(|it| it.destination) {
                 copy.frontends.extend(self.frontends.get(&to).map(|it| (to, it.clone())));
                 copy.preserved.extend(self.preserved.get(&to).map(|it| (to, it.clone())));
+                if to.is_range() {
+                    self.port_ranges.copy(to.address, &mut copy.port_ranges);
+                }
             }
         }
         copy
@@ -100,7 +106,7 @@ impl Table {
         for chain in self.all_chains() {
             if chain.rules(host, self.family) != chain.rules(&old, self.family) {
                 // Its rules also change as Services need new sets, which is an earlier commit.
-                let is_early = matches!(chain, Chain::SourceRanges(_));
+                let is_early = matches!(chain, Chain::SourceRanges(..));
                 let phase = if is_early { &mut step.prepare } else { &mut step.change };
                 phase.push((table(self.family), self.set_rules(&chain)));
             }
@@ -109,7 +115,7 @@ impl Table {
 
     /// Its chains, including those that wait to be collected.
     pub(crate) fn all_chains(&self) -> impl Iterator<Item = Chain> {
-        let fixed = Chain::fixed(&self.host).chain([self.source_ranges(|_| false)]);
+        let fixed = Chain::fixed(&self.host).chain(self.all_source_ranges(|_| false));
         self.chains.keys().cloned().chain(fixed)
     }
 
@@ -138,11 +144,14 @@ impl Table {
         for (plan, port) in new.iter().flat_map(|plan| new_ports.iter().map(move |it| (plan, it))) {
             let id = PortId::new(name, &port.port);
             let pin_map = plan.service.affinity.map(|_| self.pin_map(&id, port));
-            let context = PortContext { plan, port, id, pin_map };
+            let context = PortContext { plan, port, id, pin_map, shares: Default::default() };
             for &frontend in &port.frontends {
                 let to = frontend.destination;
                 let compile = |old: &_| Some(CompiledFrontend::new(&context, frontend, old));
                 self.set_frontend(to, compile, step);
+                if to.is_range() {
+                    self.port_ranges.set(to, Some(plan));
+                }
                 kept.push(to);
             }
         }
@@ -150,17 +159,25 @@ impl Table {
 
         kept.sort_unstable();
         let frontends = old_ports.iter().flat_map(|port| &port.frontends).map(|it| it.destination);
+        let frontends = frontends.filter(|to| kept.binary_search(to).is_err());
+        for to in frontends.clone().filter(|it| it.is_range()) {
+            if self.is_owned_by(to, name) {
+                self.port_ranges.set(to, None);
+            }
+        }
         let lost = old_shared.into_iter().filter(|it| new_shared.binary_search(it).is_err());
-        (frontends.filter(|to| kept.binary_search(to).is_err()).map(Released::Frontend))
-            .chain(lost.map(Released::SharedAddress))
-            .collect()
+        frontends.map(Released::Frontend).chain(lost.map(Released::SharedAddress)).collect()
+    }
+
+    fn is_owned_by(&self, to: Destination, service: &Name) -> bool {
+        self.frontends.get(&to).is_some_and(|compiled| compiled.port.service == *service)
     }
 
     /// Removes what the Service `name` has released.
     pub(crate) fn remove(&mut self, name: &Name, released: Released, step: &mut Step) {
         match released {
             Released::Frontend(to) => {
-                if self.frontends.get(&to).is_some_and(|compiled| compiled.port.service == *name) {
+                if self.is_owned_by(to, name) {
                     self.set_frontend(to, |_| None, step);
                 }
             }
@@ -176,10 +193,11 @@ impl Table {
 
     /// The operations that delete the garbage that is due.
     pub(crate) fn due_garbage(&self) -> impl Iterator<Item = Operation> {
-        let is_due = |length| self.garbage.is_due(&Unused::Set(Set::AllowedSources(length).name()));
-        let loses_set = self.prefix_lengths.keys().any(|&length| is_due(length));
-        let rewrite = loses_set.then(|| self.set_rules(&self.source_ranges(is_due)));
-        rewrite.into_iter().chain(self.garbage.operations())
+        let is_due = |set: Set| self.garbage.is_due(&Unused::Set(set.name()));
+        let chains =
+            self.all_source_ranges(|_| false).into_iter().zip(self.all_source_ranges(is_due));
+        let rewrites = chains.filter(|(old, new)| old != new).map(|(_, new)| self.set_rules(&new));
+        rewrites.chain(self.garbage.operations())
     }
 
     /// The garbage that was due has been deleted.
@@ -188,7 +206,9 @@ impl Table {
         let is_waiting = |chain: &Chain| self.garbage.contains(&Unused::Chain(chain.name()));
         self.chains.retain(|chain, users| *users > 0 || is_waiting(chain));
         let is_waiting = |set: Set| self.garbage.contains(&Unused::Set(set.name()));
-        self.prefix_lengths.retain(|&it, users| *users > 0 || is_waiting(Set::AllowedSources(it)));
+        self.prefix_lengths.retain(|&(keyed_by, length), users| {
+            *users > 0 || is_waiting(Set::AllowedSources(keyed_by, length))
+        });
     }
 
     pub(super) fn add_shared(&mut self, shared: SharedAddress, step: &mut Step) {
@@ -207,7 +227,7 @@ impl Table {
         step: &mut Step,
     ) {
         let old = self.frontends.remove(&to);
-        let elements = (old.as_ref().map(CompiledFrontend::elements))
+        let elements = (old.as_ref().map(|it| it.elements(to)))
             .or_else(|| self.unclaimed.frontends.remove(&to))
             .or_else(|| self.preserved.remove(&to))
             .unwrap_or_default();
@@ -216,17 +236,17 @@ impl Table {
             old.as_ref().filter(|old| new.as_ref().is_some_and(|it| it.needs_same_as(old)));
         match (&mut new, unchanged) {
             (Some(new), Some(old)) => new.numbers = old.numbers,
-            (Some(new), None) => self.provide(new, &elements, step),
+            (Some(new), None) => self.provide(to, new, &elements, step),
             (None, _) => {}
         }
         for scope in Scope::BOTH {
             let counts = [&old, &new].map(|it| it.as_ref().map_or(0, |it| it.slot_count(scope)));
             self.count_slots(to, scope, counts, step);
         }
-        let wanted = new.as_ref().map(CompiledFrontend::elements).unwrap_or_default();
+        let wanted = new.as_ref().map(|it| it.elements(to)).unwrap_or_default();
         step.write_frontend(self.family, to, &elements, &wanted);
         if let Some(old) = old.as_ref().filter(|_| unchanged.is_none()) {
-            self.withdraw(old, step);
+            self.withdraw(to, old, step);
         }
         self.frontends.extend(new.map(|compiled| (to, compiled)));
     }

@@ -49,15 +49,15 @@ impl Table {
         ours.reserve_numbers();
         // The sets of source ranges stay in force until every Service has claimed its own.
         for set in Set::known(family) {
-            if let Set::AllowedSources(length) = set
+            if let Set::AllowedSources(keyed_by, length) = set
                 && ours.unclaimed.table.sets.remove(&*set.name()).is_some()
             {
-                ours.prefix_lengths.insert(length, 0);
+                ours.prefix_lengths.insert((keyed_by, length), 0);
                 ours.garbage.add(Unused::Set(set.name()));
             }
         }
         let called = Chain::fixed(&ours.host).filter(Chain::is_called_by_services);
-        for chain in called.chain([ours.source_ranges(|_| false)]) {
+        for chain in called.chain(ours.all_source_ranges(|_| false)) {
             ours.ensure_chain(&chain, step);
         }
         ours
@@ -65,6 +65,8 @@ impl Table {
 
     /// Removes the elements that no Service has claimed.
     pub(crate) fn remove_unclaimed(&mut self, step: &mut Step) {
+        self.write_port_ranges(step);
+        self.remove_unclaimed_ranges(step);
         let KernelTable { frontends, preserved, shared, .. } = &mut self.unclaimed;
         self.preserved = frontends.extract_if(|to, _| preserved.contains(to)).collect();
         for needed in self.preserved.iter().flat_map(|(&to, elements)| elements.shared(to)) {

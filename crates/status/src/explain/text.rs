@@ -1,5 +1,7 @@
 //! An explanation as text.
 
+use std::net::SocketAddr;
+
 use super::{Client, Conflict, Explanation, FrontendRoutes, Route, Unmatched, Verdict};
 use crate::failover::Failover;
 use crate::text::{Style, Table, ToText};
@@ -15,7 +17,8 @@ impl ToText for Explanation {
         if self.outdated || !self.conflicts.is_empty() {
             table.gap();
         }
-        for Conflict { address, protocol, winner, loser, reason } in &self.conflicts {
+        for Conflict { address, last_port, protocol, winner, loser, reason } in &self.conflicts {
+            let address = with_range(*address, *last_port);
             let text = format!("{address}/{protocol} goes to {winner}, not {loser}: {reason}");
             table.row("Conflict", Style::Warning, text);
         }
@@ -30,6 +33,7 @@ impl ToText for Explanation {
 impl FrontendRoutes {
     fn write(&self, table: &mut Table) {
         let Self { service, port_name, kind, address, protocol, .. } = self;
+        let address = with_range(*address, self.last_port);
         let colon = if port_name.is_empty() { "" } else { ":" };
         table.row("Service", Style::Bold, format!("{service}{colon}{port_name}"));
         table.row("Frontend", Style::Bold, format!("{kind} {address}/{protocol}"));
@@ -46,6 +50,13 @@ impl FrontendRoutes {
         }
         if let Some(seconds) = self.affinity_seconds {
             table.row("Affinity", Style::Plain, format!("ClientIP, for {seconds} s"));
+        }
+        if let Some(balance) = self.balance.as_ref().filter(|it| *it != "random") {
+            let flags = if balance == "flow-hash" { "--from and --from-port" } else { "--from" };
+            let is_open = |it: &Route| it.verdict == Verdict::Forward && it.hashed_to.is_none();
+            let hint = format!("; give {flags} to see a client's endpoint");
+            let hint = if self.routes.iter().any(is_open) { &*hint } else { "" };
+            table.row("Balance", Style::Plain, format!("{balance}{hint}"));
         }
         if let Some(check) = &self.health_check {
             let (style, code) = if check.healthy { (Style::Good, 200) } else { (Style::Bad, 503) };
@@ -73,16 +84,34 @@ impl Route {
         };
         let summary = format!("{verdict}{source}; policy {}; {}", self.policy, self.reason);
         table.row(self.client.label(), style, summary);
-        let width = self.endpoints.iter().map(|it| it.address.to_string().len()).max().unwrap_or(0);
+        if let Some(address) = self.hashed_to {
+            table.row("  hashed to", Style::Good, endpoint(address));
+        }
+        let width = self.endpoints.iter().map(|it| endpoint(it.address).len()).max().unwrap_or(0);
         for it in &self.endpoints {
             let (label, style) =
                 if it.used { ("  in use", Style::Plain) } else { ("  left out", Style::Faint) };
-            table.row(label, style, format!("{:width$}  {}", it.address, it.reason));
+            let share = it.percent.filter(|_| it.used).map(percentage).unwrap_or_default();
+            let text = format!("{:width$}  {share:>5}  {}", endpoint(it.address), it.reason);
+            table.row(label, style, text);
             if let Some(ejection) = &it.ejection {
-                table.row("", Style::Warning, format!("{:width$}  {ejection}", ""));
+                table.row("", Style::Warning, format!("{:width$}         {ejection}", ""));
             }
         }
     }
+}
+
+fn with_range(address: SocketAddr, last_port: Option<u16>) -> String {
+    last_port.map_or(address.to_string(), |last| format!("{address}-{last}"))
+}
+
+fn endpoint(address: SocketAddr) -> String {
+    if address.port() == 0 { address.ip().to_string() } else { address.to_string() }
+}
+
+fn percentage(percent: f64) -> String {
+    let decimals = usize::from(percent < 1.0) + usize::from(percent < 99.95);
+    format!("{percent:.decimals$}%")
 }
 
 impl Unmatched {

@@ -24,7 +24,7 @@ impl Evidence<'_> {
         let node_port = Destination::node_port(Family::of(address), protocol, port);
         // kube-proxy writes its sets last in a sync, so it may have stopped before it listed one.
         let is_likely = self.addresses.contains(&address) || self.frontends.contains(&node_port);
-        self.frontends.contains(&Destination { address, protocol, port })
+        self.frontends.contains(&Destination::new(address, protocol, port))
             || is_likely && !self.excluded.iter().any(|range| range.contains(&address))
     }
 }
@@ -36,8 +36,7 @@ mod tests {
     #[test]
     fn only_what_kube_proxy_has_listed_or_bound_is_its_own() {
         let ip = |text: &str| text.parse::<IpAddr>().unwrap();
-        let tcp =
-            |address, port| Destination { address: ip(address), protocol: Protocol::Tcp, port };
+        let tcp = |address, port| Destination::new(ip(address), Protocol::Tcp, port);
         let evidence = Evidence {
             frontends: [tcp("10.96.0.1", 443), tcp("192.0.2.1", 80), tcp("0.0.0.0", 30000)].into(),
             addresses: [ip("10.96.0.1"), ip("192.0.2.1")].into(),

@@ -43,7 +43,7 @@ pub(super) fn frontends() -> Result<HashSet<Destination>, Error> {
         for set in FRONTENDS {
             found.extend(ipset.members(&name(family, set))?.into_iter().filter_map(|it| {
                 let protocol = Protocol::from_number(it.protocol?)?;
-                Some(Destination { address: it.address?, protocol, port: it.port? })
+                Some(Destination::new(it.address?, protocol, it.port?))
             }));
         }
         for (set, protocol) in NODE_PORTS {

@@ -71,7 +71,7 @@ fn a_key_for_a_port_must_name_a_port() {
 fn other_annotations_change_nothing_whatever_they_hold() {
     let others = json!({
         "note": {"sluice/local-overflow": "true"},
-        "sluice/local-overflow-2": "true",
+        "not-sluice/local-overflow": "true",
         "aws-load-balancer-healthcheck-interval": "x",
         "service.beta.kubernetes.io/aws-load-balancer-type": ["nlb"],
         TRIGGER_TIME: 5,

@@ -25,8 +25,14 @@ fn omitted_null_and_empty_fields_get_the_defaults() {
     let port = NonZeroU16::new(80).unwrap();
     let plain = Service {
         cluster_ips: PerFamily { v4: Some([10, 96, 0, 1].into()), v6: None },
-        ports: [ServicePort { name: "".into(), protocol: Protocol::Tcp, port, node_port: None }]
-            .into(),
+        ports: [ServicePort {
+            name: "".into(),
+            protocol: Protocol::Tcp,
+            port,
+            last_port: None,
+            node_port: None,
+        }]
+        .into(),
         ..Service::default()
     };
     for patch in [

@@ -77,16 +77,21 @@ pub(super) fn reset_dead_flows() -> Vec<Rule> {
 }
 
 pub(super) fn services(host: &Host, family: Family) -> Vec<Rule> {
-    [dispatch(host, FrontendKey::Address), to_node_ports(&host.stacks[family], family)].concat()
+    let to_ranges = vec![vec![Set::RangeAddresses.contains(), jump(Chain::PortRanges)]];
+    [dispatch(host, FrontendKey::Address), to_ranges, to_node_ports(&host.stacks[family], family)]
+        .concat()
 }
 
 /// The frontend is looked up twice. A look-up can miss an element at the moment it is replaced,
 /// and a commit can empty the slots of the chain that the first look-up named.
 pub(super) fn dispatch(host: &Host, keyed_by: FrontendKey) -> Vec<Rule> {
     let count = host.service_metrics.then(|| vec![count(keyed_by, CounterKind::New)]);
+    count.into_iter().chain([look_up_route(keyed_by), look_up_route(keyed_by)]).collect()
+}
+
+pub(super) fn look_up_route(keyed_by: FrontendKey) -> Rule {
     let route = Set::Numbers(NumberKind::Route, keyed_by).look_up();
-    let look_up = vec![Assign(NUMBER, route), Set::Chains(NumberKind::Route).vmap()];
-    count.into_iter().chain([look_up.clone(), look_up]).collect()
+    vec![Assign(NUMBER, route), Set::Chains(NumberKind::Route).vmap()]
 }
 
 fn to_node_ports(stack: &Stack, family: Family) -> Vec<Rule> {

@@ -9,17 +9,19 @@ use std::time::Duration;
 use sluice_model::{FailureCause, Family, Host, InterfaceName, NodePortScope, Protocol};
 use sluice_netfilter::nft::{Compare, Rate, SetUpdate};
 
-use super::common::{IS_TRANSLATED, clear_priority};
+use super::common::{IS_TRANSLATED, NO_PRIORITY, clear_priority};
+use super::port_ranges::{load_if_needed, load_range};
 use crate::layout::chain::Chain;
 use crate::layout::failover::FailoverSet::{self, *};
 use crate::layout::failover::{FailoverChain, LOG_GROUP};
 use crate::layout::field::*;
 use crate::layout::key::{FrontendKey, Scope};
 use crate::layout::pin::PIN;
+use crate::layout::port_ranges::RANGE;
 use crate::layout::set::Set;
 use crate::layout::statement::Constant::{self, Flags, Number, Symbol};
 use crate::layout::statement::Statement::{self, Assign, Dnat, Limit, Log, MatchFlags, Meter};
-use crate::layout::statement::{self, ACCEPT, DROP, Expression, Rule, concat, hash};
+use crate::layout::statement::{self, ACCEPT, DROP, Expression, RETURN, Rule, concat, hash};
 
 /// The limits keep a flood from costing the daemon much, or from hiding another endpoint's failure.
 const REPORTS_PER_ENDPOINT: Rate = Rate(100);
@@ -79,6 +81,16 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
                 .collect()
         }
         TcpSuspect => tcp_suspect(family),
+        TcpRange => vec![
+            load_range(),
+            tcp([contains(Frontends(FrontendKey::Range)), clear_priority(), goto(TcpSuspect)]),
+            vec![clear_priority()],
+        ],
+        LoadEndpoint => vec![
+            load_range(),
+            vec![RANGE.is_not(NO_PRIORITY), Assign(PIN, hash(&[CT_REPLY_SADDR, RANGE])), RETURN],
+            tcp([load_endpoint()]),
+        ],
         TcpFirstSyn => tcp_first_syn(),
         TcpFailure(cause) => tcp_failure(cause),
         Suppress(cause) => suppress(cause),
@@ -131,7 +143,9 @@ fn tcp_packets(node_ports: &NodePortScope) -> Vec<Rule> {
         vec![is_segment(), is_answer, CT_DIRECTION.is(REPLY), goto(FailoverChain::TcpAnswer)],
         vec![status_lacks(CONFIRMED), is_to_answering(), ACCEPT],
     ];
-    [usual, if_failover_applies(node_ports, Protocol::Tcp, FailoverChain::TcpSuspect)].concat()
+    let of_port = if_failover_applies(node_ports, Protocol::Tcp, FailoverChain::TcpSuspect);
+    let of_range = vec![vec![Set::RangeAddresses.contains(), goto(FailoverChain::TcpRange)]];
+    [usual, of_port, of_range].concat()
 }
 
 fn tcp_suspect(family: Family) -> Vec<Rule> {
@@ -159,8 +173,9 @@ fn tcp_suspect(family: Family) -> Vec<Rule> {
 /// that has not just answered come here.
 fn tcp_first_syn() -> Vec<Rule> {
     vec![
+        vec![jump(FailoverChain::LoadEndpoint)],
         // Otherwise the repeat would follow its client's pin to the same endpoint.
-        tcp([load_endpoint(), add(Attempts), lacks(Refused), add(Tried)]),
+        tcp([add(Attempts), lacks(Refused), add(Tried)]),
         report(Protocol::Tcp, vec![contains(OnTrial)], FailureCause::Unanswered),
         vec![clear_priority()],
     ]
@@ -183,7 +198,8 @@ fn tcp_failure(cause: FailureCause) -> Vec<Rule> {
         // delete the conntrack entry.
         FailureCause::Unanswered => vec![tcp([add(Attempts), add(Tried)])],
     };
-    let evidence = vec![tcp([load_endpoint()]), report(Protocol::Tcp, Vec::new(), cause)];
+    let evidence =
+        vec![vec![jump(FailoverChain::LoadEndpoint)], report(Protocol::Tcp, Vec::new(), cause)];
     [evidence, rescue, vec![vec![clear_priority()]]].concat()
 }
 
@@ -198,11 +214,12 @@ fn suppress(cause: FailureCause) -> Vec<Rule> {
 /// translation, so this SYN may keep the pin as its priority.
 fn retry(keyed_by: FrontendKey, scope: Scope) -> Vec<Rule> {
     let first_slot = concat(&keyed_by.fields(&[numgen(1)])).into();
-    vec![
+    let alternative = [
         report(Protocol::Tcp, vec![lacks(Refused), refresh(Rescues)], FailureCause::Unanswered),
         vec![Dnat(Set::Failover(Alternatives(keyed_by, scope)).look_up())],
-        vec![Dnat(Expression::Map(first_slot, Set::Backends(keyed_by, scope)))],
-    ]
+    ];
+    let first = vec![Dnat(Expression::Map(first_slot, Set::Backends(keyed_by, scope)))];
+    alternative.into_iter().chain(load_if_needed(keyed_by)).chain([first]).collect()
 }
 
 fn udp_packets(node_ports: &NodePortScope) -> Vec<Rule> {

@@ -1,18 +1,20 @@
 //! The rules that take a frontend's connections to an endpoint: which clients are admitted, which
 //! are masqueraded, and which endpoints serve them.
 
+use sluice_model::hashing::SEED;
 use sluice_model::{Clause, Clients, Family, Host, PodMatch, TrafficPath};
 use sluice_netfilter::nft::{Compare, SetUpdate};
 
-use super::common::{LOCAL, clear_priority, count_refusal, masquerade_bit};
+use super::common::{LOCAL, clear_priority, count_refusal, masquerade_bit, reject};
 use super::failover::retry_if_repeated;
+use super::port_ranges::load_if_needed;
 use super::source_ranges;
 use crate::layout::arrivals::{ARRIVAL_TIMEOUT, SENDER_TIMEOUT};
 use crate::layout::chain::{Chain, Choice, Route};
-use crate::layout::field::{FIB_SADDR_TYPE, IIFNAME, IP_SADDR, META_MARK, numgen};
+use crate::layout::field::{FIB_SADDR_TYPE, IIFNAME, IP_SADDR, META_MARK, TH_SPORT, numgen};
 use crate::layout::key::{FrontendKey, Scope};
 use crate::layout::set::Set;
-use crate::layout::slots::SizeClass;
+use crate::layout::slots::{Hashing, Picker};
 use crate::layout::statement::Statement::{self, Assign, Dnat, Match};
 use crate::layout::statement::{BitOperator, Constant, DROP, Expression, Rule, concat, goto, jump};
 
@@ -23,13 +25,14 @@ pub(super) fn rules(route: Route, choice: Choice, host: &Host, family: Family) -
         || vec![Set::Arrivals(keyed_by).update(SetUpdate::Refresh(ARRIVAL_TIMEOUT))];
     let record_sender = || vec![Set::Senders(keyed_by).update(SetUpdate::Add(SENDER_TIMEOUT))];
     let mark = || Assign(META_MARK, masquerade_bit(host, BitOperator::Or));
-    let mut rules = Vec::from_iter((choice == Choice::Random).then(|| vec![clear_priority()]));
+    let clear = (choice == Choice::Slot).then(|| vec![clear_priority()]);
+    let mut rules = Vec::from_iter(load_if_needed(keyed_by).or(clear));
     rules.extend(match (path, keyed_by) {
         (TrafficPath::InternalLocal, _) if host.drain_port.is_some() => Some(record_arrival()),
         (
             TrafficPath::External | TrafficPath::ExternalLocal | TrafficPath::ExternalOverflow,
-            FrontendKey::Address,
-        ) => Some(source_ranges::check()),
+            FrontendKey::Address | FrontendKey::Range,
+        ) => Some(source_ranges::check(keyed_by)),
         _ => None,
     });
     for Clause { clients, masquerade, policy } in path.clauses(host, family) {
@@ -53,27 +56,48 @@ pub(super) fn rules(route: Route, choice: Choice, host: &Host, family: Family) -
     rules
 }
 
-/// The kernel checks each new element of a map against every rule that reads the map. So all the
-/// tries of a picker share this one.
-pub(super) fn draw(keyed_by: FrontendKey, scope: Scope, modulus: u32) -> Vec<Rule> {
-    let slot = concat(&keyed_by.fields(&[numgen(modulus)]));
-    vec![vec![Dnat(Expression::Map(slot.into(), Set::Backends(keyed_by, scope)))]]
+pub(super) fn no_endpoints(keyed_by: FrontendKey, host: &Host) -> Vec<Rule> {
+    let counted: &[_] =
+        if keyed_by == FrontendKey::Range { &[keyed_by] } else { &FrontendKey::PORTS };
+    let refusals = reject(&[]).into_iter().flat_map(|it| count_refusal(host, counted, it));
+    load_if_needed(keyed_by)
+        .into_iter()
+        .chain([source_ranges::check(keyed_by)])
+        .chain(refusals)
+        .collect()
 }
 
-/// Draws slots at random until one holds an endpoint.
-pub(super) fn pick(
-    keyed_by: FrontendKey,
-    scope: Scope,
-    class: SizeClass,
-    host: &Host,
-) -> Vec<Rule> {
-    let draw = |modulus| vec![jump(Chain::Draw(keyed_by, scope, modulus))];
+pub(super) fn no_local_endpoints(keyed_by: FrontendKey, host: &Host) -> Vec<Rule> {
+    load_if_needed(keyed_by)
+        .into_iter()
+        .chain(count_refusal(host, &[keyed_by], vec![DROP]))
+        .collect()
+}
+
+/// The kernel checks each new element of a map against every rule that reads the map. So all the
+/// tries of a picker share this one.
+pub(super) fn draw(keyed_by: FrontendKey, scope: Scope, draw: Picker) -> Vec<Rule> {
+    let slot = match draw {
+        Picker::Random(modulus) => numgen(modulus).into(),
+        Picker::Hash(Hashing { with_port, tier }) => {
+            let input = concat(if with_port { &[IP_SADDR, TH_SPORT] } else { &[IP_SADDR] }).into();
+            Expression::Jhash { input, modulus: tier.slots, seed: SEED, offset: tier.start }
+        }
+    };
+    let frontend = keyed_by.fields(&[]).into_iter().map(Expression::from);
+    let key = Expression::Concat(frontend.chain([slot]).collect());
+    vec![vec![Dnat(Expression::Map(key.into(), Set::Backends(keyed_by, scope)))]]
+}
+
+/// Draws slots until one holds an endpoint.
+pub(super) fn pick(keyed_by: FrontendKey, scope: Scope, picker: Picker, host: &Host) -> Vec<Rule> {
+    let draw = |draw| vec![jump(Chain::Draw(keyed_by, scope, draw))];
     // A packet that left untranslated would leave a conntrack entry that misleads its retries.
     // Local slots also vanish when the policy becomes Cluster, so there the packet returns, to be
     // dispatched again.
     let end = (scope == Scope::Main).then(|| vec![DROP]);
     let retry = host.failover.then(|| retry_if_repeated(keyed_by, scope));
-    retry.into_iter().chain(class.draws().map(draw)).chain(end).collect()
+    retry.into_iter().chain(picker.draws().into_iter().map(draw)).chain(end).collect()
 }
 
 /// The conditions of the rules that together match `clients`.

@@ -13,13 +13,18 @@ use crate::layout::statement::Statement::MatchSet;
 use crate::layout::statement::{BitOperator, DROP, Expression, RETURN, Rule, jump};
 
 /// The rule that drops the clients whom the packet's frontend does not allow.
-pub(super) fn check() -> Rule {
-    vec![Set::Restricted.contains(), jump(Chain::SourceRanges(Vec::new()))]
+pub(super) fn check(keyed_by: FrontendKey) -> Rule {
+    vec![Set::Restricted(keyed_by).contains(), jump(Chain::SourceRanges(keyed_by, Vec::new()))]
 }
 
 /// Everything is looked up twice before a client is dropped, because a commit can move its range to
 /// a set that the packet has already passed, or lift the restriction.
-pub(super) fn rules(lengths: &[u8], host: &Host, family: Family) -> Vec<Rule> {
+pub(super) fn rules(
+    keyed_by: FrontendKey,
+    lengths: &[u8],
+    host: &Host,
+    family: Family,
+) -> Vec<Rule> {
     let admit = |&length: &u8| {
         let range = IpNet::new_assert(family.unspecified(), length);
         let source = match length < range.max_prefix_len() {
@@ -28,11 +33,10 @@ pub(super) fn rules(lengths: &[u8], host: &Host, family: Family) -> Vec<Rule> {
             }
             false => IP_SADDR.into(),
         };
-        let frontend = FrontendKey::Address.fields(&[]).into_iter().map(Expression::from);
+        let frontend = keyed_by.fields(&[]).into_iter().map(Expression::from);
         let key = Expression::Concat(frontend.chain([source]).collect());
-        vec![MatchSet(key, Compare::Is, Set::AllowedSources(length)), RETURN]
+        vec![MatchSet(key, Compare::Is, Set::AllowedSources(keyed_by, length)), RETURN]
     };
-    let refuse =
-        count_refusal(host, &[FrontendKey::Address], vec![Set::Restricted.contains(), DROP]);
+    let refuse = count_refusal(host, &[keyed_by], vec![Set::Restricted(keyed_by).contains(), DROP]);
     lengths.iter().chain(lengths).map(admit).chain(refuse).collect()
 }

@@ -27,7 +27,12 @@ fn statement(statement: &Statement, family: Family) -> Value {
     use stmt::Statement as Out;
     let of = |it| expression(it, family);
     let compare = |left, sense: &Compare, right| {
-        let op = if *sense == Compare::Is { Operator::EQ } else { Operator::NEQ };
+        let op = match sense {
+            Compare::Is => Operator::EQ,
+            Compare::IsNot => Operator::NEQ,
+            Compare::AtMost => Operator::LEQ,
+            Compare::AtLeast => Operator::GEQ,
+        };
         Out::Match(Match { left: of(left), right, op })
     };
     let nat = NAT { addr: None, family: None, port: None, flags: None };

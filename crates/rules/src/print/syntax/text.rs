@@ -16,17 +16,22 @@ pub(crate) fn rule(rule: &Rule, family: Family) -> String {
 
 fn statement(statement: &Statement, family: Family) -> String {
     let text = |it| expression(it, family);
-    let not = |sense: &Compare| if *sense == Compare::IsNot { "!= " } else { "" };
+    let operator = |sense: &Compare| match sense {
+        Compare::Is => "",
+        Compare::IsNot => "!= ",
+        Compare::AtMost => "<= ",
+        Compare::AtLeast => ">= ",
+    };
     match statement {
         Statement::Match(left @ Expression::Bitwise(..), Compare::Is, right) => {
             format!("{} == {}", text(left), constant(right))
         }
         Statement::Match(left, sense, right) => {
-            format!("{} {}{}", text(left), not(sense), constant(right))
+            format!("{} {}{}", text(left), operator(sense), constant(right))
         }
         Statement::MatchFlags(of, flags) => format!("{} {}", field(of, family), constant(flags)),
         Statement::MatchSet(key, sense, set) => {
-            format!("{} {}@{}", text(key), not(sense), set.name())
+            format!("{} {}@{}", text(key), operator(sense), set.name())
         }
         Statement::Assign(to, value) => format!("{} set {}", field(to, family), text(value)),
         Statement::UpdateSet { update, set, key, value } => {

@@ -8,7 +8,7 @@ use sluice_netfilter::nft::{self, Bytes, Element, Expression, Operation, Value, 
 
 use crate::layout::dispatch::NumberKind::Route;
 use crate::layout::key::{FrontendKey, Packer, Scope, Unpacker};
-use crate::layout::pin::pin;
+use crate::layout::pin::pin_at;
 use crate::layout::set::Set;
 use crate::layout::table::table;
 use crate::reconcile::kernel_table::KernelTable;
@@ -51,21 +51,24 @@ impl Fake {
             let slots = &self.sets[&(*family, format!("{prefix}backends"))];
             let family =
                 if *family == sluice_netfilter::Family::Ip { Family::V4 } else { Family::V6 };
-            for element in mem::take(elements).into_values() {
-                let key =
-                    |number| Packer(frontend(&element.key).try_into().unwrap()).number(number).0;
-                let slot = |number| slots.get(&key(number)).map(|it| &it.value);
-                let Some(Value::Bytes(first)) = slot(0) else { panic!("{element:?} has no slots") };
-                assert_eq!(
-                    element.key,
-                    key(pin(Unpacker { family, rest: first }.backend().unwrap()))
-                );
-                assert!(
-                    slot(1).is_none_or(|second| *second == element.value)
-                        && slot(0) != Some(&element.value)
-                );
-                elements.insert(key(0), Element::default());
+            let keyed_by = match prefix.split('-').next() {
+                Some("address") => FrontendKey::Address,
+                Some("nodeport") => FrontendKey::NodePort,
+                _ => FrontendKey::Range,
+            };
+            let mut found = mem::take(elements);
+            for first in slots.values().filter(|it| it.key.ends_with(&[0; 4])) {
+                let unpack = |rest| Unpacker { family, rest };
+                let Value::Bytes(value) = &first.value else { panic!("{first:?}") };
+                let to = unpack(&first.key).frontend(keyed_by).unwrap();
+                let pin = pin_at(to, unpack(value).backend(keyed_by).unwrap());
+                let Some(element) = found.remove(&Packer::pinned(to, pin).0) else { continue };
+                let second = slots.get(&Packer::frontend(to).number(1).0);
+                assert!(second.is_none_or(|it| it.value == element.value));
+                assert_ne!(first.value, element.value);
+                elements.insert(first.key.clone(), Element::default());
             }
+            assert!(found.is_empty(), "these are not for slot 0: {found:?}");
         }
         for (_, elements) in canonical.sets.iter_mut().filter(|(id, _)| id.1.ends_with("backends"))
         {
@@ -149,7 +152,7 @@ impl Fake {
     /// A frontend leads to a chain. If that routes it, it has slot 0, to which every draw falls back.
     fn check_slots(&self) {
         for (family, keyed_by) in
-            Family::BOTH.into_iter().flat_map(|it| FrontendKey::BOTH.map(|keyed_by| (it, keyed_by)))
+            Family::BOTH.into_iter().flat_map(|it| FrontendKey::ALL.map(|keyed_by| (it, keyed_by)))
         {
             let firsts: BTreeSet<_> = (self
                 .elements(family, &Set::Backends(keyed_by, Scope::Main)))

@@ -32,6 +32,7 @@ fn service(number: u16) -> Service {
             name: "http".into(),
             protocol: Protocol::Tcp,
             port,
+            last_port: None,
             node_port: None,
         }]
         .into(),
@@ -45,6 +46,12 @@ fn exposed(number: u16, address: u16) -> Service {
     service.ports[0].node_port = NonZeroU16::new(30_000 + address);
     service.load_balancer_ips = Family::BOTH.map(|family| ip(family, 200, address)).into();
     service
+}
+
+fn with_range(service: Service, (first, last): (u16, u16)) -> Service {
+    let port = ServicePort::new("range", Protocol::Tcp, NonZeroU16::new(first).unwrap());
+    let range = ServicePort { last_port: NonZeroU16::new(last), ..port };
+    Service { ports: [&*service.ports, &[range]].concat().into(), ..service }
 }
 
 /// Each endpoint is a host number, whether it is on this node, and whether it is ready.
@@ -66,6 +73,8 @@ fn snapshot(service: Service, endpoints: &[(u16, bool, bool)]) -> Snapshot {
             endpoints: endpoints.iter().map(endpoint).collect(),
             zone_hints: Box::default(),
             local_pods: Box::default(),
+            pod_names: Default::default(),
+            weight: 1,
         })
     };
     Snapshot { service: Some(service.into()), slices: Family::BOTH.map(slice).into() }
@@ -126,6 +135,7 @@ fn one_service_of_each_shape() {
         ("guarded", snapshot(guarded, &pods)),
         ("sticky", snapshot(Service { affinity: NonZeroU32::new(600), ..service(3) }, &pods)),
         ("elsewhere", snapshot(local, &pods[1..])),
+        ("ranged", snapshot(with_range(service(7), (50, 99)), &pods)),
         ("empty", snapshot(service(5), &[])),
         ("delegated", snapshot(Service { delegated: true, ..service(6) }, &[])),
     ]);
@@ -156,6 +166,17 @@ fn one_endpoint_of_thousands_costs_a_few_elements() {
     assert_eq!(operations(&all[1..]), 4, "the alternative to slot 0 changes too");
     assert_eq!(operations(&all), 1);
     assert_eq!(operations(&Vec::from_iter(all.iter().rev().copied())), 0);
+}
+
+#[test]
+fn the_width_of_a_range_costs_nothing() {
+    let [narrow, wide] = [(100, 101), (100, u16::MAX)].map(|ports| {
+        let (mut daemon, mut count) = (Daemon::start(&mut Fake::default()), 0);
+        let ranged = snapshot(with_range(service(1), ports), &[(1, true, true)]);
+        daemon.sync(vec![("web", ranged)], |step| count += step.operations().count());
+        count
+    });
+    assert_eq!(narrow, wide);
 }
 
 #[test]
@@ -251,8 +272,9 @@ fn any_snapshot(number: u16) -> impl Strategy<Value = Snapshot> {
         (policy(), policy(), 0..3_u32, prop::bool::weighted(0.1)),
         prop::option::of(prop::sample::subsequence(ranges.to_vec(), 0..3)),
         prop::collection::vec((0..12_u16, any::<bool>(), prop::bool::weighted(0.8)), 0..9),
+        prop::option::weighted(0.3, (78..82_u16, 82..84_u16)),
     );
-    let present = parts.prop_map(move |(address, settings, ranges, endpoints)| {
+    let present = parts.prop_map(move |(address, settings, ranges, endpoints, ports)| {
         let (internal_policy, external_policy, affinity, delegated) = settings;
         let service = Service {
             internal_policy,
@@ -263,7 +285,7 @@ fn any_snapshot(number: u16) -> impl Strategy<Value = Snapshot> {
             source_ranges: ranges.map(Vec::into_boxed_slice),
             ..address.map_or(service(number), |address| exposed(number, address))
         };
-        snapshot(service, &endpoints)
+        snapshot(ports.into_iter().fold(service, with_range), &endpoints)
     });
     prop_oneof![1 => Just(Snapshot::default()), 5 => present]
 }

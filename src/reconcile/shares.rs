@@ -1,4 +1,4 @@
-//! Writes what failover has observed, without waiting for `--min-sync-period`.
+//! Writes what failover has observed and the steps of slow start, without waiting for `--min-sync-period`.
 //!
 //! Such a commit changes only how connections are shared among the endpoints of the last sync. It
 //! takes no change from the store, so it confirms nothing to the drain gate.
@@ -11,28 +11,31 @@ use tracing::{debug, error};
 use super::Reconciler;
 
 impl Reconciler {
-    /// Adds the latest observations to the plans.
-    pub(super) fn take_health(&mut self) -> Vec<Revision> {
-        let changes = self.store.take_health().into_iter();
-        changes
-            .filter_map(|((name, port), health)| self.planner.set_health(&name, port, health))
-            .collect()
+    /// Adds the latest observations, and the ramps that a hand-over has brought, to the plans.
+    pub(super) fn take_observations(&mut self) -> Vec<Revision> {
+        let (health, ramps) = self.store.take_observations();
+        let set = |((name, port), health)| self.planner.set_health(&name, port, health);
+        let mut revisions = Vec::from_iter(health.into_iter().filter_map(set));
+        revisions.extend(self.planner.adopt(&ramps, Instant::now()));
+        revisions
     }
 
-    pub(super) fn apply_health(&mut self) {
-        let revisions = self.take_health();
+    pub(super) fn update_shares(&mut self) {
+        let mut revisions = self.take_observations();
         // The revisions of one Service follow each other, and the last has them all.
         for revision in revisions.chunk_by(|a, b| a.name == b.name).filter_map(<[_]>::last) {
             if self.store.reader().read(|cluster| cluster.has_changed(&revision.name)) {
                 self.hurry_if_exhausted(&revision.name);
             }
         }
+        revisions.extend(self.planner.advance(Instant::now()));
         self.write_now(revisions);
     }
 
     /// Waits for `--min-sync-period`. Meanwhile a rollout may stop every endpoint that the rules
     /// know, so the changes that wait are looked at as they come.
     pub(super) fn hold(&mut self, until: Instant) {
+        let until = self.planner.next_step().map_or(until, |step| step.min(until));
         let mut revisions = Vec::new();
         for (name, snapshot) in self.store.hold(until, self.planner.host().failover) {
             self.hurry_if_exhausted(&name);
@@ -65,7 +68,7 @@ impl Reconciler {
                 let committed = self.backlog.committed(Instant::now());
                 let (services, operations) = (committed.len(), synced.written.operations);
                 self.publish(committed, synced.was_full, synced.removed_frontends);
-                debug!(services, operations, took = ?started.elapsed(), "wrote the changes of failover");
+                debug!(services, operations, took = ?started.elapsed(), "wrote new shares");
             }
             Err(error) => {
                 error!("cannot write the rules, and will try again: {error}");

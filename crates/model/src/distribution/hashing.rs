@@ -1,0 +1,199 @@
+//! Consistent hashing: the slot of a client, and the endpoint of each slot.
+//!
+//! Every node and every release must give a client the same endpoint, so nothing here may change.
+//!
+//! As in Maglev, each endpoint visits the slots in an order of its own, at a pace that follows its
+//! weight, and a slot goes to its first visitor. Unlike in Maglev, a visit to a taken slot costs the
+//! endpoint its turn. The time of a visit then does not depend on the other endpoints, and one that
+//! comes or goes moves only its own clients. Chance would make the shares uneven, so each endpoint
+//! has a least and a greatest number of slots, and only these bounds move other clients.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+use std::net::{IpAddr, SocketAddr};
+
+use crate::{Backend, Balance, jhash, jhash_below};
+
+/// The seed of the hash of a client. It is "Slui" in ASCII.
+pub const SEED: u32 = 0x536c_7569;
+/// How far an endpoint's number of slots may be from its due, apart from rounding.
+const TOLERANCE_PERCENT: u128 = 6;
+/// Rounding takes no share of 1% or more further than this.
+const LIMIT_PERCENT: u128 = 9;
+/// What the tolerance of a tier gains each time that its number of endpoints is exceeded once more.
+const WIDENING_PERCENT: u128 = 50;
+
+/// A part of a table. With more endpoints, a finer tier follows and is used instead. Each of its
+/// slots starts from the endpoint that its clients had, so that few of them move when the table grows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tier {
+    /// Its first slot.
+    pub start: u32,
+    /// How many slots it has.
+    pub slots: u32,
+    most_endpoints: u32,
+}
+
+impl Tier {
+    /// From the coarsest on.
+    pub const ALL: [Self; 3] = [
+        Self { start: 0, slots: 1024, most_endpoints: 32 },
+        Self { start: 1024, slots: 4096, most_endpoints: 128 },
+        Self { start: 5120, slots: 16_384, most_endpoints: u32::MAX },
+    ];
+
+    /// The one that is used in a table of `length` slots.
+    pub fn last(length: usize) -> Self {
+        Self::ALL.into_iter().rfind(|it| (it.start as usize) < length).unwrap_or(Self::ALL[0])
+    }
+}
+
+/// The index of the slot of `client` in a table of `length` slots.
+pub(super) fn slot(balance: Balance, client: SocketAddr, length: usize) -> usize {
+    let mut bytes = octets(client.ip());
+    if balance == Balance::FlowHash {
+        // A field fills a whole register.
+        bytes.extend(client.port().to_be_bytes().into_iter().chain([0, 0]));
+    }
+    let tier = Tier::last(length);
+    (tier.start + jhash_below(tier.slots, &bytes, SEED)) as usize
+}
+
+/// The table for sorted `backends` with these weights.
+pub(super) fn table(backends: &[Backend], weights: &[u64]) -> Vec<Backend> {
+    let (seeds, total) = (seeds(backends), weights.iter().copied().map(u128::from).sum());
+    let (mut table, mut owners) = (Vec::new(), vec![None]);
+    for Tier { slots, most_endpoints, .. } in Tier::ALL {
+        let excess = backends.len().saturating_sub(most_endpoints as usize) as u128;
+        // A tier that is no longer used need not be even, and wide bounds move fewer clients. They
+        // widen gradually, so that no one endpoint makes a great difference.
+        let tolerance = TOLERANCE_PERCENT
+            + WIDENING_PERCENT * excess.saturating_sub(1) / u128::from(most_endpoints);
+        let enter = |(&seed, &weight): (_, &u64)| {
+            Entrant::new(seed, weight.into(), total, slots.into(), tolerance, excess == 0)
+        };
+        let parts = slots as usize / owners.len();
+        owners = owners.into_iter().flat_map(|it| std::iter::repeat_n(it, parts)).collect();
+        fill(&mut owners, seeds.iter().zip(weights).map(enter).collect());
+        table.extend(owners.iter().flatten().map(|&index| backends[index]));
+        if excess == 0 {
+            break;
+        }
+    }
+    table
+}
+
+/// An endpoint is known by its address alone, so that a client meets the same pod on every port of
+/// a Service. Host-network pods that share an address are numbered.
+fn seeds(backends: &[Backend]) -> Vec<u64> {
+    let pods = backends.chunk_by(|a, b| a.address == b.address).flat_map(|same| (0..).zip(same));
+    let seed = |(number, backend): (u32, &Backend)| {
+        let half = |seed| u64::from(jhash(&octets(backend.address), seed));
+        half(2 * number) << 32 | half(2 * number + 1)
+    };
+    pods.map(seed).collect()
+}
+
+/// An endpoint, while a table is being filled.
+struct Entrant {
+    /// The state of its sequence of random numbers.
+    random: u64,
+    /// The time between its visits.
+    period: u64,
+    slots: usize,
+    least: usize,
+    most: usize,
+}
+
+impl Entrant {
+    /// It has `weight` of the `total`, in a tier of so many `slots`.
+    fn new(
+        seed: u64,
+        weight: u128,
+        total: u128,
+        slots: u128,
+        tolerance: u128,
+        is_used: bool,
+    ) -> Self {
+        const ONE: u128 = 1 << 16;
+        let percent_of_due = |percent| weight * slots * ONE * percent / (total * 100);
+        // Each endpoint rounds at a point of its own. Otherwise the bounds of all equal endpoints
+        // would take a step together, and move many clients at once.
+        let margin = u128::from(seed) % (ONE / 2);
+        let mut least =
+            percent_of_due(100_u128.saturating_sub(tolerance)).saturating_sub(margin) / ONE;
+        let mut most = (percent_of_due(100 + tolerance) + margin) / ONE + 1;
+        if is_used && weight * 100 >= total {
+            let due = weight * slots;
+            least = least.max(percent_of_due(100 - LIMIT_PERCENT).div_ceil(ONE).min(due / total));
+            most = most.min((percent_of_due(100 + LIMIT_PERCENT) / ONE).max(due.div_ceil(total)));
+        }
+        Self {
+            random: seed.wrapping_add(slots as u64),
+            period: ((total << 20) / weight).min(1 << 48) as u64,
+            slots: 0,
+            least: least as usize,
+            most: most as usize,
+        }
+    }
+
+    /// The next number below `modulus`, by SplitMix64.
+    fn draw(&mut self, modulus: u64) -> u64 {
+        self.random = self.random.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mut it = self.random;
+        it = (it ^ it >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        it = (it ^ it >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((u128::from(it ^ it >> 31) * u128::from(modulus)) >> 64) as u64
+    }
+
+    /// Takes a slot if it may. `spare` counts the free slots that no endpoint needs for its least.
+    fn take(&mut self, spare: &mut usize) -> bool {
+        let has_room = self.has_room(*spare);
+        if has_room {
+            *spare -= usize::from(self.slots >= self.least);
+            self.slots += 1;
+        }
+        has_room
+    }
+
+    fn has_room(&self, spare: usize) -> bool {
+        self.slots < self.least || self.slots < self.most && spare > 0
+    }
+}
+
+/// Gives each slot the index of an endpoint. The `owners` that it has stay as far as the bounds allow.
+/// The greatest numbers add up to more than the slots, so none stays free.
+fn fill(owners: &mut [Option<usize>], mut entrants: Vec<Entrant>) {
+    let length = owners.len();
+    let mut spare = length - entrants.iter().map(|it| it.least).sum::<usize>();
+    for owner in owners.iter_mut() {
+        owner.take_if(|index| !entrants[*index].take(&mut spare));
+    }
+
+    let first_visits = entrants.iter_mut().map(|it| it.draw(it.period));
+    let mut visits = BinaryHeap::from_iter(first_visits.zip(0..).map(Reverse));
+    let mut free = owners.iter().filter(|it| it.is_none()).count();
+    while free > 0
+        && let Some(mut visit) = visits.peek_mut()
+    {
+        let Reverse((time, index)): Reverse<(u64, usize)> = *visit;
+        let entrant = &mut entrants[index];
+        let owner = &mut owners[entrant.draw(length as u64) as usize];
+        if owner.is_none() && entrant.take(&mut spare) {
+            (*owner, free) = (Some(index), free - 1);
+        }
+        if entrant.has_room(spare) {
+            *visit = Reverse((time.saturating_add(entrant.period), index));
+        } else {
+            PeekMut::pop(visit);
+        }
+    }
+}
+
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
