@@ -62,7 +62,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         sockets.stand_by();
     }
 
-    let migration = Migration::survey(kernel.families(), &settings)
+    let migration = Migration::survey(kernel.families(), &settings, instance.has_predecessor)
         .context("cannot look for kube-proxy's tables")?;
     let has_rules = instance.has_predecessor || kernel.had_table() || migration.is_some();
     let progress = Progress::new(store.reader(), has_rules);
@@ -186,15 +186,16 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         health: store.health_writer(),
         leaving: shutdown.begun.clone(),
     };
-    let handover = tokio::spawn(handover.run());
+    let mut handover = tokio::spawn(handover.run());
 
     // The node reports a commit as made only when the parts before the publisher have followed it.
     let mut subscribers: Vec<Arc<dyn Subscriber>> =
         vec![relay, Arc::new(conntrack.clone()), health, balancers, firewall];
     subscribers.extend(drain.clone().map(|it| Arc::new(it) as _));
     subscribers.push(Arc::new(publisher));
-    let writer = store.writer();
-    let reconciler = Reconciler::new(in_force, store, kernel, lease, subscribers, metrics, events);
+    let (writer, families) = (store.writer(), kernel.families().to_vec());
+    let reconciler =
+        Reconciler::new(in_force, store, kernel, lease.clone(), subscribers, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
     let sync = move || {
         let _alive = alive;
@@ -202,7 +203,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     };
     thread::Builder::new().name("sync".into()).spawn(sync).context("cannot start a thread")?;
 
-    tokio::select! {
+    let ended = tokio::select! {
         Err(error) = source.follow(writer, progress) => Err(error),
         _ = died => bail!("the sync thread has crashed"),
         () = conntrack.crashed() => bail!("the conntrack thread has crashed"),
@@ -210,7 +211,10 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         _ = health_ports => bail!("the health servers have crashed"),
         Some(ended) = own_ports.join_next() => match ended.context("a server has crashed")?? {},
         ended = open_firewall => ended?.context("cannot keep the host's firewall open"),
-        _ = handover => bail!("the hand-over has crashed"),
+        _ = &mut handover => bail!("the hand-over has crashed"),
         result = shutdown.run(&sockets, hooks) => result,
-    }
+    };
+    handover.abort();
+    shutdown::release_precedence(&lease, &families).await;
+    ended
 }

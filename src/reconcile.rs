@@ -15,6 +15,7 @@ use sluice_model::{
     Changes, Commit, Destination, Key, Kind, Name, Origin, Plan, Planner, Problem, Reason,
     Revision, Routing, SliceVersions,
 };
+use sluice_rules::Precedence;
 use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
 
@@ -39,6 +40,8 @@ pub(crate) struct Reconciler {
     lease: WriteLease,
     scheduler: SyncScheduler,
     repairs: RepairSchedule,
+    /// When the rules' precedence over kube-proxy's is next renewed.
+    renew_at: Instant,
     backlog: Backlog,
     /// What the next commit will be.
     origin: Origin,
@@ -67,6 +70,7 @@ impl Reconciler {
             planner: Planner::new(&first.routing),
             scheduler: SyncScheduler::new(first.min_sync_period),
             repairs: RepairSchedule::new(),
+            renew_at: Instant::now() + Precedence::RENEWAL,
             backlog: Backlog::new(),
             origin: Origin::Planned,
             sequence: 0,
@@ -98,7 +102,7 @@ impl Reconciler {
                     self.scheduler.synced(Instant::now(), succeeded);
                 }
                 Next::CollectGarbage => self.collect_garbage(),
-                Next::Hold(until) => self.hold(until),
+                Next::Hold(until) => self.hold(next_timer.map_or(until, |it| it.min(until))),
                 Next::AwaitChange(until) => {
                     if self.store.wait(earlier(until, next_timer)) {
                         self.scheduler.changed();
@@ -115,6 +119,9 @@ impl Reconciler {
             return None;
         }
         let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= now);
+        if self.renew_at <= now {
+            self.renew_precedence(now);
+        }
         let period = self.settings.borrow().sync_period;
         if is_due(self.repairs.audit_at(now, period)) {
             self.kernel.audit();
@@ -133,7 +140,20 @@ impl Reconciler {
             self.store.waker().wake();
             self.scheduler.changed();
         }
-        earlier(sync_at, self.repairs.audit_at(now, period))
+        [sync_at, self.repairs.audit_at(now, period), Some(self.renew_at)]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// A failure harms no routing, and a table that someone has damaged is repaired anyway.
+    fn renew_precedence(&mut self, now: Instant) {
+        self.renew_at = now + Precedence::RENEWAL;
+        if let Some(_permit) = self.lease.permit()
+            && let Err(error) = self.kernel.claim_precedence()
+        {
+            debug!("cannot keep the rules ahead of kube-proxy's, and will try again: {error}");
+        }
     }
 
     fn collect_garbage(&mut self) {

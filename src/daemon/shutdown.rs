@@ -4,12 +4,20 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use sluice_model::Family;
+use sluice_netfilter::nft::Connection;
+use sluice_rules::Precedence;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::http::Sockets;
+use crate::node::nftables;
+use crate::state::lease::{Role, WriteLease};
+
+/// How long the exit waits for a write that is under way.
+const LAST_WRITE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Shutdown {
     signals: [Signal; 2],
@@ -60,5 +68,18 @@ impl Shutdown {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
+    }
+}
+
+/// Lets the rules of a kube-proxy that may start next come first, unless another instance has taken over.
+pub(super) async fn release_precedence(lease: &WriteLease, families: &[Family]) {
+    if lease.role() != Role::Writer || !lease.has_written() {
+        return;
+    }
+    _ = timeout(LAST_WRITE, lease.resign(Role::Undecided)).await;
+    let release = Vec::from_iter(families.iter().flat_map(|&it| Precedence(it).release()));
+    let commit = || nftables::commit(&mut Connection::open()?, &release);
+    if let Err(error) = commit() {
+        warn!("the rules stay ahead of any kube-proxy's for up to half a minute: {error:#}");
     }
 }

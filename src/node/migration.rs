@@ -1,8 +1,8 @@
 //! Removes the rules of the kube-proxy that sluice replaces, and of no other.
 //!
 //! A kube-proxy that came before us holds its ports, so it can be asked whether it still runs. One
-//! that came after us cannot get them, but its tables are younger than ours. That one is the way
-//! back, and the kernel remembers the order when sluice restarts. The [`iptables`] and [`ipvs`]
+//! that was started beside an instance of sluice cannot get them. That one is the way back, so a
+//! successor of that instance leaves rules that are younger than ours. The [`iptables`] and [`ipvs`]
 //! modes need more to tell the two apart.
 
 pub(crate) mod iptables;
@@ -43,6 +43,9 @@ pub(crate) struct Migration {
     families: Vec<Family>,
     /// The families in which sluice had no table as it started.
     new_families: Vec<Family>,
+    /// Whether another instance was running. If not, the node may have been kube-proxy's since our
+    /// tables were made, as after a swap that was undone.
+    has_predecessor: bool,
     /// Where kube-proxy may serve its metrics.
     addresses: Vec<SocketAddr>,
     /// Where other programs have their virtual servers.
@@ -51,7 +54,11 @@ pub(crate) struct Migration {
 
 impl Migration {
     /// `None` if no kube-proxy can have been here. Call it before any port is bound.
-    pub(crate) fn survey(families: &[Family], settings: &Settings) -> Result<Option<Self>, Error> {
+    pub(crate) fn survey(
+        families: &[Family],
+        settings: &Settings,
+        has_predecessor: bool,
+    ) -> Result<Option<Self>, Error> {
         let mut connection = Connection::open()?;
         let (mut found, mut new_families) = (Vec::new(), Vec::new());
         let mut has_iptables = firewall::has_legacy_table("nat");
@@ -71,6 +78,7 @@ impl Migration {
             found,
             families,
             new_families,
+            has_predecessor,
             addresses,
             excluded: settings.ipvs_exclude_cidrs.clone(),
         }))
@@ -78,9 +86,14 @@ impl Migration {
 
     /// Waits until our rules are in force and kube-proxy has stopped, and then removes its rules.
     pub(crate) async fn finish(mut self, lease: WriteLease, committed: CommittedReader) {
-        for &family in &self.new_families {
-            retry(move || iptables::note_predecessor(family)).await;
-            retry(move || ipvs::note_predecessor(family)).await;
+        for &family in &self.families {
+            let is_new = self.new_families.contains(&family);
+            if is_new || !self.has_predecessor {
+                retry(move || iptables::note_predecessor(family)).await;
+            }
+            if is_new {
+                retry(move || ipvs::note_predecessor(family)).await;
+            }
         }
         let (mut has_warned, mut has_stopped) = (false, false);
         let permit = loop {
@@ -146,11 +159,10 @@ impl Migration {
     fn remove(&mut self, family: Family, handle: u64, name: &str) -> anyhow::Result<()> {
         let Some(now) = self.connection.table_handle(theirs(family))? else { return Ok(()) };
         let ours = self.connection.table_handle(table(family))?;
-        if now != handle || ours.is_none_or(|ours| ours < handle) {
+        if now != handle || ours.is_none_or(|ours| ours < handle && self.has_predecessor) {
             warn!(
                 "the table {name} is newer than sluice's, so it stays; to go back to kube-proxy, \
-                 stop sluice and run `sluice --cleanup`; otherwise stop kube-proxy and run \
-                 `nft delete table {name}`"
+                 stop sluice; otherwise stop kube-proxy and run `nft delete table {name}`"
             );
             return Ok(());
         }

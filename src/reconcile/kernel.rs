@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use sluice_model::{Destination, Family, Host, Name, Plan, Revision};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
-use sluice_rules::{KernelTable, Query, Ruleset, table};
+use sluice_rules::{KernelTable, Precedence, Query, Ruleset, Step, table};
 use sluice_status::Diagnosis;
 use socket2::{Domain, Socket, Type};
 use tracing::{info, warn};
@@ -209,7 +209,7 @@ impl Kernel {
         revisions: &[Revision],
         plans: impl FnOnce() -> Vec<(&'a Name, &'a Arc<Plan>)>,
     ) -> Result<Written, Error> {
-        let mut unlisted = Vec::new();
+        let (mut unlisted, is_full) = (Vec::new(), self.ruleset.is_none());
         let ruleset = match self.ruleset.take() {
             Some(mut ruleset) => {
                 let removal = self.strays.removal(&ruleset, self.writer.connection())?;
@@ -234,9 +234,22 @@ impl Kernel {
             }
         };
         let written = self.writer.finish()?;
+        // Only now, since kube-proxy's rules are better than a table that is days old.
+        if is_full {
+            self.claim_precedence()?;
+        }
         self.ruleset = Some(ruleset);
         self.strays.start(unlisted, self.alarm.clone());
         Ok(written)
+    }
+
+    /// Keeps the rules ahead of kube-proxy's for a little longer than [`Precedence::RENEWAL`].
+    pub(crate) fn claim_precedence(&mut self) -> Result<(), Error> {
+        let change = self.families.iter().flat_map(|&it| Precedence(it).claim()).collect();
+        let step = Step { change, ..Step::default() };
+        let result = self.writer.push(&step).and_then(|()| self.writer.finish());
+        self.writer.reset();
+        result.map(drop)
     }
 
     /// Whether there are chains or sets that nothing needs.

@@ -35,7 +35,6 @@ impl Reconciler {
     /// Waits for `--min-sync-period`. Meanwhile a rollout may stop every endpoint that the rules
     /// know, so the changes that wait are looked at as they come.
     pub(super) fn hold(&mut self, until: Instant) {
-        let until = self.planner.next_step().map_or(until, |step| step.min(until));
         let mut revisions = Vec::new();
         for (name, snapshot) in self.store.hold(until, self.planner.host().failover) {
             self.hurry_if_exhausted(&name);

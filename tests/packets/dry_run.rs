@@ -235,19 +235,19 @@ fn the_diff_is_what_a_start_would_write() {
 
     let pod = &scene.pods[0];
     manifests.apply_service(&scene.services[4], &[pod.ready()]);
-    node.nft("flush chain ip sluice output");
+    node.nft("flush chain ip sluice sent-by-node");
     node.nft("add element ip sluice cluster-ips { 192.0.2.1 }");
     let changes = changes();
     let is_removed = |it: &Value| it["action"] == "remove" && it["element"] == "192.0.2.1";
     assert!(changes.iter().any(is_removed), "{changes:?}");
-    let output = changes.iter().find(|it| it["name"] == "output").unwrap();
+    let output = changes.iter().find(|it| it["name"] == "sent-by-node").unwrap();
     let look_up = json!([{"jump": {"target": "services"}}]);
     assert!(output["rules"].as_array().unwrap().contains(&look_up), "{output}");
     let text = diff();
     let backend = format!(" : {} . ", pod.ip(Family::V4));
     let is_added = |line: &str| line.starts_with("+ element ip sluice") && line.contains(&backend);
     assert!(text.lines().any(is_added), "{text}");
-    assert!(text.contains("~ rules ip sluice output\n    "), "{text}");
+    assert!(text.contains("~ rules ip sluice sent-by-node\n    "), "{text}");
 
     drop(node.sluice(manifests).start());
     assert_eq!(diff(), "");

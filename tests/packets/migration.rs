@@ -1,6 +1,7 @@
 //! From the real kube-proxy to sluice and back, under traffic.
 
 mod ipvs;
+mod swap;
 
 use std::{env, fs, net::SocketAddr, os::unix::fs::symlink, path::Path, process::Command, thread};
 

@@ -15,6 +15,7 @@ pub(crate) mod key;
 pub(crate) mod netlink;
 pub(crate) mod pin;
 pub(crate) mod port_ranges;
+pub(crate) mod precedence;
 pub(crate) mod reset;
 pub(crate) mod rules;
 pub(crate) mod set;

@@ -22,6 +22,7 @@ pub use layout::evidence::{RECORDS_PER_SET, Record, Report, Reports, Rescues, re
 pub use layout::failover::{LOG_GROUP, PROBE_PRIORITY};
 pub use layout::pin::pin;
 pub use layout::port_ranges::range_pin;
+pub use layout::precedence::Precedence;
 pub use layout::reset::ResetTable;
 pub use layout::rules::DEAD_FLOW_MARK;
 pub use layout::set::CounterKind;

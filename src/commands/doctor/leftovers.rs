@@ -17,7 +17,7 @@ const CLEANUP: &str = "once kube-proxy has stopped, run `kube-proxy --cleanup` h
 
 pub(super) async fn check(families: &[Family], settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
-    if let Ok(Some(migration)) = Migration::survey(families, settings)
+    if let Ok(Some(migration)) = Migration::survey(families, settings, true)
         && migration.kube_proxy_may_run().await
     {
         let remedy = "stop it once sluice's rules are in force";

@@ -3,7 +3,7 @@
 //! iptables shares its tables between programs, so their age does not say who came first. Two
 //! marks in the kernel do, and they outlast a restart of sluice:
 //!
-//! - The first sluice on a node adds an empty table, the [`marker`], if it finds such rules.
+//! - A sluice that starts alone on a node adds an empty table, the [`marker`], if it finds such rules.
 //! - Every kube-proxy adds a canary chain as it starts. When the one that came before us has
 //!   stopped, we delete its canary and the marker.
 //!
@@ -74,8 +74,8 @@ pub(super) fn remove(iptables: Iptables) -> anyhow::Result<()> {
     if has(&nat, CANARY) {
         warn!(
             "kube-proxy's rules in {iptables} may be newer than sluice's, so they stay; to go \
-             back to kube-proxy, stop sluice and run `sluice --cleanup`; otherwise stop \
-             kube-proxy and run `kube-proxy --cleanup`"
+             back to kube-proxy, stop sluice; otherwise stop kube-proxy and run \
+             `kube-proxy --cleanup`"
         );
         return Ok(());
     }

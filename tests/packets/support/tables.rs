@@ -116,7 +116,8 @@ impl Tables {
     }
 }
 
-/// Whether failover's rules fill the set with this name. The daemon fills `failover-on-trial`.
+/// Whether the elements of the set with this name expire. Those of `failover-on-trial` do not.
 fn holds_records(name: &str) -> bool {
-    (name.contains(" failover-") || name.contains(" report")) && !name.ends_with("-on-trial")
+    ["set running", "set superseded"].contains(&name)
+        || (name.contains(" failover-") || name.contains(" report")) && !name.ends_with("-on-trial")
 }

@@ -248,7 +248,7 @@ pub struct Element {
     pub value: Value,
     /// Shown by `nft`, which takes no more than 128 bytes.
     pub comment: Option<String>,
-    /// The time until it expires, in a set with timeouts. It is read but never written.
+    /// The time until it expires, in a set with timeouts.
     pub expires_in: Option<Duration>,
     /// Its packet count, in a set with counters. It is read but never written.
     pub packets: Option<u64>,
@@ -270,6 +270,7 @@ impl Element {
     const KEY: u16 = 1;
     const DATA: u16 = 2;
     const FLAGS: u16 = 3;
+    const TIMEOUT: u16 = 4;
     const EXPIRATION: u16 = 5;
     const USER_DATA: u16 = 6;
     const EXPRESSION: u16 = 7;
@@ -291,6 +292,9 @@ impl Element {
             Value::Nothing => {}
             Value::Verdict(verdict) => out.nest(Self::DATA, |out| verdict.encode(out)),
             Value::Bytes(bytes) => out.nest(Self::DATA, |out| out.raw(DATA_VALUE, bytes)),
+        }
+        if let Some(time) = self.expires_in {
+            out.raw(Self::TIMEOUT, &(time.as_millis() as u64).to_be_bytes());
         }
         if let Some(comment) = &self.comment
             && let Ok(length) = u8::try_from(comment.len() + 1)

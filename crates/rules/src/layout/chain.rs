@@ -20,6 +20,8 @@ const LAYOUT: &str = "layout-2";
 /// Just ahead of kube-proxy's -100 and 100, so that rules it has left behind cannot act first.
 const BEFORE_DNAT: i32 = -105;
 const BEFORE_SNAT: i32 = 95;
+/// Just behind it. The kernel runs all NAT chains together, so this is still before [`AFTER_DNAT`].
+const LAST_DNAT: i32 = -99;
 /// The earliest that NAT chains can have. They end at the first translation, whoever makes it.
 const FIRST_NAT: i32 = -199;
 /// Ahead of the programs that may change the connection's mark.
@@ -66,8 +68,17 @@ pub(crate) enum Chain {
     NodePorts,
     PortRanges,
     Services,
+    /// Route the connections that arrive, and those that the node makes.
+    Received,
+    Sent,
+    /// These lead there ahead of kube-proxy's chains, or else behind them.
     Prerouting,
     Output,
+    LatePrerouting,
+    LateOutput,
+    /// Notice that kube-proxy routes. With failover, its filter chains do that.
+    SupersededPrerouting,
+    SupersededOutput,
     /// Record pins, for endpoints on the node's own addresses and for all others.
     AffinityInput,
     AffinityPostrouting,
@@ -79,13 +90,17 @@ pub(crate) enum Chain {
 
 impl Chain {
     /// The chains that every table has.
-    pub(crate) const FIXED: [Self; 11] = [
+    pub(crate) const FIXED: [Self; 15] = [
         Self::Layout,
         Self::AffinityOfRange,
         Self::Affinity,
         Self::NodePorts,
         Self::PortRanges,
         Self::Services,
+        Self::Received,
+        Self::Sent,
+        Self::LatePrerouting,
+        Self::LateOutput,
         Self::Prerouting,
         Self::Output,
         Self::AffinityInput,
@@ -93,13 +108,18 @@ impl Chain {
         Self::Postrouting,
     ];
 
-    const RESETS: [Self; 2] = [Self::ResetPrerouting, Self::ResetOutput];
+    const OPTIONAL: [Self; 4] = [
+        Self::SupersededPrerouting,
+        Self::SupersededOutput,
+        Self::ResetPrerouting,
+        Self::ResetOutput,
+    ];
 
     /// The chains that [`fixed`](Self::fixed) gives under any settings.
     pub(crate) fn known() -> impl Iterator<Item = Self> {
         let failover = FailoverChain::retries().chain(FailoverChain::filters()).map(Self::Failover);
         let called = [Self::LoadRange, Self::LoadPortNumber].into_iter();
-        called.chain(failover).chain(Self::FIXED).chain(Self::RESETS)
+        called.chain(failover).chain(Self::FIXED).chain(Self::OPTIONAL)
     }
 
     /// The chains that do not depend on Services. They are chosen when the table is taken over.
@@ -107,6 +127,7 @@ impl Chain {
         let (failover, resets) = (host.failover, host.reset_dead_flows);
         Self::known().filter(move |chain| match chain {
             Self::Failover(_) => failover,
+            Self::SupersededPrerouting | Self::SupersededOutput => !failover,
             Self::ResetPrerouting | Self::ResetOutput => resets,
             _ => true,
         })
@@ -168,6 +189,12 @@ impl Chain {
             Self::PortRanges => "port-ranges".into(),
             Self::NodePorts => "nodeports".into(),
             Self::Services => "services".into(),
+            Self::Received => "received".into(),
+            Self::Sent => "sent-by-node".into(),
+            Self::LatePrerouting => "late-prerouting".into(),
+            Self::LateOutput => "late-output".into(),
+            Self::SupersededPrerouting => "superseded-prerouting".into(),
+            Self::SupersededOutput => "superseded-output".into(),
             Self::Prerouting => "prerouting".into(),
             Self::Output => "output".into(),
             Self::AffinityInput => "affinity-input".into(),
@@ -182,6 +209,10 @@ impl Chain {
         let (point, priority) = match self {
             Self::Prerouting => (HookPoint::Prerouting, BEFORE_DNAT),
             Self::Output => (HookPoint::Output, BEFORE_DNAT),
+            Self::LatePrerouting => (HookPoint::Prerouting, LAST_DNAT),
+            Self::LateOutput => (HookPoint::Output, LAST_DNAT),
+            Self::SupersededPrerouting => (HookPoint::Prerouting, AFTER_DNAT),
+            Self::SupersededOutput => (HookPoint::Output, AFTER_DNAT),
             Self::AffinityInput => (HookPoint::Input, FIRST_NAT),
             Self::AffinityPostrouting => (HookPoint::Postrouting, FIRST_NAT),
             Self::Postrouting => (HookPoint::Postrouting, BEFORE_SNAT),

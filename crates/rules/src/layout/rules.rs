@@ -6,6 +6,7 @@ mod base;
 mod common;
 mod failover;
 mod port_ranges;
+mod precedence;
 mod reset;
 mod route;
 mod source_ranges;
@@ -44,8 +45,15 @@ impl Chain {
             Self::Affinity => affinity::dispatch(),
             Self::NodePorts => base::dispatch(host, FrontendKey::NodePort),
             Self::Services => base::services(host, family),
-            Self::Prerouting => base::prerouting(host, family),
-            Self::Output => base::output(host, family),
+            Self::Received => base::received(host, family),
+            Self::Sent => base::sent(host, family),
+            Self::Prerouting => precedence::early(Self::Received),
+            Self::Output => precedence::early(Self::Sent),
+            Self::LatePrerouting => precedence::late(Self::Received),
+            Self::LateOutput => precedence::late(Self::Sent),
+            Self::SupersededPrerouting | Self::SupersededOutput => {
+                vec![precedence::notice_kube_proxy()]
+            }
             Self::AffinityInput | Self::AffinityPostrouting => base::record_pins(),
             Self::Postrouting => base::postrouting(host, family),
             Self::ResetPrerouting | Self::ResetOutput => base::reset_dead_flows(),

@@ -49,6 +49,9 @@ pub(crate) enum Set {
     /// Their source ranges of one prefix length. A set of intervals would be copied for each commit,
     /// and before Linux 6.1.135 and 6.12.24 its look-up ignores one octet of an IPv6 address.
     AllowedSources(FrontendKey, u8),
+    /// These two decide the rules' [precedence](super::precedence).
+    Running,
+    Superseded,
     /// The ClusterIPs that we route.
     ClusterIps,
     /// The ClusterIPs that another proxy routes.
@@ -109,6 +112,8 @@ impl Set {
             Self::AffinityOverflows,
             Self::RangeAddresses,
             Self::RangeLists,
+            Self::Running,
+            Self::Superseded,
             Self::ClusterIps,
             Self::DelegatedIps,
             Self::EqualOctets,
@@ -159,6 +164,8 @@ impl Set {
                 let prefix = if *keyed_by == FrontendKey::Range { "range-" } else { "" };
                 return format!("{prefix}allowed-sources-{length}").into();
             }
+            Self::Running => "running",
+            Self::Superseded => "superseded",
             Self::ClusterIps => "cluster-ips",
             Self::DelegatedIps => "delegated-ips",
             Self::EqualOctets => "equal-octets",
@@ -190,6 +197,7 @@ impl Set {
                 vec![IP_DADDR]
             }
             Self::AffinityOverflows => vec![CT_ORIGINAL_DADDR, CT_PROTOCOL, CT_ORIGINAL_DPORT],
+            Self::Running | Self::Superseded => vec![numgen(1)],
             Self::EqualOctets => vec![octet(0), octet(1)],
             // `nft` has no type for a plain number, and prints that of a port in decimal.
             Self::HealthChecks => vec![IP_DADDR, TH_DPORT, TH_DPORT],
@@ -224,6 +232,8 @@ impl Set {
             Self::Backends(..)
                 | Self::Pinned(..)
                 | Self::EqualOctets
+                | Self::Running
+                | Self::Superseded
                 | Self::Clients(PinMap::Shared | PinMap::Ranges)
                 | Self::Failover(FailoverSet::Alternatives(..) | FailoverSet::Attempts)
         )
@@ -243,10 +253,11 @@ impl Set {
         if let Self::Clients(map) = self { Some(map.size()) } else { None }
     }
 
-    /// Whether rules add the elements.
+    /// Whether its elements expire, and are no part of the ruleset. Nearly all such sets are filled by rules.
     pub(crate) fn is_dynamic(&self) -> bool {
         match self {
             Self::Failover(set) => set.timeout().is_some(),
+            Self::Running | Self::Superseded => true,
             _ => matches!(
                 self,
                 Self::Clients(_) | Self::AffinityOverflows | Self::Arrivals(_) | Self::Senders(_)

@@ -52,7 +52,7 @@ impl Ruleset {
             }
             step.send(Some(name), &mut emit)?;
         }
-        for phase in [Table::remove_unclaimed, Table::install_fixed_chains] {
+        for phase in [Table::remove_unclaimed, Table::install_fixed_chains, Table::rewrite_chains] {
             tables.iter_mut().for_each(|table| phase(table, &mut step));
             step.send(None, &mut emit)?;
         }

@@ -108,12 +108,17 @@ impl Table {
         }
     }
 
-    /// Adds the fixed chains and writes the rules that differ. A new table sees no packet before
-    /// this.
+    /// Adds the fixed chains. A new table sees no packet before this.
     pub(crate) fn install_fixed_chains(&mut self, step: &mut Step) {
         for chain in Chain::fixed(&self.host).filter(|it| !it.is_called_by_services()) {
             self.ensure_chain(&chain, step);
         }
+    }
+
+    /// Writes the rules that differ. A packet can find a new base chain still empty during its
+    /// commit, so the old ones must route until that is over.
+    pub(crate) fn rewrite_chains(&mut self, step: &mut Step) {
+        step.starts_commit = true;
         step.change.extend(self.rewrites.drain(..).map(|it| (table(self.family), it)));
     }
 

@@ -25,11 +25,11 @@ pub const DEAD_FLOW_MARK: u32 = 0x736c_7565;
 
 const ORIGINAL: Constant = Constant::Symbol("original", 0);
 
-pub(super) fn prerouting(host: &Host, family: Family) -> Vec<Rule> {
+pub(super) fn received(host: &Host, family: Family) -> Vec<Rule> {
     [vec![vec![jump(Chain::Services)]], address_rules(Stage::Received, host, family)].concat()
 }
 
-pub(super) fn output(host: &Host, family: Family) -> Vec<Rule> {
+pub(super) fn sent(host: &Host, family: Family) -> Vec<Rule> {
     let stage = |stage| address_rules(stage, host, family);
     // An endpoint can have its frontend's address and port, and a probe must not go to its sibling.
     let skip_probes = vec![META_PRIORITY.is(Constant::Number(PROBE_PRIORITY)), ACCEPT];

@@ -11,6 +11,7 @@ use sluice_netfilter::nft::{Compare, Rate, SetUpdate};
 
 use super::common::{IS_TRANSLATED, NO_PRIORITY, clear_priority};
 use super::port_ranges::{load_if_needed, load_range};
+use super::precedence::{accept_if_superseded, notice_kube_proxy};
 use crate::layout::chain::Chain;
 use crate::layout::failover::FailoverSet::{self, *};
 use crate::layout::failover::{FailoverChain, LOG_GROUP};
@@ -127,6 +128,7 @@ fn entry() -> Vec<Rule> {
     let (to_tcp, to_udp) = (|| goto(FailoverChain::Tcp), || goto(FailoverChain::Udp));
     vec![
         vec![is_segment(), MatchFlags(CT_STATUS, ASSURED), ACCEPT],
+        notice_kube_proxy(),
         vec![is_datagram(), IS_TRANSLATED, to_udp()],
         vec![is_segment(), IS_TRANSLATED, to_tcp()],
         vec![IS_RELATED, IS_TRANSLATED, is(Protocol::Udp), to_udp()],
@@ -200,7 +202,7 @@ fn tcp_failure(cause: FailureCause) -> Vec<Rule> {
     };
     let evidence =
         vec![vec![jump(FailoverChain::LoadEndpoint)], report(Protocol::Tcp, Vec::new(), cause)];
-    [evidence, rescue, vec![vec![clear_priority()]]].concat()
+    [vec![accept_if_superseded()], evidence, rescue, vec![vec![clear_priority()]]].concat()
 }
 
 /// A client must ignore a reset that acknowledges the wrong number. Linux also takes the first such
