@@ -247,3 +247,33 @@ fn a_range_avoids_an_endpoint_that_a_declared_port_cannot_reach() {
     let tally = node.tally(patient(Protocol::Udp, at(web.cluster_ip(V4), PORT)), 40);
     assert_eq!(tally.pods(), ["two:9050"]);
 }
+
+/// Each declared port cuts the range, and a rule for each part would not fit in one commit.
+#[test]
+fn a_range_in_thousands_of_parts_routes_and_holds_up_no_other_service() {
+    let site = Site::new();
+    let (node, one, plain) = (site.node(), &site.pods[0], Service::new("plain", 2));
+    let ports = [1, 20_001, 20_511, 20_513, 23_001, 25_999, 65_535];
+    let _servers = serve(&site.pods[..1], &ports);
+    let declared =
+        (20_000..26_000).step_by(2).map(|it| json!({"name": format!("p{it}"), "port": it}));
+    let web = (Service::new("cut", 1).only(V4).annotated("sluice/port-ranges", "1-65535,1-9/UDP"))
+        .with(json!({"spec": {"ports": Vec::from_iter(declared)}}));
+    let proxy = site.sluice().start();
+    site.apply(&[web.objects(&[one.ready()]), plain.objects(&[one.ready()])].concat());
+
+    let to = |port| at(web.cluster_ip(V4), port);
+    assert_eq!(answer(node, Protocol::Tcp, plain.cluster_ip(V4)), "one");
+    for port in ports {
+        assert_eq!(answer(node, Protocol::Tcp, to(port)), format!("one:{port}"));
+    }
+    assert_eq!(answer(node, Protocol::Udp, to(1)), "one:1");
+    assert_eq!(answer(node, Protocol::Udp, to(20_001)), "Refused");
+
+    drop(proxy);
+    let proxy = site.sluice().start();
+    assert!(proxy.wait_for_log("the rules are in force").contains("operations=0 "));
+    site.manifests.delete_service(&web);
+    site.apply(&[]);
+    Tables::compiled(&site.lab, site.sluice()).wait_until_alone(node);
+}

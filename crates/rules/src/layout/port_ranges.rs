@@ -17,9 +17,17 @@ use super::pin::pin_of;
 /// Where a packet carries the [`id`] of its range.
 pub(crate) const RANGE: Field = META_PRIORITY;
 
+/// A chain's rules must fit in one commit, however many Services have cut an address into parts.
+const PARTS_PER_CHAIN: usize = 256;
+
 /// The ports of one address that belong to ranges. Addresses with equal ranges share a chain.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct RangeList(pub(crate) Arc<[RangePart]>);
+pub(crate) struct RangeList {
+    /// It comes first, so that a list sorts after its [sections](Self::sections).
+    is_divided: bool,
+    /// Sorted.
+    pub(crate) parts: Arc<[RangePart]>,
+}
 
 /// A range, or what lies between the ports in it that other frontends have.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,11 +44,23 @@ impl RangePart {
 }
 
 impl RangeList {
+    pub(crate) fn new(mut parts: Vec<RangePart>) -> Self {
+        parts.sort_unstable();
+        Self { is_divided: parts.len() > PARTS_PER_CHAIN, parts: parts.into() }
+    }
+
+    /// The lists to which the chain of a long list leads, each for one protocol. A short one has none.
+    pub(crate) fn sections(&self) -> impl Iterator<Item = Self> {
+        let parts = if self.is_divided { &*self.parts } else { &[] };
+        let protocols = parts.chunk_by(|a, b| a.protocol == b.protocol);
+        protocols.flat_map(|it| it.chunks(PARTS_PER_CHAIN)).map(|it| Self::new(it.into()))
+    }
+
     /// It follows from the content, so that an edit makes a new chain and leaves the one in use
     /// alone. Users write the ranges, so the hash is one that they cannot aim.
     pub(crate) fn chain_name(&self) -> String {
         let mut hash = Sha256::new();
-        for RangePart { protocol, ports: [first, last], id } in self.0.iter() {
+        for RangePart { protocol, ports: [first, last], id } in self.parts.iter() {
             hash.update(format!("{protocol} {first} {last} {id},"));
         }
         let digits = hash.finalize().into_iter().take(10).map(|byte| format!("{byte:02x}"));

@@ -69,8 +69,8 @@ impl Table {
         for address in mem::take(&mut self.port_ranges.changed) {
             let ranges = &mut self.port_ranges;
             let parts = ranges.wanted.get(&address).into_iter().flat_map(BTreeMap::values);
-            let new =
-                Some(RangeList(parts.flatten().cloned().collect())).filter(|it| !it.0.is_empty());
+            let new = Some(RangeList::new(parts.flatten().cloned().collect()))
+                .filter(|it| !it.parts.is_empty());
             let old = match &new {
                 Some(new) => ranges.written.insert(address, new.clone()),
                 None => ranges.wanted.remove(&address).and(ranges.written.remove(&address)),
@@ -81,9 +81,9 @@ impl Table {
                     .or_else(|| ranges.preserved.remove(&address))
                     .unwrap_or_default(),
             };
-            new.iter().for_each(|list| self.acquire(Chain::Ranges(list.clone()), step));
+            new.iter().flat_map(chains).for_each(|chain| self.acquire(chain, step));
             self.lead(address, found, new.map(|it| it.chain_name().into()), step);
-            old.into_iter().for_each(|list| self.release(&Chain::Ranges(list)));
+            old.iter().flat_map(chains).for_each(|chain| self.release(&chain));
         }
     }
 
@@ -112,6 +112,11 @@ impl Table {
             edit(if is_listed { Edit::Add } else { Edit::Delete }, listed(address));
         }
     }
+}
+
+/// Each after those that it calls.
+fn chains(list: &RangeList) -> impl Iterator<Item = Chain> {
+    list.sections().chain([list.clone()]).map(Chain::Ranges)
 }
 
 fn listed(address: IpAddr) -> (Set, Element) {

@@ -11,7 +11,7 @@ use crate::layout::field::{CT_ORIGINAL_DPORT, CT_PROTOCOL};
 use crate::layout::key::FrontendKey;
 use crate::layout::port_ranges::{RANGE, RangeList, RangePart};
 use crate::layout::set::{CounterKind, Set};
-use crate::layout::statement::{Constant, RETURN, Rule, Statement, jump};
+use crate::layout::statement::{Constant, RETURN, Rule, Statement, goto, jump};
 
 /// The rule that gives the packet the ID of its range, if frontends of this kind need one.
 pub(super) fn load_if_needed(keyed_by: FrontendKey) -> Option<Rule> {
@@ -35,7 +35,13 @@ pub(super) fn compare(list: &RangeList) -> Vec<Rule> {
             RETURN,
         ]
     };
-    list.0.iter().map(rule).collect()
+    let to_section = |section: RangeList| {
+        let &RangePart { protocol, ports: [_, last], .. } = section.parts.last()?;
+        let is_protocol = CT_PROTOCOL.is(Constant::Protocol(protocol));
+        Some(vec![is_protocol, port(Compare::AtMost, last), goto(Chain::Ranges(section))])
+    };
+    let sections = Vec::from_iter(list.sections().filter_map(to_section));
+    if sections.is_empty() { list.parts.iter().map(rule).collect() } else { sections }
 }
 
 /// The address is looked up twice, because a look-up can miss an element that is being replaced.
