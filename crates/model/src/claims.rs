@@ -1,15 +1,13 @@
 //! Which Service has a destination that several ask for. Port ranges are settled port by port.
 
-use std::collections::BTreeMap;
-
-use crate::{Destination, Family, Name, Service};
+use crate::{Destination, Family, FrontendIndex, Name, Service};
 
 /// Every Service's claims. The outcome depends on the objects alone, not on the order in which they
 /// arrive, so it is the same on every node.
 #[derive(Debug, Default)]
 pub(crate) struct Claims {
     /// Sorted, so the first claim wins.
-    by_destination: BTreeMap<Destination, Box<[Claim]>>,
+    by_destination: FrontendIndex<Box<[Claim]>>,
 }
 
 /// The order of the fields is the order of precedence.
@@ -64,8 +62,7 @@ impl Claims {
 
     /// The claims to any port of `to`, with the part of it that they are for.
     fn overlapping(&self, to: Destination) -> impl Iterator<Item = (Destination, &[Claim])> {
-        let near = [to.ports_within(), to.ranges_around()].map(|it| self.by_destination.range(it));
-        near.into_iter().flatten().filter_map(move |(&it, all)| Some((to.overlap(it)?, &**all)))
+        self.by_destination.overlapping(to).map(|(part, (_, all))| (part, &**all))
     }
 }
 

@@ -48,6 +48,30 @@ impl<T> FrontendIndex<T> {
         let mut frontends = host.frontends_for(to, own).map(at);
         frontends.find(|found| found.clone().next().is_some()).into_iter().flatten()
     }
+
+    /// The entries that have any port of `to`, each with the part of `to` that it has.
+    pub(crate) fn overlapping(
+        &self,
+        to: Destination,
+    ) -> impl Iterator<Item = (Destination, (&Destination, &T))> {
+        let near = [to.ports_within(), to.ranges_around()].map(|it| self.0.range(it));
+        near.into_iter().flatten().filter_map(move |entry| Some((to.overlap(*entry.0)?, entry)))
+    }
+
+    /// Removes the ports of `to`, and returns them with their values. A range keeps its other ports.
+    pub(crate) fn cut_out(&mut self, to: Destination) -> Vec<(Destination, T)>
+    where
+        T: Clone,
+    {
+        let found = self.overlapping(to).map(|(part, (&key, value))| (part, key, value.clone()));
+        let found = Vec::from_iter(found);
+        let cut = |(part, key, value): (_, Destination, T)| {
+            self.0.remove(&key);
+            self.0.extend(key.without([to]).into_iter().map(|rest| (rest, value.clone())));
+            (part, value)
+        };
+        found.into_iter().map(cut).collect()
+    }
 }
 
 impl<T> Default for FrontendIndex<T> {

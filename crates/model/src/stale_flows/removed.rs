@@ -39,15 +39,16 @@ impl RemovedEndpoints {
                 continue;
             }
             self.gone.insert(name.clone(), gone);
-            let frontends = old.iter().flat_map(|plan| tcp_frontends(plan));
-            self.frontends.extend(frontends.map(|destination| (destination, name.clone())));
+            for destination in old.iter().flat_map(|plan| tcp_frontends(plan)) {
+                self.frontends.cut_out(destination);
+                self.frontends.insert(destination, name.clone());
+            }
         }
         // A destination can pass to another Service, which may list the same endpoints.
         for ServiceChange { name, new, .. } in changes {
             for destination in new.iter().flat_map(|plan| tcp_frontends(plan)) {
-                if self.frontends.get(&destination).is_some_and(|owner| owner != name) {
-                    self.frontends.remove(&destination);
-                }
+                let parts = self.frontends.cut_out(destination);
+                self.frontends.extend(parts.into_iter().filter(|(_, owner)| owner == name));
             }
         }
     }

@@ -219,6 +219,30 @@ fn a_connection_is_followed_while_its_service_lacks_its_endpoint() {
 }
 
 #[test]
+fn the_ports_of_a_range_that_pass_to_another_service_are_judged_by_its_slices() {
+    let ranged = |number, ports: [u16; 2]| {
+        let [first, last] = ports.map(|it| NonZeroU16::new(it).unwrap());
+        let range = ServicePort { last_port: Some(last), ..ServicePort::new("", Tcp, first) };
+        Some(Service { ports: [range].into(), external_ips: [lan(9)].into(), ..service(number) })
+    };
+    for is_reset_at_once in [false, true] {
+        let mut world = World::new();
+        world.routing.reset_dead_flows = is_reset_at_once;
+        world.set(2, ranged(2, [10, 30]), &[(1, READY)]);
+        world.set(2, None, &[]);
+        world.set(3, ranged(3, [20, 25]), &[(1, READY)]);
+        let is_doomed = |port| {
+            let (flow, own) = (flow(Tcp, lan(9), port, Backend { port, ..pod(1) }), [].into());
+            match is_reset_at_once {
+                true => world.dead.is_dead(&flow, &own, Instant::now()),
+                false => world.unlisted.is_unlisted(&flow, &own),
+            }
+        };
+        assert_eq!([19, 20, 25, 26].map(is_doomed), [true, false, false, true]);
+    }
+}
+
+#[test]
 fn a_change_that_takes_nothing_away_needs_no_sweep() {
     let mut world = World::swept_with(&[(1, READY)]);
     world.set(1, Some(service(1)), &[(1, DRAINING), (2, READY), (3, DEAD)]);

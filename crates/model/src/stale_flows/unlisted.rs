@@ -24,7 +24,7 @@ pub struct UnlistedEndpoints {
     since: Option<Instant>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Frontend {
     listed: Arc<Listed>,
     /// When it last lost an endpoint, unless a search has begun since.
@@ -48,7 +48,7 @@ impl UnlistedEndpoints {
             let (Some(old), new) = (old, new.as_ref().map(|it| it.plan())) else { continue };
             if new.is_some_and(|plan| plan.service.delegated) {
                 // The slices of another proxy's Service are not ours to judge.
-                tcp_frontends(old).for_each(|to| _ = self.frontends.remove(&to));
+                tcp_frontends(old).for_each(|to| _ = self.frontends.cut_out(to));
             } else if !host.reset_dead_flows && may_have_lost(old, new.map(Arc::as_ref)) {
                 self.add(tcp_frontends(old), new, now);
             }
@@ -60,7 +60,9 @@ impl UnlistedEndpoints {
         for plan in changes.iter().filter_map(|it| it.new.as_ref()) {
             let listed = Listed::of(Some(plan.plan()));
             for destination in tcp_frontends(plan) {
-                self.frontends.entry(destination).and_modify(|it| it.listed = listed.clone());
+                for (part, old) in self.frontends.cut_out(destination) {
+                    self.frontends.insert(part, Frontend { listed: listed.clone(), ..old });
+                }
             }
         }
     }
@@ -127,6 +129,7 @@ impl UnlistedEndpoints {
     ) {
         let listed = Listed::of(plan);
         for to in destinations {
+            self.frontends.cut_out(to);
             self.frontends.insert(to, Frontend { listed: listed.clone(), lost_at: Some(now) });
             self.since.get_or_insert(now);
         }
