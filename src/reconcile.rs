@@ -158,6 +158,7 @@ impl Reconciler {
         // After the store, so that a reload that is missed here leaves its request for a sync.
         let settings = self.settings.borrow().clone();
         self.scheduler.set_min_period(settings.min_sync_period);
+        self.planner.set_min_sync_period(settings.min_sync_period);
         self.versions = slice_versions;
         let failover = settings.routing.failover && self.kernel.has_failover();
         let routing = &Routing { failover, ..settings.routing.clone() };

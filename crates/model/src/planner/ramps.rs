@@ -37,8 +37,9 @@ pub(super) struct RampSchedule {
     /// When the Services with ramps are due for their next step.
     due: HashMap<Name, Instant>,
     wake_at: Option<Instant>,
-    /// When the Services with slow start appeared, for those that did so within [`ARRIVAL`].
+    /// When the Services with slow start appeared, for those whose first slices may still come.
     arrived: HashMap<Name, Instant>,
+    min_sync_period: Duration,
 }
 
 impl Ramps {
@@ -102,12 +103,19 @@ impl RampSchedule {
 }
 
 impl Planner {
+    /// Tells it how long a slice can wait for its update, and still have come with its Service.
+    pub fn set_min_sync_period(&mut self, period: Duration) {
+        self.ramps.min_sync_period = period;
+    }
+
     /// Tells it the time, at which the ramps of the next update begin. Returns the plans whose
     /// ramps have risen.
     pub fn advance(&mut self, now: Instant) -> Vec<Revision> {
         let schedule = &mut self.ramps;
         schedule.now = Some(now);
-        schedule.arrived.retain(|_, at| now - *at < ARRIVAL);
+        schedule
+            .arrived
+            .retain(|_, at| now - *at < ARRIVAL.saturating_add(schedule.min_sync_period));
         if schedule.wake_at.is_none_or(|at| now < at) {
             return Vec::new();
         }

@@ -101,6 +101,18 @@ fn endpoints_that_come_with_the_service_get_no_ramp() {
 }
 
 #[test]
+fn a_slice_that_came_with_the_service_gets_no_ramp_for_having_waited_for_a_sync() {
+    let mut rig = Rig::new();
+    rig.planner.set_min_sync_period(10 * SECOND);
+    rig.sync(&[&[1]]);
+    rig.wait(10 * SECOND);
+    rig.sync(&[&[1], &[2]]);
+    rig.wait(10 * SECOND);
+    rig.sync(&[&[1], &[2], &[3]]);
+    assert_eq!(rig.tenths(), [10, 10, 1]);
+}
+
+#[test]
 fn a_ramp_outlasts_other_changes_and_begins_again_after_its_endpoint_was_not_ready() {
     let mut rig = Rig::new();
     rig.sync(&[&[1]]);
