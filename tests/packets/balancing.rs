@@ -87,6 +87,23 @@ fn a_bad_annotation_gets_an_event_and_the_others_still_apply() {
 }
 
 #[test]
+fn a_weight_comes_from_the_api_server_and_an_edit_of_it_alone_counts() {
+    let cluster = Cluster::shared();
+    let node = &cluster.lab.nodes[0];
+    let ([small, large], web) =
+        (["small", "large"].map(|it| node.pod(it)), cluster.service("weights"));
+    cluster.apply(&web, &[small.ready()]);
+    let mut slice = web.slice(&format!("{}-large", web.name()), V4, &[large.ready()]);
+    for (weight, percent) in [("3", 75.0), ("9", 90.0)] {
+        slice["metadata"]["annotations"] = json!({"sluice/weight": weight});
+        cluster.control_plane.apply(std::slice::from_ref(&slice));
+        cluster.settle();
+        let tally = node.tally(patient(Protocol::Tcp, web.cluster_ip(V4)), 600);
+        assert_shares(&tally, &[("small", 100.0 - percent), ("large", percent)]);
+    }
+}
+
+#[test]
 fn a_pin_outranks_a_share_until_the_share_is_zero() {
     let site = Site::new();
     let (node, web) = (site.node(), Service::new("web", 1).affinity(600));

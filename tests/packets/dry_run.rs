@@ -1,16 +1,18 @@
 //! `--dry-run`: the text of the rules, and that it is the daemon's ruleset.
 
 use std::fs;
+use std::net::SocketAddr;
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    Family, Frontend, Frontend::ClusterIp, Lab, Manifests, Node, Pod, Service, Source,
+    Family, Frontend, Frontend::ClusterIp, Host, Lab, Manifests, Node, POD_PORT, Pod, Protocol,
+    SERVICE_PORT, Service, Source,
 };
 
 use crate::support::{
     Cluster,
     Expect::{Direct, Masqueraded, Refused, Silent},
-    Tables, assert_routes,
+    Tables, assert_routes, patient,
 };
 
 /// A lab with one Service of each shape that the ruleset treats differently.
@@ -18,7 +20,7 @@ struct Scene {
     lab: Lab,
     manifests: Manifests,
     pods: [Pod; 3],
-    services: [Service; 5],
+    services: [Service; 8],
 }
 
 impl Scene {
@@ -26,18 +28,27 @@ impl Scene {
         let lab = Lab::new();
         let [a, b] = &lab.nodes;
         let pods = [a.pod("one"), a.pod("two"), b.pod("far")];
+        let ranged = |name, number| {
+            Service::new(name, number).annotated("sluice/port-ranges", "70-8999,70-8999/UDP")
+        };
+        let admitted = lab.client.ips().map(ipnet::IpNet::from).map(|it| it.to_string());
+        let restricted = json!({"spec": {"loadBalancerSourceRanges": admitted}});
         let services = [
             Service::new("wide", 1).exposed(),
             Service::new("local", 2).external_local(),
             Service::new("sticky", 3).exposed().affinity(600),
             Service::new("elsewhere", 4).internal_local(),
             Service::new("empty", 5).exposed(),
+            (Service::new("hashed", 6).protocols(&[Protocol::Tcp]))
+                .annotated("sluice/balance", "flow-hash"),
+            ranged("ranged", 7).external_local().with(restricted),
+            ranged("sticky-ranged", 8).affinity(600),
         ];
         let manifests = Manifests::new();
         manifests.apply(&[a.object()]);
         let all = pods.each_ref().map(Pod::ready);
-        for (service, endpoints) in services.iter().zip([&all[..], &all, &all[..1], &all[2..], &[]])
-        {
+        let endpoints = [&all[..], &all, &all[..1], &all[2..], &[], &all, &all, &all];
+        for (service, endpoints) in services.iter().zip(endpoints) {
             manifests.apply_service(service, endpoints);
         }
         Self { lab, manifests, pods, services }
@@ -57,7 +68,7 @@ impl Scene {
     fn assert_routes(&self) {
         let (node, outside) = (self.node(), &self.lab.client);
         let [one, two, far] = &self.pods;
-        let [wide, local, sticky, elsewhere, empty] = &self.services;
+        let [wide, local, sticky, elsewhere, empty, hashed, ranged, sticky_ranged] = &self.services;
         assert_routes(
             node,
             wide,
@@ -77,6 +88,16 @@ impl Scene {
         assert_routes(node, sticky, &[(outside, &Frontend::ALL, Masqueraded(&[one]))]);
         assert_routes(node, elsewhere, &[(two, &[ClusterIp], Silent)]);
         assert_routes(node, empty, &[(outside, &Frontend::ALL, Refused)]);
+        for family in Family::ALL {
+            let met = |from: &Host, to: SocketAddr, port| {
+                let tally = from.tally(patient(Protocol::Tcp, (to.ip(), port).into()), 60);
+                assert_eq!(tally.failures(), 0, "{to}: {tally:?}");
+                tally.pods().len()
+            };
+            assert_eq!(met(node, hashed.cluster_ip(family), SERVICE_PORT), 3);
+            assert_eq!(met(outside, ranged.load_balancer(family), POD_PORT), 2);
+            assert_eq!(met(node, sticky_ranged.cluster_ip(family), POD_PORT), 1);
+        }
     }
 }
 
@@ -145,6 +166,15 @@ fn the_daemon_writes_the_same_tables_and_their_listing_reloads() {
         node.nft(&saved);
         Tables::of(node).assert_same(&from_text);
         scene.assert_routes();
+
+        // The listing now has the pins of clients too.
+        let saved = node.nft("list ruleset");
+        node.nft("flush ruleset");
+        node.nft(&saved);
+        let diff = node.sluice(&scene.manifests).args(flags.iter().copied());
+        let diff = diff.args(["--dry-run", "--diff"]).run("").success();
+        // `nft` encodes some rules in its own way.
+        assert_eq!(diff.lines().find(|it| it.starts_with(['+', '-'])), None);
     }
 }
 

@@ -103,6 +103,36 @@ fn flow_hash_follows_the_port_in_each_tier_of_the_table() {
 }
 
 #[test]
+fn the_local_policy_the_relay_and_affinity_follow_the_hash() {
+    let site = Site::new();
+    let (node, outside, ready) =
+        (site.node(), &site.lab.client, site.pods.each_ref().map(Pod::ready));
+    let web = Service::new("web", 1).protocols(&[Protocol::Tcp]).only(V4).external_local();
+    let web = web.affinity(600).annotated("sluice/balance", "source-hash");
+    site.manifests.apply_service(&web, &ready);
+    let _proxy = site.start(&["--nodeport-addresses=primary,localhost"]);
+    let [port, relay] = [node.ip(V4), V4.loopback()].map(|it| SocketAddr::new(it, web.node_port()));
+    let hashed = |to, client: IpAddr| {
+        name_at(&site.pods, foretold(node, to, &["--from", &client.to_string()])).unwrap()
+    };
+    let relayed = || node.send(patient(Protocol::Tcp, relay)).pod().map(str::to_owned);
+    wait_for_eq("the relay", relayed, Some(hashed(relay, relay.ip()).to_owned()));
+
+    let clients = clients(&site, V4, 12);
+    let probe = patient(Protocol::Tcp, port);
+    let pods = || Vec::from_iter(clients.iter().map(|&it| pod_of(outside, probe.from(it))));
+    let before = pods();
+    assert_eq!(before, Vec::from_iter(clients.iter().map(|&it| hashed(port, it))));
+    assert_eq!(BTreeSet::from_iter(before.iter().map(String::as_str)), ["one", "two"].into());
+
+    // A pin outranks the hash, so no client returns.
+    site.apply(&web.slices(&ready[1..]));
+    assert_eq!(pods(), ["two"; 12]);
+    site.apply(&web.slices(&ready));
+    assert_eq!(pods(), ["two"; 12]);
+}
+
+#[test]
 fn a_client_is_rescued_and_returns_when_its_endpoint_does() {
     let site = Site::new();
     let (node, outside) = (site.node(), &site.lab.client);
