@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::Context;
-use sluice_model::{Backend, Commit, Origin};
+use sluice_model::{Commit, EndpointPorts, Origin};
 use tokio::sync::{oneshot, watch};
 
 use self::queue::{CountRequest, Queue};
@@ -61,11 +61,11 @@ impl Conntrack {
         self.queue.await_udp(sequence);
     }
 
-    /// The open connections to `backends`, in a walk that begins after this call; `None` if the walk
+    /// The open connections to `ports`, in a walk that begins after this call; `None` if the walk
     /// fails. Callers share walks, which are paced, so this may be called in a loop.
-    pub(crate) async fn count_open(&self, backends: Vec<Backend>) -> Option<usize> {
+    pub(crate) async fn count_open(&self, ports: Vec<EndpointPorts>) -> Option<usize> {
         let (reply, count) = oneshot::channel();
-        self.queue.push_count(CountRequest { backends, reply });
+        self.queue.push_count(CountRequest { ports, reply });
         count.await.ok()
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use sluice_model::{Backend, Commit, Protocol};
+use sluice_model::{Commit, EndpointPorts, Protocol};
 use tokio::sync::oneshot;
 
 /// While a TCP cleanup waits for its turn anyway, so many changes of TCP Services may stay unread.
@@ -35,7 +35,7 @@ pub(super) struct Requests {
 }
 
 pub(super) struct CountRequest {
-    pub(super) backends: Vec<Backend>,
+    pub(super) ports: Vec<EndpointPorts>,
     pub(super) reply: oneshot::Sender<usize>,
 }
 

@@ -1,6 +1,6 @@
 //! One walk of the kernel's conntrack table, and what it does to the flows that it finds.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -26,8 +26,8 @@ pub(super) enum Action<'a> {
     Mark(Instant, &'a mut usize),
     /// Collects the connections to endpoints that their Service does not list.
     Collect(&'a mut Found),
-    /// Counts the open connections to these endpoints.
-    Count(&'a mut HashMap<Backend, usize>),
+    /// Counts the open connections to each port of these addresses.
+    Count(&'a mut HashMap<IpAddr, BTreeMap<u16, usize>>),
 }
 
 /// What the commits so far say about flows.
@@ -79,11 +79,8 @@ pub(super) fn walk(
                 found.add(flow)
             }
             Action::Count(counts) if flow.open => {
-                let declared = Some(backend(flow)).filter(|it| counts.contains_key(it));
-                let of_range = || describe(flow).and_then(Flow::endpoint_of_range);
-                if let Some(count) = declared.or_else(of_range).and_then(|it| counts.get_mut(&it)) {
-                    *count += 1;
-                }
+                let Backend { address, port } = backend(flow);
+                counts.entry(address).and_modify(|it| *it.entry(port).or_default() += 1);
             }
             _ => {}
         }

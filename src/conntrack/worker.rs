@@ -1,6 +1,6 @@
 //! The conntrack thread: which walk is next, and when.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -280,15 +280,23 @@ impl Worker {
 
     fn count_open(&mut self) {
         let requests = mem::take(&mut self.inputs.counts);
-        let mut counts: HashMap<_, _> =
-            requests.iter().flat_map(|it| &it.backends).map(|&it| (it, 0)).collect();
+        let mut counts: HashMap<_, _> = requests
+            .iter()
+            .flat_map(|it| &it.ports)
+            .map(|it| (it.address, BTreeMap::new()))
+            .collect();
         let (result, cpu) = self.walk(Filter::default(), Action::Count(&mut counts));
         self.budgets.count.spend(Instant::now(), cpu, result.is_ok());
         if let Err(error) = result {
             return warn!("cannot count open connections: {error}");
         }
-        for CountRequest { backends, reply } in requests {
-            _ = reply.send(backends.iter().map(|backend| counts[backend]).sum());
+        for CountRequest { ports, reply } in requests {
+            // A target port can also lie in a range.
+            let open = BTreeMap::from_iter(ports.into_iter().flat_map(|it| {
+                let counts = counts[&it.address].range(it.ports);
+                counts.map(move |(port, &count)| ((it.address, port), count))
+            }));
+            _ = reply.send(open.into_values().sum());
         }
     }
 

@@ -242,10 +242,10 @@ impl Driver {
                 let ages = frontends.into_iter().map(|to| Some((to, self.arrivals.age(to).ok()?)));
                 self.gate.handle_arrivals(ages.collect(), Instant::now());
             }
-            Action::CountConnections(id, backends) => {
+            Action::CountConnections(id, ports) => {
                 let conntrack = self.parts.conntrack.clone();
                 self.other_tasks.spawn(async move {
-                    Input::ConnectionCount(id, conntrack.count_open(backends).await)
+                    Input::ConnectionCount(id, conntrack.count_open(ports).await)
                 });
             }
         }

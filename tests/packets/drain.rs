@@ -92,6 +92,25 @@ fn an_early_hook_waits_for_every_service_and_family_of_its_pod() {
 }
 
 #[test]
+fn peers_confirm_the_drain_of_a_canary_that_has_port_ranges() {
+    let rig = Rig::<2>::new();
+    let _proxies = rig.start();
+    let (old, new) = (rig.pod(0, 2), rig.pod(1, 2));
+    // The group has all connections, and the pod that replaces it has none.
+    let web = rig.service(0).annotated("sluice/split", &format!("{}-pod=100", rig.node().name()));
+    let web = web.annotated("sluice/port-ranges", "9000-9099/UDP");
+    rig.apply(&web, &[old.terminating()]);
+    let hook = rig.hold(&old, "");
+    rig.wait_until_held_by(&old, "still uses it");
+    rig.apply(&web, &[old.terminating(), new]);
+    assert_outcome(hook, "drained");
+    for node in &rig.nodes {
+        let slots = node.nft("list map ip sluice range-backends");
+        assert!(slots.contains("elements") && !slots.contains(&old.ips[0].to_string()), "{slots}");
+    }
+}
+
+#[test]
 fn a_terminating_fallback_is_held_until_it_is_replaced_and_a_timeout_says_so() {
     let rig = Rig::<2>::new();
     let proxies = rig.start();

@@ -6,8 +6,8 @@ use std::thread;
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    Connection, DRAIN_PORT, Family, Frontend, Host, Manifests, Outcome, POD_PORT, Pod, Protocol,
-    Service, Source, addresses::SERVICES, wait_for_eq,
+    Connection, DRAIN_PORT, Endpoint, Family, Frontend, Host, Manifests, Outcome, POD_PORT, Pod,
+    Protocol, Service, Source, addresses::SERVICES, wait_for_eq,
 };
 
 use crate::support::{Site, service_cidr};
@@ -88,6 +88,68 @@ fn a_hook_can_wait_for_connections_to_close() {
         drop(remote);
         assert_eq!(held.join().unwrap()["outcome"], "drained");
     });
+}
+
+/// The node has connections of its own, of which one is the hook's.
+#[test]
+fn a_hook_waits_for_the_connections_to_its_ranges_and_for_no_others() {
+    let site = Site::new();
+    let ([client, new, _], node) = (&site.pods, site.node());
+    let _servers = [10_000, 30_000].map(|port| node.serve(port));
+    let old = Endpoint::new(node.ips(), node.name()).of_pod("old");
+    let web = Service::new("web", 1).annotated("sluice/port-ranges", "10000-20000,30000/UDP");
+    site.manifests.apply_service(&web, std::slice::from_ref(&old));
+    let _proxy = site.start(&[GATE]);
+    let in_range = (web.cluster_ip(Family::V4).ip(), 10_000).into();
+    let [counted, _uncounted] = [in_range, node.at(Family::V4, 30_000)].map(|to| {
+        let mut connection = client.connect(Protocol::Tcp, to).unwrap();
+        assert_eq!(connection.exchange().pod(), Some(node.name()));
+        connection
+    });
+    site.apply(&web.slices(&[old.terminating(), new.ready()]));
+
+    let path = format!("/drain?port={POD_PORT}&flows=closed&timeout=300ms");
+    let hook = || node.get(node.at(Family::V4, DRAIN_PORT), &path).unwrap().json();
+    let held = json!(["connections to it are open: 1"]);
+    wait_for_eq("the hold", || hook()["heldBy"].take(), held);
+    drop(counted);
+    wait_for_eq("the outcome", || hook()["outcome"].take(), json!("drained"));
+}
+
+#[test]
+fn a_range_does_not_hold_a_host_network_pod_for_its_neighbour() {
+    let site = Site::new();
+    let node = site.node();
+    let web = |target| {
+        let web = Service::new("web", 1).only(Family::V4).protocols(&[]);
+        web.port("a", Protocol::Tcp, 80, target).annotated("sluice/port-ranges", "5000-5999/UDP")
+    };
+    let [old, new] = ["old", "new"].map(|it| Endpoint::new(node.ips(), node.name()).of_pod(it));
+    let _proxy = site.sluice().arg(GATE).start();
+    for [of_old, of_new] in [["a", "b"], ["b", "a"]] {
+        site.apply(&[
+            web(9000).slice(of_old, Family::V4, &[old.terminating()]),
+            web(9001).slice(of_new, Family::V4, std::slice::from_ref(&new)),
+            web(9001).object(),
+        ]);
+        let reply = node.get(node.at(Family::V4, DRAIN_PORT), "/drain?port=9000&timeout=5s");
+        let reply = reply.unwrap().json();
+        assert_eq!(reply["outcome"], "drained", "{reply}");
+    }
+}
+
+#[test]
+fn a_connection_through_a_range_is_reset_once_its_endpoint_has_left() {
+    let site = Site::new();
+    let [dead, client, live] = &site.pods;
+    let web = Service::new("web", 1).annotated("sluice/port-ranges", "8000-8999");
+    site.manifests.apply_service(&web, &[dead.ready()]);
+    let proxy = site.start(&["--reset-dead-flows", "-v=4"]);
+    let to = (web.cluster_ip(Family::V6).ip(), POD_PORT).into();
+    let mut connection = open(client, Protocol::Tcp, to, dead);
+    site.apply(&web.slices(&[live.ready()]));
+    proxy.wait_for_log("marked=1");
+    assert_eq!(connection.exchange(), Outcome::Reset);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use sluice_model::{Backend, Destination, Pod};
+use sluice_model::{Destination, EndpointPorts, Pod};
 
 use crate::protocol::{Answer, NodeName};
 use crate::request::{DrainRequest, Release};
@@ -45,9 +45,9 @@ pub enum Action {
     /// Read when these frontends last had a new connection, for `handle_arrivals`. Hooks wait for
     /// the result even beyond their timeout, so supply it at once.
     ReadArrivals(BTreeSet<Destination>),
-    /// Count the open connections to a hook's backends, for `handle_connection_count`. The next
+    /// Count the open connections to a hook's ports, for `handle_connection_count`. The next
     /// count may be asked for at once, so the driver sets the pace.
-    CountConnections(RequestId, Vec<Backend>),
+    CountConnections(RequestId, Vec<EndpointPorts>),
 }
 
 /// One pass over the gate's conditions. It collects what they need in order to make progress.

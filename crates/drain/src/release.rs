@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sluice_model::{Backend, EndpointUsage, LocalEndpoint, Name, Pod};
+use sluice_model::{Backend, EndpointPorts, EndpointUsage, LocalEndpoint, Name, Pod};
 
 use crate::action::Pass;
 use crate::blocker::Blocker;
@@ -50,6 +50,8 @@ struct Connections {
 #[derive(Default)]
 struct Endpoint {
     usage: EndpointUsage,
+    /// For the endpoint of port ranges, the ports that they have had since the hook came.
+    ranges: Vec<EndpointPorts>,
     fallback: Option<TerminatingFallback>,
     /// How long the cloud's load balancer holds it if it becomes one.
     cloud_wait: Option<Duration>,
@@ -176,14 +178,17 @@ impl DrainState {
         }
     }
 
-    /// The backends whose open connections are to be counted, if a count is due.
-    pub(crate) fn begin_count(&mut self) -> Option<Vec<Backend>> {
+    /// The ports whose open connections are to be counted, if a count is due.
+    pub(crate) fn begin_count(&mut self) -> Option<Vec<EndpointPorts>> {
         self.connections
             .as_mut()
             .filter(|it| !self.is_counting && it.open != Some(0))?
             .has_count_begun = true;
         self.is_counting = true;
-        Some(Vec::from_iter(BTreeSet::from_iter(self.endpoints.keys().map(|it| it.1))))
+        let backends = BTreeSet::from_iter(self.endpoints.keys().map(|it| it.1)).into_iter();
+        let declared = backends.filter(|it| it.port != Backend::SAME_PORT);
+        let ranges = self.endpoints.values().flat_map(|it| it.ranges.iter().cloned());
+        Some(declared.map(EndpointPorts::from).chain(ranges).collect())
     }
 
     pub(crate) fn end_count(&mut self, open: Option<usize>) {
@@ -226,6 +231,11 @@ impl DrainState {
                 endpoint.udp_commit = None;
             }
             endpoint.usage = usage;
+            if let Some(plan) = plan.filter(|_| backend.port == Backend::SAME_PORT) {
+                let mut ranges = plan.ranges_at(backend.address);
+                ranges.retain(|it| !endpoint.ranges.contains(it));
+                endpoint.ranges.append(&mut ranges);
+            }
             if plan.is_some_and(|it| !it.lists(*backend)) {
                 endpoint.missing.get_or_insert((now, None));
             } else if endpoint.missing.take().is_some() {

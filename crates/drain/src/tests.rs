@@ -101,13 +101,7 @@ impl Rig {
 
     fn with_peers(peers: Option<Name>) -> Self {
         let (now, unprobed_wait) = (Instant::now(), Duration::from_secs(15));
-        let port = ServicePort {
-            name: "".into(),
-            protocol: Protocol::Tcp,
-            port: PORT,
-            last_port: None,
-            node_port: None,
-        };
+        let port = ServicePort::new("", Protocol::Tcp, PORT);
         let service = Service {
             cluster_ips: PerFamily { v4: Some([10, 96, 0, 1].into()), v6: None },
             ports: [port].into(),

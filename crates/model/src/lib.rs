@@ -66,4 +66,4 @@ pub use stale_flows::{
     ConnectionId, ConnectionSample, Delivery, Epoch, Flow, PacketCounts, RemovedEndpoints, Resets,
     SilentEndpoints, StaleFlows, Sweep, UnlistedEndpoints,
 };
-pub use usage::{EndpointUsage, LocalEndpoint};
+pub use usage::{EndpointPorts, EndpointUsage, LocalEndpoint};

@@ -13,7 +13,8 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 
 use crate::{
-    Balancing, CloudProvider, Family, HealthCheckAnnotations, Name, PerFamily, PodNames, Protocol,
+    Balancing, CloudProvider, Destination, Family, HealthCheckAnnotations, Name, PerFamily,
+    PodNames, Protocol,
 };
 
 /// Any object that sluice uses.
@@ -96,6 +97,12 @@ impl ServicePort {
     /// A single port without a NodePort.
     pub fn new(name: &str, protocol: Protocol, port: NonZeroU16) -> Self {
         Self { name: name.into(), protocol, port, last_port: None, node_port: None }
+    }
+
+    /// This port or range at `address`.
+    pub(crate) fn at(&self, address: IpAddr) -> Destination {
+        let &Self { protocol, port, last_port, .. } = self;
+        Destination { address, protocol, last_port, port: port.get() }
     }
 }
 

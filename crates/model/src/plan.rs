@@ -194,8 +194,11 @@ impl Plan {
         let single = (!to.is_range() && self.lost.binary_search(&to).is_err()).then_some(to);
         let parts = to.is_range().then(|| {
             let declared = (self.service.ports.iter().filter(|it| it.last_port.is_none()))
-                .map(|it| Destination::new(to.address, it.protocol, it.port.get()));
-            to.without(declared.chain(self.lost.iter().copied()))
+                .map(|it| it.at(to.address));
+            let lost = &self.lost[self.lost.partition_point(|it| it.address < to.address)..];
+            to.without(
+                declared.chain(lost.iter().copied().take_while(|it| it.address == to.address)),
+            )
         });
         single.into_iter().chain(parts.into_iter().flatten())
     }
@@ -274,11 +277,12 @@ impl Service {
                 (FrontendKind::ExternalIp, &self.external_ips),
             ] {
                 let usable = |it: &&IpAddr| Family::of(**it) == family && !it.is_unspecified();
-                frontends.extend(addresses.iter().filter(usable).map(|&address| {
-                    let single = Destination::new(address, protocol, port.port.get());
-                    let destination = Destination { last_port: port.last_port, ..single };
-                    (Frontend { destination, kind }, index)
-                }));
+                frontends.extend(
+                    addresses
+                        .iter()
+                        .filter(usable)
+                        .map(|&address| (Frontend { destination: port.at(address), kind }, index)),
+                );
             }
             frontends.extend(port.node_port.map(|number| {
                 let destination = Destination::node_port(family, protocol, number.get());

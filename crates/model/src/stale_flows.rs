@@ -44,7 +44,7 @@ pub struct Flow {
 
 impl Flow {
     /// Its endpoint as a port range lists it, if it may have come through one.
-    pub fn endpoint_of_range(self) -> Option<Backend> {
+    fn endpoint_of_range(self) -> Option<Backend> {
         let keeps_port = self.backend.port == self.destination.port;
         keeps_port.then_some(Backend::of_range(self.backend.address))
     }

@@ -2,9 +2,12 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use crate::{Backend, Family, Place, Plan, Pod, Policy, SelectedPlan, Selection};
+use crate::{
+    Backend, Destination, Family, Place, Plan, Pod, Policy, Protocol, SelectedPlan, Selection,
+};
 
 /// An endpoint on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,6 +16,21 @@ pub struct LocalEndpoint {
     pub backend: Backend,
     /// Its pod, if the slice says.
     pub pod: Option<Arc<Pod>>,
+}
+
+/// Ports of an endpoint, at which clients may have connections to it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EndpointPorts {
+    /// Its address.
+    pub address: IpAddr,
+    /// A target port, or those of a port range.
+    pub ports: RangeInclusive<u16>,
+}
+
+impl From<Backend> for EndpointPorts {
+    fn from(Backend { address, port }: Backend) -> Self {
+        Self { address, ports: port..=port }
+    }
 }
 
 /// What this node does with one endpoint of a Service. The default is that of an unlisted one.
@@ -37,6 +55,17 @@ impl Plan {
         endpoints.filter(|it| it.node == Place::Here).map(|it| it.address).collect()
     }
 
+    /// The ports at which its ranges lead connections to `address`. UDP has none. The drain gate's
+    /// port is left out, since a host-network pod's hook is itself a connection to it.
+    pub fn ranges_at(&self, address: IpAddr) -> Vec<EndpointPorts> {
+        let gate =
+            self.host.drain_port.map(|it| Destination::new(address, Protocol::Tcp, it.get()));
+        let ranges = (self.service.ports.iter())
+            .filter(|it| it.last_port.is_some() && it.protocol != Protocol::Udp);
+        let parts = ranges.flat_map(|it| it.at(address).without(gate));
+        parts.map(|it| EndpointPorts { address, ports: it.ports() }).collect()
+    }
+
     /// Whether any of its endpoints is terminating. Far cheaper than selecting them.
     pub fn has_terminating(&self) -> bool {
         self.slices.iter().flat_map(|it| &it.endpoints).any(|it| it.conditions.terminating)
@@ -58,14 +87,17 @@ impl SelectedPlan {
         let mut pods = HashMap::new();
         for slice in self.slices.iter() {
             for (address, pod) in &slice.local_pods {
-                for port in slice.ports.iter().map(|it| it.port.get()).chain([Backend::SAME_PORT]) {
-                    pods.entry((*address, port)).or_insert(pod);
+                for port in slice.ports.iter() {
+                    pods.entry((*address, port.port.get())).or_insert(Some(pod));
                 }
+                // A range has no such port, so among several pods it names none.
+                let of_range = pods.entry((*address, Backend::SAME_PORT)).or_insert(Some(pod));
+                of_range.take_if(|other| *other != pod);
             }
         }
         let with_pod = |backend: Backend| LocalEndpoint {
             backend,
-            pod: pods.get(&(backend.address, backend.port)).map(|&pod| pod.clone()),
+            pod: pods.get(&(backend.address, backend.port)).and_then(|pod| pod.cloned()),
         };
         backends.into_iter().map(with_pod).collect()
     }

@@ -124,7 +124,7 @@ fn udp_flows_must_have_moved_but_not_those_of_later_commits() {
 fn only_a_count_that_began_after_new_connections_stopped_is_final() {
     let mut rig = Rig::new();
     let count = |rig: &mut Rig, open| {
-        assert_eq!(rig.take_actions(), [Action::CountConnections(HOOK, vec![backend(1)])]);
+        assert_eq!(rig.take_actions(), [Action::CountConnections(HOOK, vec![backend(1).into()])]);
         rig.input(|gate, now| gate.handle_connection_count(HOOK, open, now));
     };
     rig.commit(BOTH_READY);

@@ -92,13 +92,7 @@ impl Api {
     }
 
     pub(super) fn snapshot(&self, version: usize, node: usize) -> Snapshot {
-        let port = ServicePort {
-            name: "".into(),
-            protocol: Protocol::Tcp,
-            port: PORT,
-            last_port: None,
-            node_port: None,
-        };
+        let port = ServicePort::new("", Protocol::Tcp, PORT);
         let slices = self.history[version].iter().map(|pods| {
             let mut slice = slice(&web(), &port, &Vec::from_iter(pods.clone()));
             for (endpoint, &pod) in slice.endpoints.iter_mut().zip(pods.keys()) {
