@@ -6,6 +6,8 @@ use crate::{Host, Service};
 
 /// Ports times addresses. Shares and hashing give each frontend up to thousands of slots.
 pub(crate) const MAX_BALANCED_FRONTENDS: usize = 2000;
+/// Those times the slots of a hash table. A larger Service makes do with a coarser table.
+pub(crate) const MAX_HASHED_SLOTS: usize = 1 << 21;
 
 /// The balancing annotations of a Service that has any.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

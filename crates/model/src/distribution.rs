@@ -23,6 +23,7 @@ pub struct Distribution {
     backends: Vec<Backend>,
     weights: Weights,
     balance: Balance,
+    most_hashed_slots: usize,
     /// It is costly, and most readers have no use for it.
     hash_table: OnceLock<Arc<[Backend]>>,
     /// Where an attempt goes next that an endpoint with known trouble has failed. `None` if failover
@@ -76,7 +77,9 @@ impl Distribution {
 
     /// The endpoint for each [slot](hashing::slot) that a client can have; `None` without hashing.
     pub fn hash_table(&self) -> Option<&Arc<[Backend]>> {
-        let build = || hashing::table(&self.backends, &self.weights.values()).into();
+        let build = || {
+            hashing::table(&self.backends, &self.weights.values(), self.most_hashed_slots).into()
+        };
         (self.balance() != Balance::Random).then(|| self.hash_table.get_or_init(build))
     }
 
@@ -143,7 +146,15 @@ impl PortPlan {
         let retries = is_retried.then(|| self.directed_retries(policy));
         let standby = if let [only] = backends[..] { self.standby(policy, only) } else { None };
         let (balance, hash_table) = (self.balance, OnceLock::new());
-        Some(Distribution { backends, weights, balance, hash_table, retries, standby })
+        Some(Distribution {
+            backends,
+            weights,
+            balance,
+            most_hashed_slots: self.most_hashed_slots,
+            hash_table,
+            retries,
+            standby,
+        })
     }
 
     /// The groups of its Service's `sluice/split`.

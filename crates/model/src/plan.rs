@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use crate::balancing::MAX_HASHED_SLOTS;
 use crate::net::merge;
 use crate::planner::Ramps;
 use crate::select::candidates;
@@ -93,6 +94,8 @@ pub struct PortPlan {
     /// How a connection is matched with an endpoint.
     pub balance: Balance,
     pub(crate) balancing: Option<Arc<Balancing>>,
+    /// For each frontend.
+    pub(crate) most_hashed_slots: usize,
     /// For a port range, the addresses that a declared port has found to be out of reach. Sorted.
     pub(crate) unreachable: Vec<IpAddr>,
     /// Through the ClusterIP, and through the other frontends.
@@ -147,6 +150,7 @@ impl Plan {
             has_failover,
             balance: service.balance(&self.host),
             balancing: service.balancing.clone(),
+            most_hashed_slots: MAX_HASHED_SLOTS / service.size().max(1),
             unreachable: unreachable.unwrap_or_default(),
             health,
             upcoming,

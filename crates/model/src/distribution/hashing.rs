@@ -60,11 +60,15 @@ pub(super) fn slot(balance: Balance, client: SocketAddr, length: usize) -> usize
     (tier.start + jhash_below(tier.slots, &bytes, SEED)) as usize
 }
 
-/// The table for sorted `backends` with these weights.
-pub(super) fn table(backends: &[Backend], weights: &[u64]) -> Vec<Backend> {
+/// The table for sorted `backends` with these weights. It has no tier that would end after `most_slots`,
+/// but for the first.
+pub(super) fn table(backends: &[Backend], weights: &[u64], most_slots: usize) -> Vec<Backend> {
     let (seeds, total) = (seeds(backends), weights.iter().copied().map(u128::from).sum());
     let (mut table, mut owners) = (Vec::new(), vec![None]);
-    for Tier { slots, most_endpoints, .. } in Tier::ALL {
+    let fits = |it: &Tier| (it.start + it.slots) as usize <= most_slots;
+    let finest = Tier::ALL.into_iter().rfind(fits).unwrap_or(Tier::ALL[0]);
+    for tier @ Tier { slots, most_endpoints, .. } in Tier::ALL {
+        let most_endpoints = if tier == finest { u32::MAX } else { most_endpoints };
         let excess = backends.len().saturating_sub(most_endpoints as usize) as u128;
         // A tier that is no longer used need not be even, and wide bounds move fewer clients. They
         // widen gradually, so that no one endpoint makes a great difference.

@@ -42,7 +42,7 @@ fn in_use(table: &[Backend]) -> &[Backend] {
 
 fn hashed(backends: impl IntoIterator<Item = usize>) -> Vec<Backend> {
     let backends = Vec::from_iter(backends.into_iter().map(backend));
-    hashing::table(&backends, &vec![1; backends.len()])
+    hashing::table(&backends, &vec![1; backends.len()], usize::MAX)
 }
 
 /// The part of the other endpoints' clients that has moved.
@@ -75,13 +75,23 @@ fn a_step_of_a_ramp_adds_one_slot() {
     }
 }
 
+#[test]
+fn a_service_with_many_frontends_gets_a_coarser_table_that_has_every_endpoint() {
+    let backends = Vec::from_iter((0..200).map(backend));
+    for (most_slots, length) in [(1, 1024), (21_503, 5120), (21_504, 21_504)] {
+        let table = hashing::table(&backends, &[1; 200], most_slots);
+        assert_eq!(table.len(), length);
+        assert!(backends.iter().all(|it| in_use(&table).contains(it)));
+    }
+}
+
 /// Nodes of different releases must agree, so these numbers may never change.
 #[test]
 fn every_release_gives_a_client_the_same_endpoint() {
     let digest = |table: Vec<Backend>| {
         crate::jhash(Vec::from_iter(table.iter().map(Backend::to_string)).concat().as_bytes(), 0)
     };
-    let weighted = hashing::table(&[0, 1, 2].map(backend), &[1, 5, 20]);
+    let weighted = hashing::table(&[0, 1, 2].map(backend), &[1, 5, 20], usize::MAX);
     let digests = [hashed(0..10), hashed(0..50), hashed(0..200), weighted].map(digest);
     assert_eq!(digests, [182659150, 2336225132, 1572789280, 2182887480]);
 

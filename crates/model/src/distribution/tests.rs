@@ -53,6 +53,7 @@ pub(super) fn port(endpoints: &[(Conditions, Option<Health>)]) -> PortPlan {
         has_failover: true,
         balance: Balance::Random,
         balancing: None,
+        most_hashed_slots: usize::MAX,
         unreachable: Vec::new(),
         paths: [crate::TrafficPath::Internal; 2],
         health: Some(PortHealth(health.collect()).into()),

@@ -9,6 +9,7 @@ use sluice_netfilter::nft::SetUpdate;
 use super::common::{NO_PRIORITY, clear_priority};
 use super::failover::pin_is_untried;
 use super::port_ranges::load_range;
+use super::source_ranges;
 use crate::layout::affinity::{OVERFLOW_TIMEOUT, PinMap};
 use crate::layout::chain::{Chain, Choice, Route};
 use crate::layout::dispatch::NumberKind;
@@ -56,6 +57,8 @@ fn follow_pin(map: &PinMap, pinned: &Chain, anew: Chain, host: &Host) -> Vec<Rul
     }
     rules.extend(prepare_key(map));
     rules.push(vec![Set::Clients(map.clone()).update(SetUpdate::Delete)]);
+    // The range has been looked up again, and an edit may have replaced the one that was checked.
+    rules.extend((*map == PinMap::Ranges).then(|| source_ranges::check(FrontendKey::Range)));
     rules.push(vec![goto(anew)]);
     rules
 }
