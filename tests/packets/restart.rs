@@ -4,8 +4,8 @@ use std::{thread, time::Duration, time::Instant};
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    DEADLINE, Family, POD_PORT, Population, Protocol, Proxy, Service, Source, Traffic,
-    addresses::CLIENTS, wait_for_eq,
+    DEADLINE, Family, POD_PORT, Population, Protocol, Proxy, SERVICE_PORT, Service, Source,
+    Traffic, addresses::CLIENTS, wait_for_eq,
 };
 use sluice_netfilter::nft::{Connection, Element};
 
@@ -45,9 +45,9 @@ fn operations(proxy: &Proxy) -> usize {
 
 /// The pods that answer 32 outside clients in each family.
 #[track_caller]
-fn pins(site: &Site, service: &Service) -> Vec<String> {
+fn pins(site: &Site, service: &Service, port: u16) -> Vec<String> {
     let visit = |(family, client)| {
-        let probe = patient(Protocol::Tcp, service.load_balancer(family));
+        let probe = patient(Protocol::Tcp, (service.load_balancer(family).ip(), port).into());
         let outcome = site.lab.client.send(probe.from(CLIENTS.nth(family, client)));
         outcome.pod().unwrap_or_else(|| panic!("{probe}: {outcome:?}")).to_owned()
     };
@@ -121,7 +121,7 @@ fn restarts_write_only_the_difference_and_keep_pins_and_udp_flows() {
     site.manifests.apply_service(&web, &endpoints);
     site.lab.send_service_traffic_to(&sticky, site.node());
     site.sluice().start().kill();
-    let pinned = pins(&site, &sticky);
+    let pinned = pins(&site, &sticky, SERVICE_PORT);
     let connect = |family| site.node().connect(Protocol::Udp, web.cluster_ip(family)).unwrap();
     let mut flows = Vec::from_iter(Family::ALL.repeat(8).into_iter().map(connect));
     let mut answers = || Vec::from_iter(flows.iter_mut().map(|flow| flow.exchange()));
@@ -134,7 +134,7 @@ fn restarts_write_only_the_difference_and_keep_pins_and_udp_flows() {
         let proxy = site.start(&[flags, &["-v=4"]].concat());
         assert_eq!(operations(&proxy) > 0, differs, "{flags:?}");
         proxy.wait_for_log("swept conntrack");
-        assert_eq!(pins(&site, &sticky), pinned, "{flags:?}");
+        assert_eq!(pins(&site, &sticky, SERVICE_PORT), pinned, "{flags:?}");
         assert_eq!(answers(), answered, "{flags:?}");
     }
     load.assert_no_failure();
@@ -170,6 +170,40 @@ fn a_layout_with_other_names_is_replaced_without_a_gap() {
     load.assert_no_failure();
 }
 
+/// One Service for each part of layout 2.
+fn layout_2_objects(site: &Site) -> ([Service; 3], Vec<Value>) {
+    let endpoints = site.pods.each_ref().map(|pod| pod.ready().of_pod(pod.name()));
+    let ranges = json!({"spec": {"loadBalancerSourceRanges": [CLIENTS.net(Family::V4), CLIENTS.net(Family::V6)]}});
+    let tcp = |name, number| Service::new(name, number).protocols(&[Protocol::Tcp]);
+    let sticky = tcp("sticky", 1).exposed().affinity(3600).annotated("sluice/split", "one=50");
+    let ranged = (tcp("ranged", 2).external_local().affinity(3600).with(ranges))
+        .annotated("sluice/port-ranges", "8000-8999");
+    let hashed = tcp("hashed", 3).only(Family::V4).annotated("sluice/balance", "source-hash");
+    let services = [sticky, ranged, hashed];
+    let objects = services.iter().flat_map(|it| it.objects(&endpoints)).collect();
+    (services, objects)
+}
+
+/// Nodes run this layout, so every later release must take it over. The file never changes. A release
+/// whose table differs from it has a new layout.
+#[test]
+fn layout_2_is_taken_over_unchanged() {
+    let site = Site::new();
+    let ([sticky, ranged, _], objects) = &layout_2_objects(&site);
+    site.manifests.apply(objects);
+    [sticky, ranged].into_iter().for_each(|it| site.lab.send_service_traffic_to(it, site.node()));
+    site.node().nft(include_str!("restart/layout-2.nft"));
+    let pinned = || [pins(&site, sticky, SERVICE_PORT), pins(&site, ranged, POD_PORT)];
+    let before = pinned();
+    let loads = [sticky, ranged].map(|service| Load::start(&site, service));
+
+    let frozen = Tables::without_history(site.node());
+    let _proxy = site.sluice().start();
+    frozen.wait_until_alone(site.node());
+    assert_eq!(pinned(), before);
+    loads.into_iter().for_each(Load::assert_no_failure);
+}
+
 /// Nodes run this layout, so every later release must take it over. The file never changes.
 #[test]
 fn layout_1_is_taken_over_with_its_pins() {
@@ -182,12 +216,12 @@ fn layout_1_is_taken_over_with_its_pins() {
     site.manifests.apply_service(&web, &endpoints);
     site.lab.send_service_traffic_to(&sticky, site.node());
     site.node().nft(include_str!("restart/layout-1.nft"));
-    let pinned = pins(&site, &sticky);
+    let pinned = pins(&site, &sticky, SERVICE_PORT);
     let loads = [&sticky, &web].map(|service| Load::start(&site, service));
 
     let _proxy = site.sluice().start();
     Tables::compiled(&site.lab, site.sluice()).wait_until_alone(site.node());
-    assert_eq!(pins(&site, &sticky), pinned);
+    assert_eq!(pins(&site, &sticky, SERVICE_PORT), pinned);
     loads.into_iter().for_each(Load::assert_no_failure);
 
     // The map has the new size, if this kernel lets the size of a set change.
