@@ -175,7 +175,12 @@ impl Arguments {
 
     /// Reads another process's command line. Returns `None` if this version cannot parse it.
     pub fn try_from_words(words: impl Iterator<Item = OsString>) -> Option<Self> {
-        Self::try_parse_from(words.map(hyphenate)).ok()
+        Self::from_words(words).ok()
+    }
+
+    /// Reads a command line whose first word is the program.
+    pub fn from_words(words: impl Iterator<Item = OsString>) -> Result<Self, clap::Error> {
+        Self::try_parse_from(words.map(hyphenate))
     }
 
     /// Whether `--config` or any of the daemon's flags is given.

@@ -14,7 +14,7 @@ pub mod status;
 mod text;
 
 pub use doctor::Diagnosis;
-pub use text::ToText;
+pub use text::{Style, ToText, printable};
 
 #[cfg(test)]
 mod tests;

@@ -8,26 +8,33 @@ pub trait ToText {
     fn to_text(&self, coloured: bool) -> String;
 }
 
-/// The values are ANSI's codes.
-#[derive(Clone, Copy)]
-pub(crate) enum Style {
+/// How a piece of text looks. The values are ANSI's codes.
+#[derive(Clone, Copy, Debug)]
+pub enum Style {
+    /// The terminal's default.
     Plain = 0,
+    /// A heading.
     Bold = 1,
+    /// Something that is not in use.
     Faint = 2,
+    /// Red.
     Bad = 31,
+    /// Green.
     Good = 32,
+    /// Yellow.
     Warning = 33,
 }
 
 impl Style {
-    pub(crate) fn paint(self, text: impl Display, coloured: bool) -> String {
+    /// Makes `text` [`printable`], and gives it this style if `coloured` is set.
+    pub fn paint(self, text: impl Display, coloured: bool) -> String {
         let text = printable(text);
         if coloured { format!("\x1b[{}m{text}\x1b[0m", self as u8) } else { text }
     }
 }
 
 /// Names come from the cluster and from other programs, and must not control the terminal.
-pub(crate) fn printable(text: impl Display) -> String {
+pub fn printable(text: impl Display) -> String {
     text.to_string().replace(char::is_control, "\u{fffd}")
 }
 
