@@ -144,18 +144,27 @@ fn summarise<A: Answer>(groups: &[Group<A>], nodes: &[NodeReply<A>], now: Timest
         Some(1) => format!("{answered} nodes give different answers"),
         Some(most) => format!("{most} nodes agree"),
     }];
-    let majority = groups.first().filter(|it| it.nodes.len() > 1).map(|it| &it.nodes);
-    let mut remarks = BTreeMap::<Predicate, Vec<&str>>::new();
-    for NodeReply { node, reply, .. } in nodes {
-        let mut its = reply.remarks(now);
-        if its.is_empty() && majority.is_some_and(|it| it.binary_search(node).is_err()) {
+    let majority = groups.first().filter(|it| it.nodes.len() > 1);
+    let usual = majority.map(|it| it.answer.remarks(now)).unwrap_or_default();
+    let mut remarks = BTreeMap::<Predicate, Vec<&NodeReply<A>>>::new();
+    for it in nodes {
+        let mut its = it.reply.remarks(now);
+        let is_apart = majority.is_some_and(|most| most.nodes.binary_search(&it.node).is_err());
+        if is_apart && its.iter().all(|remark| usual.contains(remark)) {
             its.push(Predicate::has("another answer"));
         }
-        its.into_iter().for_each(|it| remarks.entry(it).or_default().push(node));
+        its.into_iter().for_each(|remark| remarks.entry(remark).or_default().push(it));
     }
+    // The end of a long summary is cut, so the nodes that fail come first, and those without sluice last.
     let mut remarks = Vec::from_iter(remarks);
-    remarks.sort_by(|a, b| a.1.cmp(&b.1));
-    parts.extend(remarks.iter().take(MAX_REMARKS).map(|(remark, nodes)| remark.of(nodes)));
+    remarks.sort_by_cached_key(|(_, nodes)| {
+        let is_bad = nodes.iter().any(|it| it.reply.is_bad(now));
+        let lacks_sluice = matches!(nodes[0].reply, Reply::KubeProxy | Reply::NoPod);
+        (!is_bad, lacks_sluice, nodes[0].node.clone())
+    });
+    for (remark, nodes) in remarks.iter().take(MAX_REMARKS) {
+        parts.push(remark.of(&Vec::from_iter(nodes.iter().map(|it| &it.node))));
+    }
     if remarks.len() > MAX_REMARKS {
         parts.push(format!("and {} more", remarks.len() - MAX_REMARKS));
     }
