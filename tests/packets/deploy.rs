@@ -1,5 +1,6 @@
-//! What `deploy` installs: the manifests, the chart and the image.
+//! What `deploy` installs: the manifests, the chart, the image and the krew manifest.
 
+mod chart;
 mod drain_policy;
 
 use std::{
@@ -11,6 +12,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use sluice_lab::{
     ControlPlane, Family, Finished, Frontend, Lab, Node, ProxyCommand, Service, Source, User,
     scratch_dir, sluice_binary, tool, wait_for,
@@ -228,6 +230,35 @@ fn the_image_holds_all_that_the_binary_needs() {
         ["-ec", script, "sh", dir.path().to_str().unwrap(), DEPLOY, binary.to_str().unwrap()];
     let printed = run(&lab, tool("sh"), &args).success();
     assert!(printed.ends_with(concat!("sluice ", env!("CARGO_PKG_VERSION"), "\n")), "{printed}");
+}
+
+#[test]
+fn the_krew_manifest_lists_each_archive_that_a_release_builds() {
+    let workflow = include_str!("../../.github/workflows/release.yml");
+    let workflow: Value = serde_saphyr::from_str(workflow).unwrap();
+    let builds = workflow["jobs"]["plugin"]["strategy"]["matrix"]["include"].as_array().unwrap();
+    let archive = |build: &Value| format!("kubectl-sluice-{}.tar.gz", text(&build["platform"]));
+    let (lab, dir) = (Lab::new(), scratch_dir());
+    let script = format!("{DEPLOY}/krew/manifest");
+    let args = [&script, "v1.2.3", "https://example.invalid/sluice", dir.path().to_str().unwrap()];
+    assert!(!run(&lab, tool("sh"), &args).status.success(), "the archives are missing");
+
+    builds.iter().for_each(|it| fs::write(dir.path().join(archive(it)), archive(it)).unwrap());
+    let manifest = objects(&run(&lab, tool("sh"), &args).success());
+    let platforms = manifest["Plugin/sluice"]["spec"]["platforms"].as_array().unwrap();
+    assert_eq!(platforms.len(), builds.len());
+    for (platform, build) in platforms.iter().zip(builds) {
+        let (os, arch) = text(&build["platform"]).split_once('-').unwrap();
+        let (name, suffix) = (archive(build), build["suffix"].as_str().unwrap_or_default());
+        let sum = String::from_iter(Sha256::digest(&name).iter().map(|it| format!("{it:02x}")));
+        let expected = json!({
+            "selector": {"matchLabels": {"os": os, "arch": arch}},
+            "uri": format!("https://example.invalid/sluice/releases/download/v1.2.3/{name}"),
+            "sha256": sum,
+            "bin": format!("kubectl-sluice{suffix}"),
+        });
+        assert_eq!(platform, &expected);
+    }
 }
 
 #[test]

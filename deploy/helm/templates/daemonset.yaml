@@ -2,14 +2,17 @@
 {{- if not (hasPrefix "https://" (toString .Values.apiServer)) }}
 {{- fail "sluice needs the API server's own address, because no ClusterIP works until sluice runs: pass --set apiServer=https://HOST:PORT" }}
 {{- end }}
-{{- $image := printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
+{{- $image := include "sluice.image" . }}
+{{- $annotations := dict "cluster-autoscaler.kubernetes.io/enable-ds-eviction" "false" "kubectl.kubernetes.io/default-container" "sluice" }}
+{{- /* `helm upgrade --reuse-values` leaves out the defaults of values that the old chart lacked. */}}
+{{- $tolerations := hasKey .Values "tolerations" | ternary .Values.tolerations (list (dict "operator" "Exists")) }}
+{{- $priority := hasKey .Values "priorityClassName" | ternary .Values.priorityClassName "system-node-critical" }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: sluice
   namespace: {{ .Release.Namespace }}
-  labels:
-    app.kubernetes.io/name: sluice
+  labels: {{ include "sluice.labels" (list .) }}
 spec:
   selector:
     matchLabels:
@@ -20,32 +23,43 @@ spec:
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: sluice
-      annotations:
-        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
-        kubectl.kubernetes.io/default-container: sluice
+      labels: {{ include "sluice.labels" (list . .Values.podLabels) }}
+      annotations: {{ merge (dict) (.Values.podAnnotations | default dict) $annotations | toJson }}
     spec:
       serviceAccountName: sluice
       hostNetwork: true
-      priorityClassName: system-node-critical
+      priorityClassName: {{ quote $priority }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{ toJson . }}
       {{- end }}
-      tolerations:
-        - operator: Exists
+      {{- with .Values.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
+      tolerations: {{ toJson $tolerations }}
       terminationGracePeriodSeconds: {{ add .Values.shutdownTimeoutSeconds 10 }}
       initContainers:
         - name: kernel
           image: {{ $image | quote }}
+          {{- with .Values.image.pullPolicy }}
+          imagePullPolicy: {{ . }}
+          {{- end }}
           args: {{ concat (list "--init-only" "--config=/etc/sluice/config.yaml") .Values.extraArgs | toJson }}
+          {{- with .Values.extraEnv }}
+          env: {{ toJson . }}
+          {{- end }}
+          {{- with .Values.initResources }}
+          resources: {{ toJson . }}
+          {{- end }}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           volumeMounts:
             - {name: config, mountPath: /etc/sluice, readOnly: true}
       containers:
         - name: sluice
           image: {{ $image | quote }}
+          {{- with .Values.image.pullPolicy }}
+          imagePullPolicy: {{ . }}
+          {{- end }}
           args:
             - {{ printf "--master=%s" .Values.apiServer | quote }}
             - --config=/etc/sluice/config.yaml
@@ -59,6 +73,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           readinessProbe:
             exec: {command: [sluice, probe, ready]}
             periodSeconds: 5

@@ -17,6 +17,7 @@ apiVersion: {{ $version }}
 kind: MutatingAdmissionPolicy
 metadata:
   name: sluice-drain
+  {{- include "sluice.commonLabels" . }}
 spec:
   failurePolicy: Ignore
   reinvocationPolicy: IfNeeded
@@ -91,6 +92,7 @@ apiVersion: {{ $version }}
 kind: MutatingAdmissionPolicyBinding
 metadata:
   name: sluice-drain
+  {{- include "sluice.commonLabels" . }}
 spec:
   policyName: sluice-drain
 {{- end }}

@@ -5,7 +5,7 @@ kind: PodMonitor
 metadata:
   name: sluice
   namespace: {{ .Release.Namespace }}
-  labels: {{ toJson .Values.podMonitor.labels }}
+  labels: {{ merge (dict) (.Values.podMonitor.labels | default dict) (.Values.commonLabels | default dict) | toJson }}
 spec:
   # This sets the label job="sluice", which the alerts and the dashboard select on.
   jobLabel: app.kubernetes.io/name
@@ -33,7 +33,7 @@ kind: PrometheusRule
 metadata:
   name: sluice
   namespace: {{ .Release.Namespace }}
-  labels: {{ toJson .Values.alerts.labels }}
+  labels: {{ merge (dict) (.Values.alerts.labels | default dict) (.Values.commonLabels | default dict) | toJson }}
 spec:
   {{- .Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}
@@ -44,7 +44,7 @@ kind: ConfigMap
 metadata:
   name: sluice-dashboard
   namespace: {{ .Release.Namespace }}
-  labels: {{ toJson .Values.dashboard.labels }}
+  labels: {{ merge (dict) (.Values.dashboard.labels | default dict) (.Values.commonLabels | default dict) | toJson }}
 data:
   sluice.json: |
     {{- .Files.Get "dashboard.json" | nindent 4 }}

@@ -3,11 +3,13 @@ kind: ServiceAccount
 metadata:
   name: sluice
   namespace: {{ .Release.Namespace }}
+  {{- include "sluice.commonLabels" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: sluice
+  {{- include "sluice.commonLabels" . }}
 rules:
   - apiGroups: [""]
     resources: [services, nodes]
@@ -26,6 +28,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: sluice
+  {{- include "sluice.commonLabels" . }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole

@@ -3,8 +3,7 @@ kind: Service
 metadata:
   name: sluice
   namespace: {{ .Release.Namespace }}
-  labels:
-    app.kubernetes.io/name: sluice
+  labels: {{ include "sluice.labels" (list .) }}
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
