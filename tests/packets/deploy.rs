@@ -222,12 +222,17 @@ fn the_image_holds_all_that_the_binary_needs() {
         for blob in *; do echo "$blob  $blob"; done | sha256sum --check --quiet
         mkdir ../../root
         tar -xf "$(ls -S | head -n 1)" -C ../../root
-        chroot ../../root /usr/bin/sluice --version"#;
+        chroot=$(command -v chroot)
+        path=$(grep -h -o '"PATH=[^"]*' $(ls -S | tail -n +2) | tr -d '"')
+        for program in /usr/bin/sluice sluice /usr/local/bin/kube-proxy kube-proxy; do
+            env "$path" "$chroot" ../../root "$program" --version
+        done"#;
     let binary = sluice_binary();
     let args =
         ["-ec", script, "sh", dir.path().to_str().unwrap(), DEPLOY, binary.to_str().unwrap()];
     let printed = run(&lab, tool("sh"), &args).success();
-    assert!(printed.ends_with(concat!("sluice ", env!("CARGO_PKG_VERSION"), "\n")), "{printed}");
+    let version = concat!("sluice ", env!("CARGO_PKG_VERSION"), "\n");
+    assert!(printed.ends_with(&version.repeat(4)), "{printed}");
 }
 
 #[test]
