@@ -62,6 +62,10 @@ pub struct Arguments {
 
     #[command(flatten)]
     ignored: IgnoredFlags,
+
+    /// Whether the program was started under kube-proxy's name, as it is after a swap of the image.
+    #[arg(skip)]
+    is_named_kube_proxy: bool,
 }
 
 #[derive(Clone, Debug, Subcommand)]
@@ -170,12 +174,19 @@ pub struct Notices {
 impl Arguments {
     /// Reads the process's command line. Exits after `--help` or a bad flag.
     pub fn parse() -> Self {
-        Self::parse_from(std::env::args_os().map(hyphenate))
+        Self::from_words(std::env::args_os()).unwrap_or_else(|error| error.exit())
     }
 
     /// Reads another process's command line. Returns `None` if this version cannot parse it.
     pub fn try_from_words(words: impl Iterator<Item = OsString>) -> Option<Self> {
-        Self::try_parse_from(words.map(hyphenate)).ok()
+        Self::from_words(words).ok()
+    }
+
+    fn from_words(words: impl Iterator<Item = OsString>) -> Result<Self, clap::Error> {
+        let mut words = words.map(hyphenate).peekable();
+        let is_named_kube_proxy =
+            words.peek().is_some_and(|it| Path::new(it).ends_with("kube-proxy"));
+        Ok(Self { is_named_kube_proxy, ..Self::try_parse_from(words)? })
     }
 
     /// Whether `--config` or any of the daemon's flags is given.
@@ -253,6 +264,11 @@ impl Arguments {
         let notices = config.map(|bytes| file::fill_in(&mut given, bytes)).transpose()?;
         let mut notices = notices.unwrap_or_default();
         notices.ignored.extend_from_slice(&self.doctor().map_or(&self.ignored, |it| &it.ignored).0);
+        // A command line that was written for kube-proxy counts on its default mode, which opens
+        // NodePorts on every address.
+        if self.is_named_kube_proxy && given.proxy_mode.flatten().is_none() {
+            given.proxy_mode = Some(Some(Mode::Iptables));
+        }
         let settings = Settings::resolve(&given, host_name)?;
         if settings.mode != Mode::Ipvs && given.ipvs_scheduler.is_some() {
             notices.ignored.push("--ipvs-scheduler".into());

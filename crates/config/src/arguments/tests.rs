@@ -58,6 +58,19 @@ fn defaults() {
 }
 
 #[test]
+fn under_kube_proxys_name_the_default_mode_is_kube_proxys() {
+    for (line, mode) in [
+        ("kube-proxy", Mode::Iptables),
+        ("/usr/local/bin/kube-proxy --proxy-mode=", Mode::Iptables),
+        ("kube-proxy --proxy-mode=nftables", Mode::Nftables),
+        ("/opt/kube-proxy/sluice", Mode::Nftables),
+    ] {
+        let arguments = Arguments::try_from_words(line.split(' ').map(OsString::from)).unwrap();
+        assert_eq!(arguments.settings("worker-1", None).unwrap().0.mode, mode, "{line}");
+    }
+}
+
+#[test]
 fn empty_values_mean_unset() {
     let line = "--kubeconfig= --hostname-override= --cluster-cidr= --nodeport-addresses= \
                 --healthz-bind-address=";
