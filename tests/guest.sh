@@ -1,5 +1,6 @@
-# What tests/vm and tests/kubelet share: a QEMU guest that boots the kernel of Debian's
-# linux-image-cloud-amd64 from an initramfs. Set $work, then source this at the repository's root.
+# What tests/vm, tests/kubelet and tests/cluster share: a root file system made of packages, and a
+# QEMU guest that boots the kernel of Debian's linux-image-cloud-amd64 with it as the initramfs.
+# Set $work, then source this at the repository's root.
 
 debian=$PWD/target/debian
 root=$work/root

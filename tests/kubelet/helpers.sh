@@ -19,32 +19,6 @@ describe_cluster() {
 }
 trap '[ $? = 0 ] || describe_cluster >&2' EXIT
 
-# prints PATTERN COMMAND...: whether the command succeeds and a line of its output matches.
-prints() {
-    pattern=$1
-    shift
-    output=$("$@") && printf '%s\n' "$output" | grep -q -e "$pattern"
-}
-
-expect() {
-    prints "$@" || fail "expected a line like '$1' in: $output"
-}
-
-expect_none() {
-    pattern=$1
-    shift
-    output=$("$@") || fail "\`$*\` has failed: $output"
-    ! printf '%s\n' "$output" | grep -e "$pattern" || fail "expected no line like '$pattern'"
-}
-
-has_passed() {
-    [ "$(date +%s)" -ge "$1" ]
-}
-
-system() {
-    kubectl --namespace kube-system "$@"
-}
-
 on_node() {
     kubectl exec shell -- sh -c "$1"
 }

@@ -1,0 +1,120 @@
+package main
+
+import (
+	"bytes"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+)
+
+const (
+	// Long, because the nodes are emulated.
+	timeout = 10 * time.Second
+	longest = 30 * time.Minute
+	// A query for the A record of kubernetes.default.svc.cluster.local.
+	query = "\x00\x01\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00" +
+		"\x0akubernetes\x07default\x03svc\x05cluster\x05local\x00\x00\x01\x00\x01"
+)
+
+var apiServiceIP = []byte{10, 96, 0, 1}
+
+// An attempt has failed if its handshake did. It is broken if a pod had accepted it and gave no answer.
+var attempts, failed, broken, lookups, lost atomic.Int64
+
+// Logs each failure, and at the end prints the five counts.
+func load(arguments []string) {
+	flags := flag.NewFlagSet("load", flag.ExitOnError)
+	rate := flags.Int("rate", 100, "connections a second, to the addresses in turn")
+	resolver := flags.String("dns", "", "the address of a DNS server, which gets 5 look-ups a second")
+	file := flags.String("while", "", "a file to create; the load ends when it is removed")
+	flags.Parse(arguments)
+	if err := os.WriteFile(*file, nil, 0o644); err != nil {
+		log.Fatal(err)
+	}
+
+	var stopped atomic.Bool
+	var running sync.WaitGroup
+	start := time.Now()
+	// Each action starts on schedule, so that a slow one does not lower the rate.
+	repeat := func(rate int, action func(int)) {
+		defer running.Done()
+		for turn := 0; !stopped.Load(); turn++ {
+			running.Add(1)
+			go func(turn int) {
+				defer running.Done()
+				action(turn)
+			}(turn)
+			time.Sleep(time.Until(start.Add(time.Duration(turn+1) * time.Second / time.Duration(rate))))
+		}
+	}
+	running.Add(1)
+	go repeat(*rate, func(turn int) { connect(flags.Arg(turn % flags.NArg())) })
+	if *resolver != "" {
+		running.Add(1)
+		go repeat(5, func(int) { lookUp(*resolver) })
+	}
+	for _, err := os.Stat(*file); err == nil; _, err = os.Stat(*file) {
+		if time.Since(start) > longest {
+			log.Fatalf("nothing has ended the load in %v", longest)
+		}
+		time.Sleep(100 * time.Millisecond)
+	}
+	stopped.Store(true)
+	running.Wait()
+	fmt.Println(attempts.Load(), failed.Load(), broken.Load(), lookups.Load(), lost.Load())
+}
+
+func connect(address string) {
+	attempts.Add(1)
+	connection, err := net.DialTimeout("tcp", address, timeout)
+	// A reset during the handshake is ECONNREFUSED, so ECONNRESET means one just after it.
+	if err != nil && !errors.Is(err, syscall.ECONNRESET) {
+		failed.Add(1)
+		log.Print("failed: ", err)
+		return
+	}
+	if err == nil {
+		var reply []byte
+		if reply, err = exchange(connection, request); err == nil && string(reply) != answer {
+			err = fmt.Errorf("%s answered %q", address, reply)
+		}
+	}
+	if err != nil {
+		broken.Add(1)
+		log.Print("broken: ", err)
+	}
+}
+
+func lookUp(resolver string) {
+	lookups.Add(1)
+	connection, err := net.Dial("udp", resolver)
+	if err == nil {
+		var reply []byte
+		if reply, err = exchange(connection, query); err == nil && !bytes.HasSuffix(reply, apiServiceIP) {
+			err = fmt.Errorf("%s answered %q", resolver, reply)
+		}
+	}
+	if err != nil {
+		lost.Add(1)
+		log.Print("lost: ", err)
+	}
+}
+
+func exchange(connection net.Conn, message string) ([]byte, error) {
+	defer connection.Close()
+	connection.SetDeadline(time.Now().Add(timeout))
+	if _, err := io.WriteString(connection, message); err != nil {
+		return nil, err
+	}
+	reply := make([]byte, 512)
+	length, err := connection.Read(reply)
+	return reply[:length], err
+}
