@@ -182,7 +182,8 @@ impl Arguments {
         Self::from_words(words).ok()
     }
 
-    fn from_words(words: impl Iterator<Item = OsString>) -> Result<Self, clap::Error> {
+    /// Reads a command line whose first word is the program.
+    pub fn from_words(words: impl Iterator<Item = OsString>) -> Result<Self, clap::Error> {
         let mut words = words.map(hyphenate).peekable();
         let is_named_kube_proxy =
             words.peek().is_some_and(|it| Path::new(it).ends_with("kube-proxy"));
