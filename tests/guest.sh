@@ -51,5 +51,6 @@ boot() {
     (cd "$root" && find . | cpio --quiet -o -H newc) >"$work/initrd"
     qemu-system-x86_64 -accel tcg -display none -serial stdio -no-reboot \
         -kernel "$debian/$kernel"/boot/vmlinuz-* -initrd "$work/initrd" \
-        -append 'console=ttyS0 quiet panic=-1 mitigations=off norandmaps init_on_alloc=0' "$@" </dev/null
+        -append "console=ttyS0 quiet panic=-1 mitigations=off norandmaps init_on_alloc=0 ${kernel_options:-}" \
+        "$@" </dev/null
 }

@@ -31,7 +31,9 @@ kind: KubeletConfiguration
 # The guest has no systemd.
 cgroupDriver: cgroupfs
 resolvConf: /etc/resolv.conf
-# Measuring the pods' disk use is costly under emulation.
+# Measuring the pods' disk use and scanning their cgroups are costly under emulation.
+cgroupsPerQOS: false
+enforceNodeAllocatable: []
 localStorageCapacityIsolation: false
 ---
 apiVersion: kubeproxy.config.k8s.io/v1alpha1

@@ -1,6 +1,7 @@
 # Measures what clients see while something happens to the cluster.
 
 results=$logs/results
+rate=${RATE:-200}
 
 # Prints a script that finds a process of a node by its command line.
 pid_of() {
@@ -15,19 +16,19 @@ addresses() {
     kubectl --namespace "$1" get service "$2" --output 'jsonpath={.spec.clusterIPs[0]}:80 [{.spec.clusterIPs[1]}]:80'
 }
 
-# start_load NAMESPACE NODE...: 20 connections and 5 look-ups a second from a pod on each of the nodes,
-# and 170 connections a second from outside to the NodePorts of node-0 and node-1.
+# start_load NAMESPACE NODE...: a pod on each of the nodes connects to the ClusterIPs and looks up a name.
+# Most connections come from outside, where the client is not emulated, to the NodePorts of two nodes.
 start_load() {
     cluster_ips=$(addresses "$1" web)
     port=$(kubectl --namespace "$1" get service web --output 'jsonpath={.spec.ports[0].nodePort}')
     shift
     clients=$*
     for client in $clients; do
-        on $client "set -f; rm -f /run/counts; $in_client traffic load -rate 20 -dns 10.96.0.10:53 \
+        on $client "set -f; rm -f /run/counts; $in_client traffic load -rate $(((rate + 19) / 20)) -dns 10.96.0.10:53 \
             -while /run/loading $cluster_ips >/run/counts 2>/run/failures &" >/dev/null
     done
     for client in $clients; do await on $client 'test -e /run/loading'; done
-    "$work/traffic" load -rate 170 -while "$state/loading" \
+    "$work/traffic" load -rate $((rate - rate / 20)) -while "$state/loading" \
         "192.0.2.10:$port" "192.0.2.11:$port" "[2001:db8::10]:$port" "[2001:db8::11]:$port" \
         >"$state/counts" 2>"$state/failures" &
     outside=$!
@@ -38,8 +39,8 @@ start_load() {
 # Sets attempts, failed, broken, lookups, lost and seconds, and writes each failure to the file $1.
 stop_load() {
     seconds=$(($(date +%s) - load_started))
-    rm "$state/loading"
     for client in $clients; do on $client 'rm /run/loading' >/dev/null; done
+    rm "$state/loading"
     wait $outside
     sed 's/^/outside /' "$state/failures" >"$1"
     for client in $clients; do
@@ -71,11 +72,11 @@ measure() {
     case $allowed in *broken*) ;; *) [ "$broken" = 0 ] || verdict=FAILED ;; esac
     case $allowed in *lost*) ;; *) [ "$lost" = 0 ] || verdict=FAILED ;; esac
     [ "$proxy" != kube-proxy ] || verdict=compared
-    [ "$attempts" -ge $((200 * seconds)) ] && [ "$lookups" -gt 0 ] || verdict='FAILED (too little load)'
-    row "$label" "$scenario" "$seconds" "$attempts" "$failed" "$broken" "$lookups" "$lost" "$verdict" |
+    [ "$attempts" -ge $((rate * seconds)) ] && [ "$lookups" -gt 0 ] || verdict='FAILED (too little load)'
+    row "$label" "$scenario" "$rate" "$seconds" "$attempts" "$failed" "$broken" "$lookups" "$lost" "$verdict" |
         tee -a "$results"
 }
 
 row() {
-    printf '%-18s %-30s %7s %8s %6s %6s %8s %5s  %s\n' "$@"
+    printf '%-18s %-30s %4s %7s %8s %6s %6s %8s %5s  %s\n' "$@"
 }

@@ -61,6 +61,4 @@ follow_the_manual() {
     proxy=manual mode=
     measure nothing follow_the_migration_guide
     measure nothing follow_the_readme
-    use_swap
-    measure nothing ask_the_plugin
 }

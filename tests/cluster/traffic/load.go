@@ -33,7 +33,7 @@ var attempts, failed, broken, lookups, lost atomic.Int64
 func load(arguments []string) {
 	flags := flag.NewFlagSet("load", flag.ExitOnError)
 	rate := flags.Int("rate", 100, "connections a second, to the addresses in turn")
-	resolver := flags.String("dns", "", "the address of a DNS server, which gets 5 look-ups a second")
+	resolver := flags.String("dns", "", "the address of a DNS server, which gets 2 look-ups a second")
 	file := flags.String("while", "", "a file to create; the load ends when it is removed")
 	flags.Parse(arguments)
 	if err := os.WriteFile(*file, nil, 0o644); err != nil {
@@ -59,13 +59,13 @@ func load(arguments []string) {
 	go repeat(*rate, func(turn int) { connect(flags.Arg(turn % flags.NArg())) })
 	if *resolver != "" {
 		running.Add(1)
-		go repeat(5, func(int) { lookUp(*resolver) })
+		go repeat(2, func(int) { lookUp(*resolver) })
 	}
 	for _, err := os.Stat(*file); err == nil; _, err = os.Stat(*file) {
 		if time.Since(start) > longest {
 			log.Fatalf("nothing has ended the load in %v", longest)
 		}
-		time.Sleep(100 * time.Millisecond)
+		time.Sleep(time.Second)
 	}
 	stopped.Store(true)
 	running.Wait()
@@ -74,7 +74,7 @@ func load(arguments []string) {
 
 func connect(address string) {
 	attempts.Add(1)
-	connection, err := net.DialTimeout("tcp", address, timeout)
+	connection, err := (&net.Dialer{Timeout: timeout, KeepAlive: -1}).Dial("tcp", address)
 	// A reset during the handshake is ECONNREFUSED, so ECONNRESET means one just after it.
 	if err != nil && !errors.Is(err, syscall.ECONNRESET) {
 		failed.Add(1)
@@ -83,7 +83,7 @@ func connect(address string) {
 	}
 	if err == nil {
 		var reply []byte
-		if reply, err = exchange(connection, request); err == nil && string(reply) != answer {
+		if reply, err = receive(connection); err == nil && string(reply) != answer {
 			err = fmt.Errorf("%s answered %q", address, reply)
 		}
 	}
@@ -97,8 +97,11 @@ func lookUp(resolver string) {
 	lookups.Add(1)
 	connection, err := net.Dial("udp", resolver)
 	if err == nil {
+		_, err = io.WriteString(connection, query)
+	}
+	if err == nil {
 		var reply []byte
-		if reply, err = exchange(connection, query); err == nil && !bytes.HasSuffix(reply, apiServiceIP) {
+		if reply, err = receive(connection); err == nil && !bytes.HasSuffix(reply, apiServiceIP) {
 			err = fmt.Errorf("%s answered %q", resolver, reply)
 		}
 	}
@@ -108,12 +111,9 @@ func lookUp(resolver string) {
 	}
 }
 
-func exchange(connection net.Conn, message string) ([]byte, error) {
+func receive(connection net.Conn) ([]byte, error) {
 	defer connection.Close()
 	connection.SetDeadline(time.Now().Add(timeout))
-	if _, err := io.WriteString(connection, message); err != nil {
-		return nil, err
-	}
 	reply := make([]byte, 512)
 	length, err := connection.Read(reply)
 	return reply[:length], err
