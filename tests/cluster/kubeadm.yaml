@@ -33,7 +33,7 @@ cgroupDriver: cgroupfs
 resolvConf: /etc/resolv.conf
 # Measuring the pods' disk use and scanning their cgroups are costly under emulation.
 cgroupsPerQOS: false
-enforceNodeAllocatable: []
+enforceNodeAllocatable: [none]
 localStorageCapacityIsolation: false
 ---
 apiVersion: kubeproxy.config.k8s.io/v1alpha1

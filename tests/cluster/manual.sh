@@ -1,11 +1,13 @@
 # Step 5: the plugin's commands, and those of the README and the migration guide as they are written.
 
 # Prints the commands of a page's `sh` blocks, one on each line, with the placeholders filled in.
-# Those that build sluice or run its other tests have no use for a cluster.
+# Those that build sluice or run its other tests have no use for a cluster, and those that list
+# what IPVS has left have none in this one.
 commands_of() {
     sed -n '/^ *```sh$/,/^ *```$/p' "$1" | sed -e ':more' -e '/\\$/ { N; s/\\\n *//; b more; }' |
-        sed -E -e 's/^ *//; s/ +# .*//' -e '/^(```|#|$|cargo |tests\/|deploy\/image\/build )/d' \
+        sed -E -e 's/^ *//; s/ +# .*//' -e '/^(```|#|$|cargo |tests\/|deploy\/image\/build |ipvsadm |ip route )/d' \
             -e "s#\\b(SLUICE_)?IMAGE\\b#$sluice_image#; s/\\bNODE\\b/node-1/; s#\\bSERVICE\\b#default/web#" \
+            -e "s#\\bREPOSITORY\\b#${sluice_image%:*}#; s#\\bTAG\\b#${sluice_image#*:}#" \
             -e "s#\\bAPI_SERVER\\b#$api_server#; s#\\bPOD_CIDR\\b#10.244.0.0/16#"
 }
 
@@ -27,6 +29,8 @@ follow() {
     commands_of "$1" >"$state/commands"
     [ -s "$state/commands" ] || fail "$1 has no commands"
     while read -r line <&3; do
+        # The guide allows the cleanup only once kube-proxy has written its rules.
+        case $line in *--cleanup*) expect_in_charge kube-proxy ;; esac
         echo "\$ $line"
         (cd "$home" && HOME=$home sh -c "$line") >"$state/output" 2>&1 ||
             fail "a command of $1 has failed: $(cat "$state/output")"
@@ -41,6 +45,9 @@ follow_the_readme() {
 
 follow_the_migration_guide() {
     follow docs/migration.md
+    # `kubectl debug` does not wait for its command.
+    await prints 'node-debugger.*Completed' kubectl get pods
+    expect_none sluice on node-1 'nft list tables'
     expect_in_charge kube-proxy
 }
 
