@@ -21,7 +21,7 @@ const (
 	longest = 30 * time.Minute
 	// A query for the A record of kubernetes.default.svc.cluster.local.
 	query = "\x00\x01\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00" +
-		"\x0akubernetes\x07default\x03svc\x05cluster\x05local\x00\x00\x01\x00\x01"
+		"\x0akubernetes\x07default\x03svc\x07cluster\x05local\x00\x00\x01\x00\x01"
 )
 
 var apiServiceIP = []byte{10, 96, 0, 1}

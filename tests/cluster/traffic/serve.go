@@ -27,7 +27,7 @@ func serve() {
 		switch connection, _, err := syscall.Accept(listener); err {
 		case nil:
 			// The client counts an answer that does not arrive.
-			syscall.Sendto(connection, []byte(answer), syscall.MSG_MORE|syscall.MSG_NOSIGNAL, nil)
+			syscall.Sendmsg(connection, []byte(answer), nil, nil, syscall.MSG_MORE|syscall.MSG_NOSIGNAL)
 			syscall.Close(connection)
 		case syscall.EINTR, syscall.ECONNABORTED:
 		case syscall.EINVAL:
