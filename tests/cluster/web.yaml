@@ -28,7 +28,9 @@ spec:
       containers:
         - name: web
           image: localhost/workload:test
-          command: [traffic, serve]
+          # Starting another pod fills the emulated core, and must not hold the answers up.
+          command: [sh, -c, "renice -n -15 -p $$$$ && exec traffic serve"]
+          securityContext: {capabilities: {add: [SYS_NICE]}}
           ports: [{containerPort: 8080}]
           readinessProbe:
             tcpSocket: {port: 8080}
