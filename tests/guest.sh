@@ -1,5 +1,6 @@
-# What tests/vm and tests/kubelet share: a QEMU guest that boots the kernel of Debian's
-# linux-image-cloud-amd64 from an initramfs. Set $work, then source this at the repository's root.
+# What tests/vm, tests/kubelet and tests/cluster share: a root file system made of packages, and a
+# QEMU guest that boots the kernel of Debian's linux-image-cloud-amd64 with it as the initramfs.
+# Set $work, then source this at the repository's root.
 
 debian=$PWD/target/debian
 root=$work/root
@@ -50,5 +51,6 @@ boot() {
     (cd "$root" && find . | cpio --quiet -o -H newc) >"$work/initrd"
     qemu-system-x86_64 -accel tcg -display none -serial stdio -no-reboot \
         -kernel "$debian/$kernel"/boot/vmlinuz-* -initrd "$work/initrd" \
-        -append 'console=ttyS0 quiet panic=-1 mitigations=off norandmaps init_on_alloc=0' "$@" </dev/null
+        -append "console=ttyS0 quiet panic=-1 mitigations=off norandmaps init_on_alloc=0 ${kernel_options:-}" \
+        "$@" </dev/null
 }
