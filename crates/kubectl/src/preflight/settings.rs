@@ -72,15 +72,6 @@ async fn read(
     let mode = settings.mode.name();
     findings
         .push(CHECK.ok(format!("sluice accepts {origin}, and keeps the {mode} mode's defaults")));
-    let names_mode = |it: &String| it.replace('_', "-").starts_with("--proxy-mode");
-    let words = proxy.and_then(Proxy::arguments).unwrap_or_default();
-    if file.is_none() && !words.iter().any(names_mode) {
-        findings.push(CHECK.failure(
-            "no mode is set, so kube-proxy uses iptables and sluice would use nftables, in which \
-             NodePorts are open only on a node's primary addresses and the host's firewall stays closed",
-            "add --proxy-mode=iptables to the DaemonSet",
-        ));
-    }
     if let Some(file) = &file {
         findings.extend(overriding_flags(&settings, file));
     }
