@@ -13,6 +13,7 @@ mod balancing;
 mod check;
 mod labels;
 mod list;
+mod mapping;
 mod metadata;
 mod node;
 mod peers;

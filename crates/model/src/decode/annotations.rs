@@ -1,13 +1,12 @@
 //! The annotations that are in use.
 
-use std::fmt;
-
 use serde::Deserializer;
-use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::de::{IgnoredAny, MapAccess};
 use serde_json::value::RawValue;
 
 use super::check::{self, Check, Quoted};
-use super::text::{Entry, Text};
+use super::mapping::{Entries, Filter};
+use super::text::Entry;
 use crate::{HealthCheckAnnotations, Kind};
 
 pub(super) const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
@@ -141,37 +140,22 @@ fn is_ours(key: &[u8]) -> bool {
 /// Keeps only the annotations in use. A manifest that leaves out the quotes has a boolean or a
 /// number, so a value that is no string is kept as it was written.
 pub(super) fn deserialize<'de, D: Deserializer<'de>>(map: D) -> Result<Vec<Entry>, D::Error> {
-    map.deserialize_option(Entries)
+    map.deserialize_option(Entries(InUse))
 }
 
-struct Entries;
+struct InUse;
 
-impl<'de> Visitor<'de> for Entries {
-    type Value = Vec<Entry>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a mapping")
-    }
-
-    fn visit_none<E>(self) -> Result<Self::Value, E> {
-        Ok(Vec::new())
-    }
-
-    fn visit_some<D: Deserializer<'de>>(self, map: D) -> Result<Self::Value, D::Error> {
-        map.deserialize_map(self)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut kept = Vec::new();
-        while let Some(Text(key)) = map.next_key()? {
-            if !is_in_use(key.as_bytes()) {
-                map.next_value::<IgnoredAny>()?;
-            } else if let Some(raw) = map.next_value::<Option<&RawValue>>()? {
-                let value = serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.to_string());
-                kept.push(Entry { key: key.into_owned().into(), value: value.into() });
-            }
+impl Filter for InUse {
+    fn value<'de, A: MapAccess<'de>>(
+        &self,
+        key: &str,
+        map: &mut A,
+    ) -> Result<Option<String>, A::Error> {
+        if !is_in_use(key.as_bytes()) {
+            return map.next_value().map(|IgnoredAny| None);
         }
-        Ok(kept)
+        let raw = map.next_value::<Option<&RawValue>>()?;
+        Ok(raw.map(|raw| serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.to_string())))
     }
 }
 
