@@ -28,9 +28,9 @@ spec:
       containers:
         - name: web
           image: localhost/workload:test
-          # Starting another pod fills the emulated core, and must not hold the answers up.
-          command: [sh, -c, "renice -n -15 -p $$$$ && exec traffic serve"]
-          securityContext: {capabilities: {add: [SYS_NICE]}}
+          command: [traffic, serve]
+          # With no request it accepts too slowly while the emulated core starts another pod.
+          resources: {requests: {cpu: 200m}}
           ports: [{containerPort: 8080}]
           readinessProbe:
             tcpSocket: {port: 8080}
