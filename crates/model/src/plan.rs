@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use crate::balancing::MAX_HASHED_SLOTS;
 use crate::net::merge;
 use crate::planner::Ramps;
 use crate::select::candidates;
@@ -93,6 +94,8 @@ pub struct PortPlan {
     /// How a connection is matched with an endpoint.
     pub balance: Balance,
     pub(crate) balancing: Option<Arc<Balancing>>,
+    /// For each frontend.
+    pub(crate) most_hashed_slots: usize,
     /// For a port range, the addresses that a declared port has found to be out of reach. Sorted.
     pub(crate) unreachable: Vec<IpAddr>,
     /// Through the ClusterIP, and through the other frontends.
@@ -147,6 +150,7 @@ impl Plan {
             has_failover,
             balance: service.balance(&self.host),
             balancing: service.balancing.clone(),
+            most_hashed_slots: MAX_HASHED_SLOTS / service.size().max(1),
             unreachable: unreachable.unwrap_or_default(),
             health,
             upcoming,
@@ -194,8 +198,11 @@ impl Plan {
         let single = (!to.is_range() && self.lost.binary_search(&to).is_err()).then_some(to);
         let parts = to.is_range().then(|| {
             let declared = (self.service.ports.iter().filter(|it| it.last_port.is_none()))
-                .map(|it| Destination::new(to.address, it.protocol, it.port.get()));
-            to.without(declared.chain(self.lost.iter().copied()))
+                .map(|it| it.at(to.address));
+            let lost = &self.lost[self.lost.partition_point(|it| it.address < to.address)..];
+            to.without(
+                declared.chain(lost.iter().copied().take_while(|it| it.address == to.address)),
+            )
         });
         single.into_iter().chain(parts.into_iter().flatten())
     }
@@ -274,11 +281,12 @@ impl Service {
                 (FrontendKind::ExternalIp, &self.external_ips),
             ] {
                 let usable = |it: &&IpAddr| Family::of(**it) == family && !it.is_unspecified();
-                frontends.extend(addresses.iter().filter(usable).map(|&address| {
-                    let single = Destination::new(address, protocol, port.port.get());
-                    let destination = Destination { last_port: port.last_port, ..single };
-                    (Frontend { destination, kind }, index)
-                }));
+                frontends.extend(
+                    addresses
+                        .iter()
+                        .filter(usable)
+                        .map(|&address| (Frontend { destination: port.at(address), kind }, index)),
+                );
             }
             frontends.extend(port.node_port.map(|number| {
                 let destination = Destination::node_port(family, protocol, number.get());
