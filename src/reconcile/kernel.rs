@@ -229,7 +229,15 @@ impl Kernel {
                     self.preserved.iter().for_each(|service| table.preserve(service));
                 }
                 unlisted.extend(found.iter().flat_map(KernelTable::unlisted_maps));
-                let write = |step: &_| self.writer.push(step);
+                let claim = self.claim();
+                let write = |step: &Step| {
+                    // The new rules may have taken a base chain of the old ones for kube-proxy's, and
+                    // given way to it. They must route again before it goes.
+                    if step.starts_commit && step.deletes_a_chain() {
+                        self.writer.push(&claim)?;
+                    }
+                    self.writer.push(step)
+                };
                 Ruleset::take_over(found, host, plans(), write)?
             }
         };
@@ -245,11 +253,14 @@ impl Kernel {
 
     /// Keeps the rules ahead of kube-proxy's for a little longer than [`Precedence::RENEWAL`].
     pub(crate) fn claim_precedence(&mut self) -> Result<(), Error> {
-        let change = self.families.iter().flat_map(|&it| Precedence(it).claim()).collect();
-        let step = Step { change, ..Step::default() };
-        let result = self.writer.push(&step).and_then(|()| self.writer.finish());
+        let result = self.writer.push(&self.claim()).and_then(|()| self.writer.finish());
         self.writer.reset();
         result.map(drop)
+    }
+
+    fn claim(&self) -> Step {
+        let change = self.families.iter().flat_map(|&it| Precedence(it).claim()).collect();
+        Step { change, ..Step::default() }
     }
 
     /// Whether there are chains or sets that nothing needs.

@@ -49,12 +49,13 @@ pub(crate) struct ApiSource {
 }
 
 impl ApiSource {
+    /// Async because the client spawns its worker on the current runtime.
     pub(super) async fn connect(
         kubeconfig: Option<&Path>,
         master: Option<&http::Uri>,
         node_name: &str,
     ) -> anyhow::Result<Self> {
-        let config = connect::configure(kubeconfig, master).await?;
+        let config = connect::configure(kubeconfig, master)?;
         let server = config.cluster_url.to_string().into();
         let compresses_lists = !config.disable_compression;
         let client = renewal::client(config, kubeconfig)?;

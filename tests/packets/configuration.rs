@@ -109,9 +109,9 @@ fn each_mode_keeps_its_node_ports_and_a_swap_takes_effect() {
 fn a_bad_file_is_reported_and_the_old_settings_stay() {
     let (lab, manifests, _pod) = scene();
     let node = &lab.nodes[0];
-    let config = ConfigMap::new("mode: ipvs\nipvs: {scheduler: lc}\nclustercidr: x");
+    let config = ConfigMap::new("mode: ipvs\nipvs: {strictARP: true}\nclustercidr: x");
     let proxy = node.sluice(&manifests).arg(config.flag()).start();
-    proxy.wait_for_log("mean nothing to sluice: ipvs.scheduler");
+    proxy.wait_for_log("mean nothing to sluice: ipvs.strictARP");
     proxy.wait_for_log("did you mean clusterCIDR?");
 
     config.swap("mode: nftables\nnftables: {masqueradeBit: 99}");

@@ -189,8 +189,9 @@ fn udp_flows_outlast_an_edit_of_their_range_and_leave_with_their_endpoint() {
     let to = at(web.cluster_ip(V4), PORT);
     let mut flows = Vec::from_iter((0..30).map(|_| node.open(patient(Protocol::Udp, to)).unwrap()));
     let mut pods =
-        || Vec::from_iter(flows.iter_mut().map(|it| it.exchange().pod().unwrap().to_owned()));
+        || Vec::from_iter(flows.iter_mut().map(|it| it.exchange().pod().map(str::to_owned)));
     let before = pods();
+    assert!(before.iter().all(Option::is_some), "{before:?}");
 
     let traffic = node.traffic(patient(Protocol::Tcp, to));
     for last in 9100..9110 {
@@ -199,8 +200,10 @@ fn udp_flows_outlast_an_edit_of_their_range_and_leave_with_their_endpoint() {
     }
     assert_eq!(traffic.stop().failures(), 0);
     site.apply(&web.slices(&ready[1..]));
-    let after = wait_for("the flows to move", pods, |it| it.iter().all(|pod| pod != "one:9050"));
-    for (old, new) in before.iter().zip(&after).filter(|(old, _)| *old != "one:9050") {
+    // A reply is lost if its flow is deleted while it is on its way.
+    let stays = |pod: &Option<String>| pod.as_ref().is_some_and(|it| it != "one:9050");
+    let after = wait_for("the flows to move", pods, |it| it.iter().all(stays));
+    for (old, new) in before.iter().zip(&after).filter(|(old, _)| stays(old)) {
         assert_eq!(old, new);
     }
 }

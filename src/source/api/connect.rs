@@ -12,12 +12,9 @@ use super::failure::causes;
 use super::proxy::Proxy;
 use super::{kubeconfig, transport};
 
-pub(super) async fn configure(
-    kubeconfig: Option<&Path>,
-    master: Option<&Uri>,
-) -> anyhow::Result<Config> {
+pub(super) fn configure(kubeconfig: Option<&Path>, master: Option<&Uri>) -> anyhow::Result<Config> {
     let mut config = match (kubeconfig, master) {
-        (Some(path), _) => kubeconfig::load(path, master).await?,
+        (Some(path), _) => kubeconfig::load(path, master)?,
         (None, Some(master)) => {
             // The pod's token is never sent in the clear.
             let secure = master.scheme() == Some(&Scheme::HTTPS);

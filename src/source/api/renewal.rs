@@ -47,7 +47,7 @@ impl Renewal {
         let client = self.current.lock().await.client(Timestamp::now()).await;
         let response = client.map_err(|it| kube::Error::Service(it.into()))?.send(request).await?;
         if response.status() == StatusCode::UNAUTHORIZED {
-            let renewed = self.read_again().await;
+            let renewed = self.read_again();
             let mut current = self.current.lock().await;
             match renewed {
                 Ok(renewed) => *current = renewed,
@@ -60,9 +60,9 @@ impl Renewal {
         Ok(response)
     }
 
-    async fn read_again(&self) -> anyhow::Result<Current> {
+    fn read_again(&self) -> anyhow::Result<Current> {
         Current::new(match self.kubeconfig.as_deref() {
-            Some(path) => connect::configure(Some(path), Some(&self.first.cluster_url)).await?,
+            Some(path) => connect::configure(Some(path), Some(&self.first.cluster_url))?,
             // It names the service account's token file, which a new client reads.
             None => self.first.clone(),
         })

@@ -70,7 +70,7 @@ async fn a_bad_kubeconfig_is_named_but_not_quoted() {
     let path = folder.path().join("config");
     for text in ["", "users:\n- name: a\n  user: {token: hunter2\n", "current-context: gone\n"] {
         fs::write(&path, text).unwrap();
-        let error = format!("{:#}", connect::configure(Some(&path), None).await.unwrap_err());
+        let error = format!("{:#}", connect::configure(Some(&path), None).unwrap_err());
         assert!(
             error.contains(path.to_str().unwrap()) && error.contains("--kubeconfig"),
             "{error}"

@@ -30,6 +30,7 @@ pub(super) fn check(cases: &Cases) {
         }
     }
     cases.connects("a value that is no URL", sluice().env("HTTPS_PROXY", "n o"));
+    cases.connects("an empty entry of NO_PROXY", sluice().env("NO_PROXY", "example.com,"));
 
     let proxy = start_proxy();
     let named = json!({"proxy-url": format!("http://{}", proxy.address())});

@@ -87,7 +87,7 @@ fn explain_status_and_the_metrics_follow_an_ejection() {
 
     [one, two].into_iter().for_each(|pod| mend(pod));
     wait_for_eq("the ejections", || ask(node, &["status"])["ejected"].take(), json!([]));
-    let healthy = json!({"address": address, "used": true, "reason": "ready", "ejection": null});
+    let healthy = json!({"address": address, "used": true, "percent": 100.0, "reason": "ready", "ejection": null});
     wait_for_eq("the endpoint", || explain_endpoint(node, to, one), healthy);
     wait_for_ejected(node, "refused", 0);
 }

@@ -27,6 +27,11 @@ impl Step {
         self.prepare.iter().chain(&self.change)
     }
 
+    /// Whether one of its operations deletes a chain.
+    pub fn deletes_a_chain(&self) -> bool {
+        self.change.iter().any(|(_, it)| matches!(it, Operation::DeleteChain(_)))
+    }
+
     /// Adds the operations that change the elements of the frontend `to` from `old` to `new`.
     pub(super) fn write_frontend(
         &mut self,

@@ -45,7 +45,11 @@ fn the_flag_turns_it_off_and_switching_loses_nothing() {
         loads[0].wait_for_more(20);
         let chains = node.nft("list chains");
         assert_eq!(chains.contains("failover-prerouting"), is_on, "{chains}");
-        assert_eq!(chains.matches("type filter hook prerouting").count(), 1, "{chains}");
+        assert_eq!(
+            chains.matches("type filter hook prerouting").count(),
+            Family::ALL.len(),
+            "{chains}"
+        );
         if is_on {
             assert_eq!(client.tally(tcp(address(&broken)), 50).failures(), 0);
             wait_for_ejected(node, "refused", 1);
