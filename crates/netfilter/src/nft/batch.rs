@@ -80,6 +80,11 @@ impl Batch {
         batch
     }
 
+    /// The most bytes that it takes.
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
     /// Whether it holds no operation.
     pub fn is_empty(&self) -> bool {
         self.last_message == 0
@@ -101,8 +106,18 @@ impl Batch {
         // No element may join an earlier message, so that truncating the buffer undoes this call.
         self.open_list = None;
         let (length, last_message) = (self.out.bytes.len(), self.last_message);
-        let fits = operations.iter().all(|(table, operation)| {
-            self.encode(*table, operation);
+        // The kernel finds the set anew for each message, so a run of replacements has only two: one
+        // that deletes all the elements, and one that adds them.
+        let is_run = |a: &_, b: &_| replaced_in(a).is_some_and(|it| Some(it) == replaced_in(b));
+        let fits = operations.chunk_by(is_run).all(|run| {
+            for (table, operation) in run {
+                if let Operation::ReplaceElement(set, element) = operation {
+                    self.element(Request::DeleteElement, *table, set, |out| {
+                        element.encode_key(out)
+                    });
+                }
+            }
+            run.iter().for_each(|(table, operation)| self.encode(*table, operation));
             self.out.bytes.len() + END_LENGTH <= self.limit
         });
         if !fits {
@@ -197,11 +212,8 @@ impl Batch {
             Operation::DeleteChain(chain) => {
                 self.message(Request::DeleteChain, table, |out| out.text(CHAIN_NAME, chain));
             }
-            Operation::AddElement(set, element) => {
-                self.element(Request::NewElement, table, set, |out| element.encode(out));
-            }
-            Operation::ReplaceElement(set, element) => {
-                self.element(Request::DeleteElement, table, set, |out| element.encode_key(out));
+            // The caller has deleted an element that is replaced.
+            Operation::AddElement(set, element) | Operation::ReplaceElement(set, element) => {
                 self.element(Request::NewElement, table, set, |out| element.encode(out));
             }
             Operation::DeleteElement(set, element) => {
@@ -260,6 +272,11 @@ impl Batch {
     }
 }
 
+/// The set in which `operation` replaces an element.
+fn replaced_in((table, operation): &(Table, Operation)) -> Option<(Table, &Name)> {
+    if let Operation::ReplaceElement(set, _) = operation { Some((*table, set)) } else { None }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -293,6 +310,22 @@ mod tests {
             .map(|element| (OURS, Operation::AddElement("set".into(), element)))
             .collect();
         assert_eq!(decoded, wanted);
+    }
+
+    #[test]
+    fn the_replacements_in_one_set_share_two_messages() {
+        let replace = |set: &'static str, number: u32| {
+            let key = Bytes::from_iter(number.to_be_bytes());
+            (OURS, Operation::ReplaceElement(set.into(), Element { key, ..Element::default() }))
+        };
+        let mut batch = Batch::new(1000);
+        assert!(batch.try_extend(&[replace("a", 1), replace("a", 2), replace("b", 1)]));
+        let lists = Vec::from_iter(messages(batch.seal()).flatten().filter_map(|message| {
+            let count = message.attributes().nested(ELEMENTS)?.iter().count();
+            Some((message.kind & 0xff, message.attributes().text(SET_NAME)?, count))
+        }));
+        let [delete, add] = [Request::DeleteElement, Request::NewElement].map(|it| it as u16);
+        assert_eq!(lists, [(delete, "a", 2), (add, "a", 2), (delete, "b", 1), (add, "b", 1)]);
     }
 
     #[test]
