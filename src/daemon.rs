@@ -11,6 +11,7 @@ use futures_util::future::OptionFuture;
 use sluice_config::Settings;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
 
 use self::shutdown::Shutdown;
@@ -45,7 +46,6 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let shutdown = Shutdown::new(settings.shutdown_delay, settings.shutdown_timeout)?;
     let mut source = Source::open(&settings).await?;
     let mut kernel = Kernel::open()?;
-    kernel.check_features(&settings.routing)?;
     info!("sluice {} starts on node {}", env!("CARGO_PKG_VERSION"), settings.node_name);
     if let Some(replaced) = settings.replaced_scheduler() {
         info!("{replaced}");
@@ -70,16 +70,22 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         migration.map(|it| it.finish(lease.clone(), publisher.reader())),
     ));
 
-    let waker = store.waker();
-    kernel.watch(move || waker.wake())?;
     let metrics = Metrics::new(kernel.families());
     source.count_requests(&metrics);
+    let (api, client) = (source.api().cloned(), source.client());
+    // The lists take longest, so the rest of the start runs beside them.
+    let following = source.follow(store.writer(), progress.clone());
+    let following = AbortOnDropHandle::new(tokio::spawn(following));
+
+    kernel.check_features(&settings.routing)?;
+    let waker = store.waker();
+    kernel.watch(move || waker.wake())?;
     let objects = store.reader();
     let service_uid = move |name: &_| objects.read(|it| it.service(name)?.uid.clone());
-    let events = Events::start(source.client(), &settings.node_name, service_uid, metrics.clone());
+    let needs_node = client.is_some();
+    let events = Events::start(client, &settings.node_name, service_uid, metrics.clone());
     let in_force = settings::follow(configuration, settings.clone(), store.waker())?;
 
-    let needs_node = source.client().is_some();
     let status = Status::reader(store.reader(), publisher.reader(), in_force.clone(), needs_node);
     let addresses = interfaces::follow().await?;
     let conntrack =
@@ -112,7 +118,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
             events: events.clone(),
             metrics: metrics.clone(),
         };
-        Drain::start(source.api(), peers, parts)
+        Drain::start(api.as_ref(), peers, parts)
     };
     let drain = settings.drain_peers.clone().zip(settings.routing.drain_port);
     let drain = drain.map(start_drain).transpose()?;
@@ -193,7 +199,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         vec![relay, Arc::new(conntrack.clone()), health, balancers, firewall];
     subscribers.extend(drain.clone().map(|it| Arc::new(it) as _));
     subscribers.push(Arc::new(publisher));
-    let (writer, families) = (store.writer(), kernel.families().to_vec());
+    let families = kernel.families().to_vec();
     let reconciler =
         Reconciler::new(in_force, store, kernel, lease.clone(), subscribers, metrics, events);
     let (alive, died) = oneshot::channel::<()>();
@@ -204,7 +210,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     thread::Builder::new().name("sync".into()).spawn(sync).context("cannot start a thread")?;
 
     let ended = tokio::select! {
-        Err(error) = source.follow(writer, progress) => Err(error),
+        ended = following => ended.context("the source has crashed").flatten().map(|it| match it {}),
         _ = died => bail!("the sync thread has crashed"),
         () = conntrack.crashed() => bail!("the conntrack thread has crashed"),
         Some(_) = OptionFuture::from(failover.as_mut().map(|it| it.wait_for(|_| false))) => bail!("the failover thread has crashed"),

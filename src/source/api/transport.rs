@@ -81,6 +81,8 @@ fn connector(config: &Config, proxy: Option<Proxy>) -> anyhow::Result<HttpsConne
 fn tcp() -> HttpConnector {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
+    // The first request follows the end of the TLS handshake, and would wait 40 ms for its delayed ACK.
+    tcp.set_nodelay(true);
     tcp.set_keepalive(Some(KEEPALIVE));
     tcp.set_keepalive_interval(Some(KEEPALIVE_RETRY));
     tcp.set_keepalive_retries(Some(KEEPALIVE_PROBES));
