@@ -2,6 +2,7 @@
 
 mod drift;
 mod features;
+mod packer;
 mod strays;
 mod writer;
 
@@ -230,15 +231,14 @@ impl Kernel {
                 }
                 unlisted.extend(found.iter().flat_map(KernelTable::unlisted_maps));
                 let claim = self.claim();
-                let write = |step: &Step| {
-                    // The new rules may have taken a base chain of the old ones for kube-proxy's, and
-                    // given way to it. They must route again before it goes.
-                    if step.starts_commit && step.deletes_a_chain() {
-                        self.writer.push(&claim)?;
-                    }
-                    self.writer.push(step)
-                };
-                Ruleset::take_over(found, host, plans(), write)?
+                self.writer.push_many(|push| {
+                    Ruleset::take_over(found, host, plans(), |step| {
+                        if step.needs_precedence {
+                            push(&claim)?;
+                        }
+                        push(step)
+                    })
+                })?
             }
         };
         let written = self.writer.finish()?;

@@ -1,5 +1,6 @@
 use sluice_lab::Lab;
 use sluice_model::Routing;
+use sluice_netfilter::nft::Operation;
 
 use super::*;
 
@@ -56,4 +57,31 @@ fn a_set_that_is_resized_while_it_is_read_yields_each_element_once() {
     found.sort_unstable();
     found.dedup();
     assert_eq!([listed, found.len()], [3 * ELEMENTS as usize; 2]);
+}
+
+#[test]
+fn nothing_is_committed_after_a_step_that_the_kernel_refuses() {
+    let lab = Lab::new();
+    let node = &lab.nodes[0];
+    node.nft("add table ip sluice");
+    let mut kernel = node.netns().run(Kernel::open).unwrap();
+    let step = |number: u32| {
+        let chain = format!("chain-{number}").into();
+        let operation = if number == 2 {
+            Operation::DeleteChain(chain)
+        } else {
+            Operation::AddChain(chain, None)
+        };
+        Step {
+            service: Some(Name::new("shop", &number.to_string())),
+            change: vec![(table(Family::V4), operation)],
+            starts_commit: true,
+            ..Step::default()
+        }
+    };
+
+    let result = kernel.writer.push_many(|push| (0..20).try_for_each(|it| push(&step(it))));
+    assert_eq!(result.unwrap_err().errno(), Some(Errno::ENOENT));
+    assert_eq!(kernel.writer.take_refused(), Some(Name::new("shop", "2")));
+    assert_eq!(node.nft("list table ip sluice").matches("chain chain-").count(), 2);
 }

@@ -1,18 +1,23 @@
-//! Packs steps into as few commits as the socket allows.
+//! Commits steps to the kernel, and keeps account of the commits.
 
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
-use std::{mem, slice};
+use std::{mem, panic, thread};
 
+use nix::errno::Errno;
 use sluice_model::Name;
 use sluice_netfilter::Error;
-use sluice_netfilter::nft::{Batch, Connection, Operation, Table};
+use sluice_netfilter::nft::{Batch, Connection};
 use sluice_rules::Step;
 
 use super::drift::DriftMonitor;
+use super::packer::{Packer, Queue};
 
-/// For a batch of this many bytes, about 2,000 elements, the monitor pauses, so that the kernel
-/// builds no notifications.
-const LARGE_BATCH: usize = 128 * 1024;
+/// For a batch of this many bytes, about 500 elements, the monitor pauses, so that the kernel builds
+/// no notifications.
+const LARGE_BATCH: usize = 32 * 1024;
+/// How many batches may wait for the thread that commits them.
+const MOST_WAITING: usize = 2;
 
 /// What a sync has cost.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,142 +28,107 @@ pub(crate) struct Written {
     pub(crate) longest_commit: Duration,
 }
 
+/// Takes the steps of a sync, in order.
+pub(super) type Push<'a> = dyn FnMut(&Step) -> Result<(), Error> + 'a;
+
 pub(super) struct Writer {
+    packer: Packer,
+    committer: Committer,
+}
+
+struct Committer {
     connection: Connection,
     watch: DriftMonitor,
-    /// Always committed before `change`.
-    prepare: Queue,
-    change: Queue,
     written: Written,
     refused: Option<Name>,
 }
 
-struct Queue {
-    batch: Batch,
-    /// Where in the batch each step starts, and the Service that it is for.
-    steps: Vec<(usize, Option<Name>)>,
-}
-
-impl Queue {
-    fn new(connection: &Connection) -> Self {
-        Self { batch: connection.batch(), steps: Vec::new() }
-    }
-
-    fn try_extend(&mut self, service: Option<&Name>, operations: &[(Table, Operation)]) -> bool {
-        let start = self.batch.size();
-        let fits = self.batch.try_extend(operations);
-        if fits && !operations.is_empty() {
-            self.steps.push((start, service.cloned()));
-        }
-        fits
-    }
-
-    fn refused(&self) -> Option<Name> {
-        let at = self.batch.refused_at()?;
-        self.steps.iter().rfind(|(start, _)| *start <= at)?.1.clone()
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Lane {
-    Prepare,
-    Change,
-}
-
 impl Writer {
     pub(super) fn new(connection: Connection, watch: DriftMonitor) -> Self {
-        let (prepare, change) = (Queue::new(&connection), Queue::new(&connection));
-        Self { connection, watch, prepare, change, written: Written::default(), refused: None }
+        let packer = Packer::new(|| connection.batch());
+        let committer = Committer { connection, watch, written: Written::default(), refused: None };
+        Self { packer, committer }
     }
 
     /// The Service whose operation made the last commit fail.
     pub(super) fn take_refused(&mut self) -> Option<Name> {
-        self.refused.take()
+        self.committer.refused.take()
     }
 
     /// How many commits have been tried since the last [`finish`](Self::finish).
     pub(super) fn commits(&self) -> usize {
-        self.written.commits
+        self.committer.written.commits
     }
 
     pub(super) fn connection(&mut self) -> &mut Connection {
-        &mut self.connection
+        &mut self.committer.connection
     }
 
     /// Forgets what has not been committed.
     pub(super) fn reset(&mut self) {
-        (self.prepare, self.change) = (Queue::new(&self.connection), Queue::new(&self.connection));
-        self.refused = None;
-        self.written = Written::default();
+        self.packer = Packer::new(|| self.committer.connection.batch());
+        (self.committer.written, self.committer.refused) = Default::default();
     }
 
-    /// Queues a step, and commits what there is if it does not fit.
+    /// Queues a step, and may commit those before it.
     pub(super) fn push(&mut self, step: &Step) -> Result<(), Error> {
-        if step.starts_commit {
-            self.commit(Lane::Change)?;
-        }
-        self.written.operations += step.prepare.len() + step.change.len();
-        self.queue(Lane::Prepare, step.service.as_ref(), &step.prepare)?;
-        self.queue(Lane::Change, step.service.as_ref(), &step.change)
+        self.packer.push(step, &mut |queue| self.committer.commit(queue))
+    }
+
+    /// The same for all the steps that `compile` makes. The kernel works on the thread that commits,
+    /// and takes about as long as compiling does, so a second thread commits meanwhile. Nothing is
+    /// committed after a failure.
+    pub(super) fn push_many<T>(
+        &mut self,
+        compile: impl FnOnce(&mut Push<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let Self { packer, committer } = self;
+        let limit = committer.connection.batch().limit();
+        let (full, waiting) = mpsc::sync_channel(MOST_WAITING);
+        let (emptied, spare) = mpsc::channel();
+        let commit_each = move || {
+            waiting.into_iter().try_for_each(|mut queue| {
+                committer.commit(&mut queue).map(|()| _ = emptied.send(queue))
+            })
+        };
+        let mut pass_on = move |queue: &mut Queue| {
+            let empty = spare.try_recv().unwrap_or_else(|_| Queue::new(Batch::new(limit)));
+            full.send(mem::replace(queue, empty)).map_err(|_| Errno::ECANCELED.into())
+        };
+        thread::scope(move |scope| {
+            let thread = thread::Builder::new().name("commit".into());
+            let thread = thread.spawn_scoped(scope, commit_each)?;
+            let compiled = compile(&mut |step| packer.push(step, &mut pass_on));
+            drop(pass_on);
+            thread.join().unwrap_or_else(|it| panic::resume_unwind(it)).and(compiled)
+        })
     }
 
     /// Commits the rest.
     pub(super) fn finish(&mut self) -> Result<Written, Error> {
-        self.commit(Lane::Change)?;
-        Ok(mem::take(&mut self.written))
+        let operations = self.packer.finish(&mut |queue| self.committer.commit(queue))?;
+        Ok(Written { operations, ..mem::take(&mut self.committer.written) })
     }
+}
 
-    /// A step is split only if it is too large for a commit of its own.
-    fn queue(
-        &mut self,
-        lane: Lane,
-        service: Option<&Name>,
-        operations: &[(Table, Operation)],
-    ) -> Result<(), Error> {
-        if self.lane(lane).try_extend(service, operations) {
-            return Ok(());
+impl Committer {
+    fn commit(&mut self, queue: &mut Queue) -> Result<(), Error> {
+        let is_large = queue.batch.size() >= LARGE_BATCH;
+        if is_large {
+            self.watch.pause_monitor();
         }
-        self.commit(lane)?;
-        if self.lane(lane).try_extend(service, operations) {
-            return Ok(());
+        let started = Instant::now();
+        let result = self.connection.commit(&mut queue.batch);
+        self.written.longest_commit = self.written.longest_commit.max(started.elapsed());
+        self.written.commits += 1;
+        match result {
+            Ok(()) => self.watch.count_own_commit(),
+            Err(_) => self.refused = queue.refused(),
         }
-        if operations.len() == 1 {
-            return Err(nix::errno::Errno::EMSGSIZE.into());
+        queue.steps.clear();
+        if is_large {
+            self.watch.audit(&mut self.connection);
         }
-        operations
-            .iter()
-            .try_for_each(|operation| self.queue(lane, service, slice::from_ref(operation)))
-    }
-
-    fn commit(&mut self, up_to: Lane) -> Result<(), Error> {
-        let change = (up_to == Lane::Change).then_some(&mut self.change);
-        let queues = [&mut self.prepare].into_iter().chain(change);
-        for queue in queues.filter(|queue| !queue.batch.is_empty()) {
-            let is_large = queue.batch.size() >= LARGE_BATCH;
-            if is_large {
-                self.watch.pause_monitor();
-            }
-            let started = Instant::now();
-            let result = self.connection.commit(&mut queue.batch);
-            self.written.longest_commit = self.written.longest_commit.max(started.elapsed());
-            self.written.commits += 1;
-            match result {
-                Ok(()) => self.watch.count_own_commit(),
-                Err(_) => self.refused = queue.refused(),
-            }
-            queue.steps.clear();
-            if is_large {
-                self.watch.audit(&mut self.connection);
-            }
-            result?;
-        }
-        Ok(())
-    }
-
-    fn lane(&mut self, lane: Lane) -> &mut Queue {
-        match lane {
-            Lane::Prepare => &mut self.prepare,
-            Lane::Change => &mut self.change,
-        }
+        result
     }
 }

@@ -19,17 +19,14 @@ pub struct Step {
     pub change: Vec<(nft::Table, Operation)>,
     /// The step may not share a commit with those before it.
     pub starts_commit: bool,
+    /// The rules must have [claimed precedence](crate::Precedence) in an earlier commit.
+    pub needs_precedence: bool,
 }
 
 impl Step {
     /// All its operations, in order.
     pub fn operations(&self) -> impl Iterator<Item = &(nft::Table, Operation)> {
         self.prepare.iter().chain(&self.change)
-    }
-
-    /// Whether one of its operations deletes a chain.
-    pub fn deletes_a_chain(&self) -> bool {
-        self.change.iter().any(|(_, it)| matches!(it, Operation::DeleteChain(_)))
     }
 
     /// Adds the operations that change the elements of the frontend `to` from `old` to `new`.

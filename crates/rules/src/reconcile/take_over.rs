@@ -128,6 +128,8 @@ impl Table {
         let left = mem::replace(&mut self.unclaimed, KernelTable::absent(self.family)).table;
         for (name, chain) in left.chains {
             if chain.is_hooked() {
+                // The new rules may have taken this chain for kube-proxy's, and given way to it.
+                step.needs_precedence = true;
                 let gone = [
                     Operation::SetRules(name.clone().into(), Vec::new()),
                     Operation::DeleteChain(name.into()),
