@@ -72,7 +72,9 @@ impl Annotations<'_> {
     pub(super) fn report_unknown(&self, kind: Kind, check: &mut Check<'_>) {
         for (key, _) in self.each().filter(|(key, _)| is_ours(key.as_bytes())) {
             let lower = String::from_iter(key.chars().take(100)).to_ascii_lowercase();
-            let nearest = KNOWN.iter().min_by_key(|it| strsim::damerau_levenshtein(&lower, it.key));
+            let distance = |it: &&Known| strsim::damerau_levenshtein(&lower, it.key);
+            let same = KNOWN.iter().find(|it| it.key == lower);
+            let nearest = same.or_else(|| KNOWN.iter().min_by_key(distance));
             let Some(Known { key: meant, example, on }) = nearest else { continue };
             let fault = match (lower == *meant, *on == kind) {
                 (true, true) => continue,

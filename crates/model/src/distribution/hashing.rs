@@ -9,8 +9,8 @@
 //! has a least and a greatest number of slots, and only these bounds move other clients.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
+use std::collections::{BinaryHeap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 
 use crate::{Backend, Balance, jhash, jhash_below};
@@ -175,22 +175,44 @@ fn fill(owners: &mut [Option<usize>], mut entrants: Vec<Entrant>) {
         owner.take_if(|index| !entrants[*index].take(&mut spare));
     }
 
-    let first_visits = entrants.iter_mut().map(|it| it.draw(it.period));
-    let mut visits = BinaryHeap::from_iter(first_visits.zip(0..).map(Reverse));
+    let mut visits = Visits::first(&mut entrants);
     let mut free = owners.iter().filter(|it| it.is_none()).count();
     while free > 0
-        && let Some(mut visit) = visits.peek_mut()
+        && let Some(index) = visits.next_visitor()
     {
-        let Reverse((time, index)): Reverse<(u64, usize)> = *visit;
         let entrant = &mut entrants[index];
         let owner = &mut owners[entrant.draw(length as u64) as usize];
         if owner.is_none() && entrant.take(&mut spare) {
             (*owner, free) = (Some(index), free - 1);
         }
-        if entrant.has_room(spare) {
-            *visit = Reverse((time.saturating_add(entrant.period), index));
-        } else {
-            PeekMut::pop(visit);
+        visits.advance(entrant.has_room(spare).then_some(entrant.period));
+    }
+}
+
+/// The time of each endpoint's next visit, and its index. Endpoints with the same period take turns,
+/// so each period has a queue, and only the queues are ordered.
+struct Visits(BinaryHeap<Reverse<VecDeque<(u64, usize)>>>);
+
+impl Visits {
+    fn first(entrants: &mut [Entrant]) -> Self {
+        let first = |(it, index): (&mut Entrant, _)| (it.period, (it.draw(it.period), index));
+        let mut visits = Vec::from_iter(entrants.iter_mut().zip(0..).map(first));
+        visits.sort_unstable();
+        let queues = visits.chunk_by(|a, b| a.0 == b.0);
+        Self(queues.map(|queue| Reverse(queue.iter().map(|it| it.1).collect())).collect())
+    }
+
+    fn next_visitor(&self) -> Option<usize> {
+        Some(self.0.peek()?.0.front()?.1)
+    }
+
+    /// The next visitor has made its visit, and comes again after `period`, if at all.
+    fn advance(&mut self, period: Option<u64>) {
+        let Some(mut queue) = self.0.peek_mut() else { return };
+        if let Some(((time, index), period)) = queue.0.pop_front().zip(period) {
+            queue.0.push_back((time.saturating_add(period), index));
+        } else if queue.0.is_empty() {
+            PeekMut::pop(queue);
         }
     }
 }
