@@ -25,13 +25,13 @@ pub(crate) struct Cost {
     pub(crate) title: &'static str,
     pub(crate) of: fn(&Trial) -> f64,
     pub(crate) show: fn(f64) -> String,
-    /// The gain over kube-proxy to reach at 1,000 x 10, and at 5,000 x 10.
-    must_reach: [Option<f64>; 2],
-    /// The long-term target at 5,000 x 10, which a run is not required to reach.
-    aim: Aim,
+    /// What a run at 5,000 x 10 must reach, and the long-term aim.
+    goals: [Goal; 2],
 }
 
-enum Aim {
+#[derive(Clone, Copy)]
+enum Goal {
+    /// Over kube-proxy on its defaults.
     Gain(f64),
     TimesListing(f64),
     SecondsOverWrite(f64),
@@ -42,36 +42,31 @@ pub(crate) const COSTS: [Cost; 5] = [
         title: "Start until Services answer",
         of: |trial| trial.start,
         show: time,
-        must_reach: [Some(5.0), Some(30.0)],
-        aim: Aim::TimesListing(1.5),
+        goals: [Goal::TimesListing(1.8), Goal::TimesListing(1.5)],
     },
     Cost {
         title: "Slice write to new flow, median",
         of: |trial| trial.churn.lag.median(),
         show: time,
-        must_reach: [Some(50.0), Some(200.0)],
-        aim: Aim::SecondsOverWrite(0.003),
+        goals: [Goal::SecondsOverWrite(0.0007), Goal::SecondsOverWrite(0.0005)],
     },
     Cost {
         title: "Slice write to new flow, p99",
         of: |trial| trial.churn.lag.percentile(99),
         show: time,
-        must_reach: [None, Some(100.0)],
-        aim: Aim::Gain(300.0),
+        goals: [Goal::Gain(100.0), Goal::Gain(300.0)],
     },
     Cost {
         title: "CPU time a minute",
         of: |trial| trial.churn.cpu_a_minute,
         show: time,
-        must_reach: [Some(20.0), Some(50.0)],
-        aim: Aim::Gain(150.0),
+        goals: [Goal::Gain(100.0), Goal::Gain(150.0)],
     },
     Cost {
         title: "Peak memory",
         of: |trial| trial.peak_memory as f64,
         show: size,
-        must_reach: [Some(8.0), Some(20.0)],
-        aim: Aim::Gain(40.0),
+        goals: [Goal::Gain(35.0), Goal::Gain(40.0)],
     },
 ];
 
@@ -95,25 +90,22 @@ impl Comparison {
         let gains =
             [ProxyVariant::KubeProxy, ProxyVariant::KubeProxyEager].map(|it| self.gain(cost, it));
         let shown = Vec::from_iter(gains.iter().flatten().map(|&gain| times(gain))).join(" / ");
-        let (must_reach, aim) = match (self.population.services, self.population.endpoints) {
-            (1000, 10) => (cost.must_reach[0], None),
-            (5000, 10) => (cost.must_reach[1], Some(&cost.aim)),
-            _ => (None, None),
-        };
-        let against = |goal: f64| Some(verdict(&format!("{goal}x"), gains[0]? >= goal));
-        let aim = aim.zip(self.trial(ProxyVariant::Sluice)).and_then(|(aim, sluice)| {
-            let (goal, most) = match *aim {
-                Aim::Gain(goal) => return against(goal),
-                Aim::TimesListing(factor) => {
+        let has_goals = (self.population.services, self.population.endpoints) == (5000, 10);
+        let judge = |goal| {
+            let sluice = self.trial(ProxyVariant::Sluice).filter(|_| has_goals)?;
+            let (goal, most) = match goal {
+                Goal::Gain(goal) => return Some(verdict(&format!("{goal}x"), gains[0]? >= goal)),
+                Goal::TimesListing(factor) => {
                     (format!("{factor}x listing"), factor * self.listings.floor.seconds)
                 }
-                Aim::SecondsOverWrite(extra) => {
-                    (format!("write + {} ms", extra * 1e3), sluice.churn.write.median() + extra)
+                Goal::SecondsOverWrite(extra) => {
+                    (format!("write + {}", time(extra)), sluice.churn.write.median() + extra)
                 }
             };
             Some(verdict(&format!("{goal} = {}", time(most)), (cost.of)(sluice) <= most))
-        });
-        [shown, must_reach.and_then(against).unwrap_or_default(), aim.unwrap_or_default()]
+        };
+        let [must_reach, aim] = cost.goals.map(|goal| judge(goal).unwrap_or_default());
+        [shown, must_reach, aim]
     }
 
     /// The same columns for a figure that need only be level with kube-proxy's.
