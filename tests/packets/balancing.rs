@@ -68,6 +68,24 @@ fn a_split_holds_under_each_policy_and_never_makes_a_service_fail() {
 }
 
 #[test]
+fn a_split_divides_among_the_endpoints_that_topology_hints_prefer() {
+    let site = Site::new();
+    site.manifests.apply(&[site.node_in("east")]);
+    let web = Service::new("web", 1).annotated("sluice/split", "two=20");
+    let _proxy = site.sluice().start();
+    let tally = |zones: [&str; 3]| {
+        let hinted =
+            |(it, zone): (Endpoint, _)| it.with(json!({"hints": {"forZones": [{"name": zone}]}}));
+        let endpoints = Vec::from_iter(named(&site.pods).into_iter().zip(zones).map(hinted));
+        site.apply(&web.objects(&endpoints));
+        site.node().tally(patient(Protocol::Tcp, web.cluster_ip(V4)), 600)
+    };
+    assert_shares(&tally(["east", "east", "west"]), &[("one", 80.0), ("two", 20.0)]);
+    assert_shares(&tally(["east", "west", "west"]), &[("one", 100.0)]);
+    assert_shares(&tally(["west", "east", "west"]), &[("two", 100.0)]);
+}
+
+#[test]
 fn a_bad_annotation_gets_an_event_and_the_others_still_apply() {
     let cluster = Cluster::shared();
     let node = &cluster.lab.nodes[0];

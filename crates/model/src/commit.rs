@@ -53,6 +53,18 @@ pub struct ServiceChange {
     pub new: Option<SelectedPlan>,
 }
 
+impl ServiceChange {
+    /// Whether at most the progress of slow start differs, which changes no endpoint's use.
+    pub(crate) fn is_step_of_ramp(&self) -> bool {
+        self.old.as_ref().zip(self.new.as_ref()).is_some_and(|(old, new)| {
+            old.has_same_objects(new)
+                && old.has_same_frontends(new)
+                && old.health().eq(new.health())
+                && [old, new].iter().flat_map(|it| &it.observed).all(|it| it.upcoming.is_empty())
+        })
+    }
+}
+
 impl From<Revision> for ServiceChange {
     fn from(Revision { name, old, new }: Revision) -> Self {
         Self { name, old: old.map(SelectedPlan::new), new: new.map(SelectedPlan::new) }

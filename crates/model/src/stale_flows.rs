@@ -129,8 +129,9 @@ impl StaleFlows {
         let before = self.advance(host);
         let now = self.epoch;
         // A destination can pass from one Service to another, so all changes count together.
-        let mut old = allowed(changes.iter().filter_map(|it| it.old.as_ref()));
-        let plans = changes.iter().filter_map(|it| it.new.as_ref());
+        let changes = changes.iter().filter(|it| !it.is_step_of_ramp());
+        let mut old = allowed(changes.clone().filter_map(|it| it.old.as_ref()));
+        let plans = changes.filter_map(|it| it.new.as_ref());
         self.note_delegated(plans.clone().map(|it| &**it));
         for (destination, new) in allowed(plans) {
             let family = Family::of(destination.address);

@@ -14,6 +14,9 @@ const ARRIVAL: Duration = Duration::from_millis(500);
 const BATCH: Duration = Duration::from_millis(200);
 /// However many of its endpoints are ramping, a Service is written so often during one ramp.
 const WRITES_PER_RAMP: u32 = 20;
+/// Each Service that is ramping adds this to the time between the writes of all, which bounds the CPU
+/// time that steps take. A ramp still ends on time.
+const PAUSE_PER_SERVICE: Duration = Duration::from_millis(8);
 
 /// The slow start of one endpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,6 +40,8 @@ pub(super) struct RampSchedule {
     /// When the Services with ramps are due for their next step.
     due: HashMap<Name, Instant>,
     wake_at: Option<Instant>,
+    /// See [`PAUSE_PER_SERVICE`].
+    pause: Duration,
     /// When the Services with slow start appeared, for those whose first slices may still come.
     arrived: HashMap<Name, Instant>,
     min_sync_period: Duration,
@@ -52,7 +57,7 @@ impl Ramps {
     }
 
     /// Raises the shares to those of `now`, and returns when the next is due.
-    fn advance(&mut self, now: Instant, duration: Duration) -> Option<Instant> {
+    fn advance(&mut self, now: Instant, duration: Duration, pause: Duration) -> Option<Instant> {
         let step = duration / u32::from(Weighting::FULL - 1);
         self.0.retain(|_, (since, tenths)| {
             let steps = (now - *since).as_nanos() / step.as_nanos().max(1);
@@ -60,7 +65,8 @@ impl Ramps {
             *tenths < Weighting::FULL
         });
         let next = self.0.values().map(|&(since, tenths)| since + step * tenths.into()).min()?;
-        Some(next.max(now + duration / WRITES_PER_RAMP))
+        let end = self.0.values().map(|&(since, _)| since + duration).max()?;
+        Some(next.max(now + duration / WRITES_PER_RAMP).max(end.min(now + pause)))
     }
 }
 
@@ -88,7 +94,7 @@ impl RampSchedule {
             false => (!came_with_it).then_some((address, (now, 1))),
         };
         let mut ramps = Ramps(ready(slices).filter_map(ramp).collect());
-        self.set(name, ramps.advance(now, duration));
+        self.set(name, ramps.advance(now, duration, self.pause));
         ramps
     }
 
@@ -113,6 +119,7 @@ impl Planner {
     pub fn advance(&mut self, now: Instant) -> Vec<Revision> {
         let schedule = &mut self.ramps;
         schedule.now = Some(now);
+        schedule.pause = PAUSE_PER_SERVICE.mul_f64(schedule.due.len() as f64);
         schedule
             .arrived
             .retain(|_, at| now - *at < ARRIVAL.saturating_add(schedule.min_sync_period));
@@ -145,10 +152,11 @@ impl Planner {
         now: Instant,
         edit: impl FnOnce(&mut Ramps),
     ) -> Option<Revision> {
-        let (duration, mut due) = (self.plans.get(name)?.service.slow_start()?, None);
+        let duration = self.plans.get(name)?.service.slow_start()?;
+        let (pause, mut due) = (self.ramps.pause, None);
         let revision = self.observe(name, |observed| {
             edit(&mut observed.ramps);
-            due = observed.ramps.advance(now, duration);
+            due = observed.ramps.advance(now, duration, pause);
         });
         self.ramps.set(name, due);
         revision

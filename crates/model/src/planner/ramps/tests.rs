@@ -150,3 +150,20 @@ fn many_ramps_of_one_service_share_their_writes() {
     assert!((9..=WRITES_PER_RAMP as usize + 2).contains(&writes), "{writes}");
     assert_eq!(rig.tenths(), [10; 99]);
 }
+
+#[test]
+fn the_ramps_of_many_services_take_fewer_steps_and_end_on_time() {
+    let mut rig = Rig::new();
+    let names = Vec::from_iter((0..400).map(|it| Name::new("shop", &format!("web-{it}"))));
+    for hosts in [[1, 102], [1, 2]] {
+        for name in &names {
+            rig.name = name.clone();
+            rig.sync(&[&hosts]);
+        }
+    }
+    let mut writes = rig.wait(5 * SECOND);
+    assert!((2..=6).contains(&rig.tenths()[1]), "{:?}", rig.tenths());
+    writes += rig.wait(4 * SECOND + 9 * SECOND / WRITES_PER_RAMP + BATCH);
+    assert!((2 * names.len()..=4 * names.len()).contains(&writes), "{writes}");
+    assert_eq!(rig.planner.next_step(), None);
+}
