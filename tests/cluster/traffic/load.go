@@ -33,6 +33,7 @@ var attempts, failed, broken, lookups, lost atomic.Int64
 func load(arguments []string) {
 	flags := flag.NewFlagSet("load", flag.ExitOnError)
 	rate := flags.Int("rate", 100, "connections a second, to the addresses in turn")
+	burst := flags.Int("burst", 20, "how many begin together, which an emulated node handles far more cheaply")
 	resolver := flags.String("dns", "", "the address of a DNS server, which gets 2 look-ups a second")
 	file := flags.String("while", "", "a file to create; the load ends when it is removed")
 	flags.Parse(arguments)
@@ -44,7 +45,7 @@ func load(arguments []string) {
 	var running sync.WaitGroup
 	start := time.Now()
 	// Each action starts on schedule, so that a slow one does not lower the rate.
-	repeat := func(rate int, action func(int)) {
+	repeat := func(rate, burst int, action func(int)) {
 		defer running.Done()
 		for turn := 0; !stopped.Load(); turn++ {
 			running.Add(1)
@@ -52,14 +53,15 @@ func load(arguments []string) {
 				defer running.Done()
 				action(turn)
 			}(turn)
-			time.Sleep(time.Until(start.Add(time.Duration(turn+1) * time.Second / time.Duration(rate))))
+			due := (turn + 1) / burst * burst
+			time.Sleep(time.Until(start.Add(time.Duration(due) * time.Second / time.Duration(rate))))
 		}
 	}
 	running.Add(1)
-	go repeat(*rate, func(turn int) { connect(flags.Arg(turn % flags.NArg())) })
+	go repeat(*rate, *burst, func(turn int) { connect(flags.Arg(turn % flags.NArg())) })
 	if *resolver != "" {
 		running.Add(1)
-		go repeat(2, func(int) { lookUp(*resolver) })
+		go repeat(2, 1, func(int) { lookUp(*resolver) })
 	}
 	for _, err := os.Stat(*file); err == nil; _, err = os.Stat(*file) {
 		if time.Since(start) > longest {
