@@ -57,15 +57,16 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
           # Two pods share the host network during an upgrade, so an HTTP probe could reach the wrong one.
+          # The container runtime starts a process for each probe, which is why they are far apart.
           readinessProbe:
             exec: {command: [sluice, probe, ready]}
-            periodSeconds: 5
+            periodSeconds: 10
             timeoutSeconds: 5
           livenessProbe:
             exec: {command: [sluice, probe, live]}
-            periodSeconds: 10
+            periodSeconds: 20
             timeoutSeconds: 10
-            failureThreshold: 6
+            failureThreshold: 3
           # There are no limits, because a throttled or killed proxy leaves its node with outdated rules.
           resources:
             requests: {cpu: 25m, memory: 64Mi}

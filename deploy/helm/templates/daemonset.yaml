@@ -78,13 +78,13 @@ spec:
             {{- end }}
           readinessProbe:
             exec: {command: [sluice, probe, ready]}
-            periodSeconds: 5
+            periodSeconds: 10
             timeoutSeconds: 5
           livenessProbe:
             exec: {command: [sluice, probe, live]}
-            periodSeconds: 10
+            periodSeconds: 20
             timeoutSeconds: 10
-            failureThreshold: 6
+            failureThreshold: 3
           resources: {{ toJson .Values.resources }}
           securityContext:
             allowPrivilegeEscalation: false
