@@ -24,7 +24,8 @@ start_load() {
     shift
     clients=$*
     for client in $clients; do
-        on $client "set -f; rm -f /run/counts; $in_client traffic load -rate $(((rate + 19) / 20)) -dns 10.96.0.10:53 \
+        on $client "set -f; rm -f /run/counts; renice -n -10 -p \$\$
+            $in_client traffic load -rate $(((rate + 19) / 20)) -burst 5 -dns 10.96.0.10:53 \
             -while /run/loading $cluster_ips >/run/counts 2>/run/failures &" >/dev/null
     done
     for client in $clients; do await on $client 'test -e /run/loading'; done

@@ -74,9 +74,18 @@ func load(arguments []string) {
 	fmt.Println(attempts.Load(), failed.Load(), broken.Load(), lookups.Load(), lost.Load())
 }
 
+// The kernel decides whether a handshake has timed out. Go's own timer would also end one that had
+// completed while this process was waiting for the emulated core.
+func limitHandshake(_, _ string, socket syscall.RawConn) error {
+	const userTimeout = 18 // TCP_USER_TIMEOUT
+	return socket.Control(func(fd uintptr) {
+		check(syscall.SetsockoptInt(int(fd), syscall.IPPROTO_TCP, userTimeout, int(timeout.Milliseconds())))
+	})
+}
+
 func connect(address string) {
 	attempts.Add(1)
-	connection, err := (&net.Dialer{Timeout: timeout, KeepAlive: -1}).Dial("tcp", address)
+	connection, err := (&net.Dialer{Control: limitHandshake, KeepAlive: -1}).Dial("tcp", address)
 	// A reset during the handshake is ECONNREFUSED, so ECONNRESET means one just after it.
 	if err != nil && !errors.Is(err, syscall.ECONNRESET) {
 		failed.Add(1)
