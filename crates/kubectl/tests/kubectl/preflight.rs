@@ -138,7 +138,11 @@ fn command_lines(cluster: &Cluster) {
         ),
         (json!({"args": ["--masquerade-all"]}), 0, &["would take effect, and change: routing"]),
         (json!({"command": ["kube-proxy"]}), 0, &["keeps the iptables mode's defaults"]),
-        (json!({"command": ["kube-proxy", "--proxy-mode", "ipvs"]}), 0, &["accepts the flags"]),
+        (
+            json!({"command": ["kube-proxy", "--proxy-mode", "ipvs"]}),
+            0,
+            &["accepts the flags", "sluice --cleanup"],
+        ),
         (
             json!({"command": ["kube-proxy", "--config=/etc/other"]}),
             2,
