@@ -135,6 +135,7 @@ impl Driver {
                     read_at = Instant::now() + pause;
                     for failure in failures {
                         debug!(service = %failure.port.service, client = %failure.client, cause = failure.cause.name(), "an endpoint has failed a client");
+                        evidence.end_abandoned(&failure);
                         if failure.port.key.last.is_none() {
                             detector.handle_failure(&failure, &mut evidence, Instant::now());
                         } else if let Some(address) = evidence.endpoint_of_range(&failure) {

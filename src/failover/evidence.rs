@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sluice_failover::{Attempt, Failure, Observations, PortId};
-use sluice_model::{Backend, Destination, FailureCause, Family, Name, Plan, Protocol};
+use sluice_model::{
+    Backend, Destination, FailureCause, Family, FrontendKind, Name, Plan, Protocol,
+};
 use sluice_netfilter::{Error, conntrack, nft};
 use sluice_rules::{Record, Report, Reports, Rescues, range_pin};
 use tokio::sync::watch;
@@ -101,6 +103,34 @@ impl Evidence {
             flow.map_or(Ok(false), |flow| self.conntrack.delete(&flow))
         });
         debug!(%client, %to, %backend, ?result, "tried to take a connection attempt from its endpoint");
+    }
+
+    /// If the failure is that of a SYN which the entry of an earlier connection leads to an endpoint
+    /// that gets no new connections, deletes that entry. Any other endpoint's connection is spared,
+    /// since the SYN may be forged, and the endpoint can answer it.
+    pub(super) fn end_abandoned(&mut self, failure: &Failure) {
+        let Failure { port: PortId { service, key }, cause, client, destination, .. } = failure;
+        if (key.protocol, *cause) != (Protocol::Tcp, FailureCause::Unanswered)
+            || self.age(&Record::reused(*client, *destination)).is_none()
+        {
+            return;
+        }
+        let Some(port) = self.plan(service).and_then(|it| it.select_port(*key)) else { return };
+        let is_unused = |flow: &conntrack::Flow| {
+            let (address, number) = (flow.reply_source.ip(), flow.reply_source.port());
+            let backend = match key.last {
+                Some(_) => Backend::of_range(address),
+                None => Backend { address, port: number },
+            };
+            let kinds = [FrontendKind::ClusterIp, FrontendKind::NodePort].into_iter();
+            let policies = kinds.flat_map(|it| port.path(it).policies());
+            !policies.filter_map(|it| port.distribution(it)).any(|it| it.contains(backend))
+        };
+        let to = (destination.address, destination.port).into();
+        let result = self.conntrack.find(Protocol::Tcp.number(), *client, to).and_then(|flow| {
+            flow.filter(is_unused).map_or(Ok(false), |flow| self.conntrack.delete(&flow))
+        });
+        debug!(%client, %to, ?result, "a new connection has met the entry of an abandoned one");
     }
 
     /// Brings the metric up to date with the kernel's counters.

@@ -8,6 +8,7 @@ mod matrix;
 mod operators;
 mod own_frontend;
 mod rescue;
+mod reused_ports;
 mod rollout;
 
 use std::net::SocketAddr;

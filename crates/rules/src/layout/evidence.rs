@@ -87,6 +87,14 @@ impl Record {
         Self { table: table(Family::of(client)), key, set: FailoverSet::Served }
     }
 
+    /// It exists for a second after a SYN from `client` to `to` has met the conntrack entry of an
+    /// earlier connection.
+    pub fn reused(client: SocketAddr, to: Destination) -> Self {
+        let server = Packer::default().address(to.address).port(to.port);
+        let key = server.address(client.ip()).port(client.port()).0;
+        Self { table: table(Family::of(to.address)), key, set: FailoverSet::Reused }
+    }
+
     /// The name of the set.
     pub fn set(&self) -> &'static str {
         self.set.name()

@@ -50,6 +50,8 @@ pub(crate) enum FailoverSet {
     Refused,
     /// Those that met their first one a moment ago. Only these are spared a second one.
     JustRefused,
+    /// The open connections whose addresses and ports a client has just used for a new SYN.
+    Reused,
     /// The endpoints that have just answered a client.
     Answering,
     /// A UDP endpoint and a client that it answered a moment ago, so that a busy flow need not
@@ -78,6 +80,7 @@ impl FailoverSet {
             Tried,
             Refused,
             JustRefused,
+            Reused,
             Answering,
             JustAnswered,
             Served,
@@ -99,6 +102,7 @@ impl FailoverSet {
             Self::Tried => "failover-tried",
             Self::Refused => "failover-refused",
             Self::JustRefused => "failover-just-refused",
+            Self::Reused => "failover-reused",
             Self::Answering => "failover-answering",
             Self::JustAnswered => "failover-just-answered",
             Self::Served => "failover-served",
@@ -123,7 +127,7 @@ impl FailoverSet {
             Self::OnTrial | Self::Answering => vec![CT_REPLY_SADDR, CT_PROTOCOL, CT_REPLY_SPORT],
             Self::JustAnswered => vec![IP_SADDR, TH_SPORT, IP_DADDR],
             Self::Attempts => vec![numgen(2)],
-            Self::Refused | Self::JustRefused => CONNECTION.into(),
+            Self::Refused | Self::JustRefused | Self::Reused => CONNECTION.into(),
             // With the protocol as well, nft 1.0.6 would run out of registers in IPv6.
             Self::Tried | Self::Reports(..) => [CONNECTION, &[PIN]].concat(),
             Self::Served => {
@@ -156,7 +160,7 @@ impl FailoverSet {
             Self::JustRefused => Duration::from_millis(500),
             // The daemon hears of silence only after this, so no answer that matters is skipped.
             Self::JustAnswered => Duration::from_millis(200),
-            Self::Answering | Self::Reports(..) => Duration::from_secs(1),
+            Self::Answering | Self::Reports(..) | Self::Reused => Duration::from_secs(1),
             Self::Served | Self::ReportRates => Duration::from_secs(5),
             Self::Rescues => Duration::from_secs(86_400),
         })
@@ -182,6 +186,10 @@ pub(crate) enum FailoverChain {
     TcpForget,
     TcpAnswer,
     Tcp,
+    /// A SYN that has met the entry of an earlier connection.
+    TcpReused,
+    /// A packet of a connection whose handshake has ended.
+    TcpAssured,
     UdpReport,
     UdpSuspect,
     UdpAnswer,
@@ -202,6 +210,7 @@ impl FailoverChain {
         let suppress = [FailureCause::Refused, FailureCause::Unreachable].map(Suppress);
         ([LoadEndpoint].into_iter().chain(suppress).chain(FailureCause::ALL.map(TcpFailure)))
             .chain([TcpFirstSyn, TcpSuspect, TcpRange, TcpForget, TcpAnswer, Tcp])
+            .chain([TcpReused, TcpAssured])
             .chain([UdpReport, UdpSuspect, UdpAnswer, Udp, Prerouting, Output])
     }
 
@@ -220,6 +229,8 @@ impl FailoverChain {
             Self::TcpForget => "tcp-forget",
             Self::TcpAnswer => "tcp-answer",
             Self::Tcp => "tcp",
+            Self::TcpReused => "tcp-reused",
+            Self::TcpAssured => "tcp-assured",
             Self::UdpReport => "udp-report",
             Self::UdpSuspect => "udp-suspect",
             Self::UdpAnswer => "udp-answer",

@@ -61,6 +61,15 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
         Retry(keyed_by, scope) => retry(keyed_by, scope),
         Prerouting | Output => entry(),
         Tcp => tcp_packets(node_ports),
+        TcpAssured => vec![vec![is_segment(), is_syn(), IS_TRANSLATED, goto(TcpReused)]],
+        // The client has given up a connection that its endpoint never closed. While that entry lasts,
+        // the SYN goes to the same endpoint, so the daemon must decide whether to delete it.
+        TcpReused => vec![
+            accept_if_superseded(),
+            vec![jump(LoadEndpoint)],
+            report(Protocol::Tcp, vec![refresh(Reused)], FailureCause::Unanswered),
+            vec![clear_priority()],
+        ],
         TcpAnswer => vec![
             vec![record_answer()],
             // A sample will do for an endpoint that is busy. Other connections have been recorded.
@@ -127,7 +136,7 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
 fn entry() -> Vec<Rule> {
     let (to_tcp, to_udp) = (|| goto(FailoverChain::Tcp), || goto(FailoverChain::Udp));
     vec![
-        vec![is_segment(), MatchFlags(CT_STATUS, ASSURED), ACCEPT],
+        vec![is_segment(), MatchFlags(CT_STATUS, ASSURED), goto(FailoverChain::TcpAssured)],
         notice_kube_proxy(),
         vec![is_datagram(), IS_TRANSLATED, to_udp()],
         vec![is_segment(), IS_TRANSLATED, to_tcp()],
@@ -152,7 +161,6 @@ fn tcp_packets(node_ports: &NodePortScope) -> Vec<Rule> {
 
 fn tcp_suspect(family: Family) -> Vec<Rule> {
     let failure = |cause| goto(FailoverChain::TcpFailure(cause));
-    let is_syn = || TCP_FLAGS.masked_is(SYN_ACK, SYN);
     // Conntrack ends an entry at a reset only if the endpoint has never answered. So a connection
     // that the endpoint has accepted is never repeated.
     let refused = vec![
@@ -330,6 +338,11 @@ fn is_datagram() -> Statement {
 /// Likewise.
 fn is_segment() -> Statement {
     META_L4PROTO.is(Constant::Protocol(Protocol::Tcp))
+}
+
+/// As opposed to a SYN-ACK.
+fn is_syn() -> Statement {
+    TCP_FLAGS.masked_is(SYN_ACK, SYN)
 }
 
 fn status_lacks(flag: Constant) -> Statement {
