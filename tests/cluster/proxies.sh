@@ -57,7 +57,7 @@ spread() {
 
 # reaches NODE NAMESPACE SERVICE: whether the node's client pod gets an answer in both families.
 reaches() {
-    for address in $(addresses "$2" "$3" | sed 's/:80//g; s/[][]//g'); do
+    for address in $(addresses "$2" "$3" | sed 's/:80 \[/ /; s/]:80$//'); do
         prints '^pong$' on "$1" "$in_client nc -w 5 $address 80" || return 1
     done
 }
