@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::iter::once;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -109,28 +109,36 @@ impl Evidence {
     /// that gets no new connections, deletes that entry. Any other endpoint's connection is spared,
     /// since the SYN may be forged, and the endpoint can answer it.
     pub(super) fn end_abandoned(&mut self, failure: &Failure) {
-        let Failure { port: PortId { service, key }, cause, client, destination, .. } = failure;
-        if (key.protocol, *cause) != (Protocol::Tcp, FailureCause::Unanswered)
-            || self.age(&Record::reused(*client, *destination)).is_none()
-        {
+        let Failure { ref port, cause, client, destination, .. } = *failure;
+        if (port.key.protocol, cause) != (Protocol::Tcp, FailureCause::Unanswered) {
             return;
         }
-        let Some(port) = self.plan(service).and_then(|it| it.select_port(*key)) else { return };
-        let is_unused = |flow: &conntrack::Flow| {
-            let (address, number) = (flow.reply_source.ip(), flow.reply_source.port());
-            let backend = match key.last {
-                Some(_) => Backend::of_range(address),
-                None => Backend { address, port: number },
-            };
-            let kinds = [FrontendKind::ClusterIp, FrontendKind::NodePort].into_iter();
-            let policies = kinds.flat_map(|it| port.path(it).policies());
-            !policies.filter_map(|it| port.distribution(it)).any(|it| it.contains(backend))
-        };
         let to = (destination.address, destination.port).into();
-        let result = self.conntrack.find(Protocol::Tcp.number(), *client, to).and_then(|flow| {
-            flow.filter(is_unused).map_or(Ok(false), |flow| self.conntrack.delete(&flow))
-        });
-        debug!(%client, %to, ?result, "a new connection has met the entry of an abandoned one");
+        let found = self.conntrack.find(Protocol::Tcp.number(), client, to).ok().flatten();
+        // The reported SYN's own handshake may have gone on since.
+        let is_earlier = |flow: &conntrack::Flow| match flow.assured {
+            true => self.age(&Record::reused(client, destination)).is_some(),
+            false => flow.answered && !flow.awaits_ack,
+        };
+        let Some(flow) = found.filter(is_earlier) else { return };
+        let result = match self.is_in_use(port, flow.reply_source) {
+            true => Ok(false),
+            false => self.conntrack.delete(&flow),
+        };
+        debug!(%client, %to, ?result, "a new connection has met the entry of an earlier one");
+    }
+
+    fn is_in_use(&mut self, PortId { service, key }: &PortId, endpoint: SocketAddr) -> bool {
+        let Some(port) = self.plan(service).and_then(|it| it.select_port(*key)) else {
+            return false;
+        };
+        let backend = match key.last {
+            Some(_) => Backend::of_range(endpoint.ip()),
+            None => Backend { address: endpoint.ip(), port: endpoint.port() },
+        };
+        let kinds = [FrontendKind::ClusterIp, FrontendKind::NodePort].into_iter();
+        let policies = kinds.flat_map(|it| port.path(it).policies());
+        policies.filter_map(|it| port.distribution(it)).any(|it| it.contains(backend))
     }
 
     /// Brings the metric up to date with the kernel's counters.

@@ -1,5 +1,6 @@
 //! A SYN that meets the conntrack entry of an earlier connection with the same addresses and ports.
 
+use std::net::Shutdown;
 use std::time::Duration;
 
 use sluice_lab::{Connection, Family, Host, Probe, Service, Source};
@@ -47,6 +48,32 @@ fn the_port_of_a_connection_to_a_lost_pod_can_be_used_again() {
     {
         let outcome = client.send(from_one_port(service, family));
         assert_eq!(outcome.pod(), Some("two"), "{} {family:?}: {outcome:?}", service.name());
+    }
+}
+
+#[test]
+fn so_can_that_of_a_connection_which_was_closed_before_its_handshake_had_ended() {
+    let site = Site::new();
+    let ([one, two, _], client) = (&site.pods, site.node().pod("client"));
+    let web = Service::new("web", 1);
+    site.manifests.apply_service(&web, &[one.ready()]);
+    let _proxy = site.start(&["-v=4"]);
+    client.nft(
+        "table inet lossy { chain out { type filter hook output priority 0; \
+         tcp flags & (syn | fin) == 0 drop; }; }",
+    );
+    let connections = Family::ALL.map(|family| {
+        let connection = client.open(from_one_port(&web, family)).unwrap();
+        connection.socket().shutdown(Shutdown::Write).unwrap();
+        connection
+    });
+    site.apply(&web.slices(&[two.ready()]));
+
+    one.nft("table inet lost { chain in { type filter hook input priority 0; policy drop; }; }");
+    drop(connections);
+    client.nft("delete table inet lossy");
+    for family in Family::ALL {
+        assert_eq!(client.send(from_one_port(&web, family)).pod(), Some("two"), "{family:?}");
     }
 }
 

@@ -32,9 +32,13 @@ const PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 
 /// `IPS_*`.
 const SEEN_REPLY: u32 = 1 << 1;
+const ASSURED: u32 = 1 << 2;
 const OFFLOAD: u32 = 1 << 14;
 /// Replies that take a flowtable leave no trace in the entry, so an offloaded flow counts as answered.
 pub(super) const ANSWERED: u32 = SEEN_REPLY | OFFLOAD;
+
+/// `TCP_CONNTRACK_SYN_RECV`.
+const SYN_RECV: u8 = 2;
 
 /// `IPPROTO_TCP`.
 const TCP: u8 = 6;
@@ -57,6 +61,10 @@ pub struct Flow {
     pub answered: bool,
     /// Whether it is a TCP or SCTP connection that has been accepted and has not ended.
     pub open: bool,
+    /// Whether conntrack has seen a whole handshake. A FIN in place of its last ACK does not count.
+    pub assured: bool,
+    /// Whether it is a TCP connection whose handshake lacks only the client's ACK.
+    pub awaits_ack: bool,
     /// Whether a flowtable forwards its packets, past conntrack and the hooks.
     pub offloaded: bool,
     /// Whether the source has sent TCP data that the other end has not acknowledged.
@@ -90,6 +98,8 @@ impl Flow {
             answered: status & ANSWERED != 0,
             // The kernel reports no state for an offloaded entry. A FIN or a reset ends the offload.
             open: offloaded && protocol == TCP || is_open(entry),
+            assured: status & ASSURED != 0,
+            awaits_ack: matches!(state(entry, PROTOINFO_TCP), Some([SYN_RECV])),
             offloaded,
             unacknowledged: is_unacknowledged(entry),
             key: Key {
@@ -141,8 +151,12 @@ pub(super) fn write_tuple(
     });
 }
 
+fn state(entry: Attributes<'_>, protocol: u16) -> Option<&[u8]> {
+    entry.nested(PROTOINFO)?.nested(protocol)?.raw(PROTOINFO_STATE)
+}
+
 fn is_open(entry: Attributes<'_>) -> bool {
-    let state = |protocol| entry.nested(PROTOINFO)?.nested(protocol)?.raw(PROTOINFO_STATE);
+    let state = |protocol| state(entry, protocol);
     // From SYN_RECV to LAST_ACK, and from COOKIE_ECHOED to SHUTDOWN_RECD.
     matches!(state(PROTOINFO_TCP), Some([2..=6])) || matches!(state(PROTOINFO_SCTP), Some([3..=6]))
 }

@@ -87,8 +87,8 @@ impl Record {
         Self { table: table(Family::of(client)), key, set: FailoverSet::Served }
     }
 
-    /// It exists for a second after a SYN from `client` to `to` has met the conntrack entry of an
-    /// earlier connection.
+    /// It exists for a second after a SYN from `client` to `to` has met a conntrack entry that was
+    /// already assured.
     pub fn reused(client: SocketAddr, to: Destination) -> Self {
         let server = Packer::default().address(to.address).port(to.port);
         let key = server.address(client.ip()).port(client.port()).0;

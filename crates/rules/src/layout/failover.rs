@@ -50,7 +50,7 @@ pub(crate) enum FailoverSet {
     Refused,
     /// Those that met their first one a moment ago. Only these are spared a second one.
     JustRefused,
-    /// The open connections whose addresses and ports a client has just used for a new SYN.
+    /// The assured connections whose addresses and ports a client has just used for a new SYN.
     Reused,
     /// The endpoints that have just answered a client.
     Answering,
@@ -185,9 +185,9 @@ pub(crate) enum FailoverChain {
     TcpRange,
     TcpForget,
     TcpAnswer,
-    Tcp,
-    /// A SYN that has met the entry of an earlier connection.
+    /// A SYN whose entry has been answered, and so may be that of an earlier connection.
     TcpReused,
+    Tcp,
     /// A packet of a connection whose handshake has ended.
     TcpAssured,
     UdpReport,
@@ -209,8 +209,8 @@ impl FailoverChain {
         use FailoverChain::*;
         let suppress = [FailureCause::Refused, FailureCause::Unreachable].map(Suppress);
         ([LoadEndpoint].into_iter().chain(suppress).chain(FailureCause::ALL.map(TcpFailure)))
-            .chain([TcpFirstSyn, TcpSuspect, TcpRange, TcpForget, TcpAnswer, Tcp])
-            .chain([TcpReused, TcpAssured])
+            .chain([TcpFirstSyn, TcpSuspect, TcpRange, TcpForget, TcpAnswer])
+            .chain([TcpReused, Tcp, TcpAssured])
             .chain([UdpReport, UdpSuspect, UdpAnswer, Udp, Prerouting, Output])
     }
 

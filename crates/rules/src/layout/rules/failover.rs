@@ -67,7 +67,8 @@ pub(super) fn rules(chain: FailoverChain, host: &Host, family: Family) -> Vec<Ru
         TcpReused => vec![
             accept_if_superseded(),
             vec![jump(LoadEndpoint)],
-            report(Protocol::Tcp, vec![refresh(Reused)], FailureCause::Unanswered),
+            tcp([MatchFlags(CT_STATUS, ASSURED), refresh(Reused)]),
+            report(Protocol::Tcp, Vec::new(), FailureCause::Unanswered),
             vec![clear_priority()],
         ],
         TcpAnswer => vec![
@@ -153,6 +154,13 @@ fn tcp_packets(node_ports: &NodePortScope) -> Vec<Rule> {
     let usual = vec![
         vec![is_segment(), is_answer, CT_DIRECTION.is(REPLY), goto(FailoverChain::TcpAnswer)],
         vec![status_lacks(CONFIRMED), is_to_answering(), ACCEPT],
+        // A connection that was closed before its handshake had ended never becomes assured.
+        vec![
+            is_segment(),
+            is_syn(),
+            MatchFlags(CT_STATUS, SEEN_REPLY),
+            goto(FailoverChain::TcpReused),
+        ],
     ];
     let of_port = if_failover_applies(node_ports, Protocol::Tcp, FailoverChain::TcpSuspect);
     let of_range = vec![vec![Set::RangeAddresses.contains(), goto(FailoverChain::TcpRange)]];
