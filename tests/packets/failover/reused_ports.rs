@@ -62,6 +62,10 @@ fn so_can_that_of_a_connection_which_was_closed_before_its_handshake_had_ended()
         "table inet lossy { chain out { type filter hook output priority 0; \
          tcp flags & (syn | fin) == 0 drop; }; }",
     );
+    // With the pod's FIN, the client's port would stay taken.
+    one.nft(
+        "table inet slow { chain out { type filter hook output priority 0; tcp flags fin drop; }; }",
+    );
     let connections = Family::ALL.map(|family| {
         let connection = client.open(from_one_port(&web, family)).unwrap();
         connection.socket().shutdown(Shutdown::Write).unwrap();
@@ -73,7 +77,8 @@ fn so_can_that_of_a_connection_which_was_closed_before_its_handshake_had_ended()
     drop(connections);
     client.nft("delete table inet lossy");
     for family in Family::ALL {
-        assert_eq!(client.send(from_one_port(&web, family)).pod(), Some("two"), "{family:?}");
+        let outcome = client.send(from_one_port(&web, family));
+        assert_eq!(outcome.pod(), Some("two"), "{family:?}: {outcome:?}");
     }
 }
 
