@@ -66,9 +66,6 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
         .context("cannot look for kube-proxy's tables")?;
     let has_rules = instance.has_predecessor || kernel.had_table() || migration.is_some();
     let progress = Progress::new(store.reader(), has_rules);
-    tokio::spawn(OptionFuture::from(
-        migration.map(|it| it.finish(lease.clone(), publisher.reader())),
-    ));
 
     let metrics = Metrics::new(kernel.families());
     source.count_requests(&metrics);
@@ -78,6 +75,10 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let following = AbortOnDropHandle::new(tokio::spawn(following));
 
     kernel.check_features(&settings.routing)?;
+    // Only now, so that a sluice which cannot run on this kernel leaves kube-proxy's state alone.
+    tokio::spawn(OptionFuture::from(
+        migration.map(|it| it.finish(lease.clone(), publisher.reader())),
+    ));
     let waker = store.waker();
     kernel.watch(move || waker.wake())?;
     let objects = store.reader();
