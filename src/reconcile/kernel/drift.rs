@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::{Connection, Monitor, Notification, Program};
 
-/// After each reading, so that a program that commits all the time wakes us seldom.
+/// Between readings, so that a program that commits all the time wakes us seldom.
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// Why the tables may not be as we left them.
@@ -65,7 +65,9 @@ impl DriftMonitor {
                 if arose {
                     alarm();
                 }
-                thread::sleep(PAUSE);
+                if !ledger.lock().monitor.is_within_commit() {
+                    thread::sleep(PAUSE);
+                }
             }
         };
         thread::Builder::new().name("nft-monitor".into()).spawn(follow).map(drop)

@@ -96,6 +96,11 @@ impl Monitor {
         self.socket.subscribe(GROUP, on)
     }
 
+    /// Whether a commit to a watched table has been heard in part. The rest follows at once.
+    pub fn is_within_commit(&self) -> bool {
+        self.touched
+    }
+
     /// Passes on the notifications that have arrived, without waiting.
     pub fn drain(&mut self, mut each: impl FnMut(Notification)) {
         let Self { socket, table, touched } = self;
