@@ -2,11 +2,16 @@
 
 use std::fmt;
 
-use sluice_model::{Family, Protocol, Sweep};
+use sluice_model::{Family, Protocol, StaleFlows, Sweep};
 use sluice_netfilter::conntrack::Filter;
 
 /// Reading this many entries costs about as much as one more walk over the hash buckets.
 pub(super) const ENTRIES_PER_WALK: u32 = 8192;
+
+/// The kernel passes over an entry at least this much faster than it reports one.
+const MOST_PORTS: usize = 4;
+/// In a smaller table, that many walks over the hash buckets would cost more than they save.
+const BY_PORT_FROM: u32 = ENTRIES_PER_WALK * MOST_PORTS as u32;
 
 /// Sweeps that share one dump. There is at least one.
 pub(super) struct Group(Vec<Sweep>);
@@ -40,11 +45,25 @@ impl Group {
         self.sweeps().all(can_wait)
     }
 
+    /// The filter of each walk, in a table of so many entries. A large table is walked once for each
+    /// port that can have `stale` flows, if those are few.
+    pub(super) fn filters(&self, stale: &StaleFlows, entries: u32) -> Vec<Filter> {
+        let ports = match self.0[..] {
+            // Few TCP flows are unanswered, so that filter is narrow already.
+            [sweep] if entries >= BY_PORT_FROM && !can_wait(sweep) => {
+                stale.ports(sweep, MOST_PORTS)
+            }
+            _ => None,
+        };
+        let by_port = |port| Filter { port: Some(port), ..self.filter() };
+        ports.map_or_else(|| vec![self.filter()], |it| it.into_iter().map(by_port).collect())
+    }
+
     /// The narrowest filter that admits the flows of all its sweeps.
-    pub(super) fn filter(&self) -> Filter {
+    fn filter(&self) -> Filter {
         let family = self.shared(|sweep| sweep.family).map(family);
         let protocol = self.shared(|sweep| sweep.protocol).map(Protocol::number);
-        Filter { family, protocol, only_unanswered: self.can_wait() }
+        Filter { family, protocol, port: None, only_unanswered: self.can_wait() }
     }
 
     fn shared<T: PartialEq>(&self, field: impl Fn(Sweep) -> T) -> Option<T> {
@@ -87,6 +106,7 @@ mod tests {
             |(family, protocol, only_unanswered)| Filter {
                 family: Some(family),
                 protocol: Some(protocol),
+                port: None,
                 only_unanswered,
             },
         );

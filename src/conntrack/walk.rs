@@ -43,7 +43,7 @@ pub(super) struct Criteria {
 /// brought the flow's endpoint back.
 pub(super) fn walk(
     filter: Filter,
-    mut action: Action<'_>,
+    action: &mut Action<'_>,
     own: &BTreeSet<IpAddr>,
     criteria: &mut Criteria,
     mut update: impl FnMut(&mut Criteria),
@@ -58,7 +58,7 @@ pub(super) fn walk(
     };
     let mut editor = Connection::open()?;
     Connection::open()?.list(filter, |flow| {
-        match &mut action {
+        match &mut *action {
             Action::Delete(deleted, _) if is_stale(criteria, flow) => {
                 update(criteria);
                 // Its handshake may have completed since it was listed.

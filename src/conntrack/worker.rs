@@ -157,8 +157,11 @@ impl Worker {
         for group in groups::plan(ready, waiting, entries) {
             let (started, mut deleted) = (Instant::now(), PerFamily::default());
             let mut found = searches.then(Found::default);
-            let filter = if searches { Filter::default() } else { group.filter() };
-            let (result, cpu) = self.walk(filter, Action::Delete(&mut deleted, found.as_mut()));
+            let filters = match searches {
+                true => vec![Filter::default()],
+                false => group.filters(&self.criteria.stale, entries),
+            };
+            let (result, cpu) = self.walk(filters, Action::Delete(&mut deleted, found.as_mut()));
             let took = started.elapsed();
             let budget =
                 if group.can_wait() { &mut self.budgets.tcp } else { &mut self.budgets.udp };
@@ -204,15 +207,14 @@ impl Worker {
         if removed.since().is_none_or(|since| since > by) {
             return;
         }
-        let (mut marked, mut cpu) = (0, Duration::ZERO);
-        let families = Vec::from_iter(Family::BOTH.into_iter().filter(|&it| removed.has(it)));
-        let result = families.into_iter().try_for_each(|family| {
-            let (family, protocol) = (Some(groups::family(family)), Some(Protocol::Tcp.number()));
-            let filter = Filter { family, protocol, only_unanswered: false };
-            let (result, took) = self.walk(filter, Action::Mark(by, &mut marked));
-            cpu += took;
-            result
-        });
+        let filter = |family| Filter {
+            family: Some(groups::family(family)),
+            protocol: Some(Protocol::Tcp.number()),
+            ..Filter::default()
+        };
+        let families = Family::BOTH.into_iter().filter(|&it| removed.has(it));
+        let (filters, mut marked) = (Vec::from_iter(families.map(filter)), 0);
+        let (result, cpu) = self.walk(filters, Action::Mark(by, &mut marked));
         self.budgets.reset.spend(Instant::now(), cpu, result.is_ok());
         match result {
             Ok(()) => {
@@ -235,10 +237,9 @@ impl Worker {
             [true, false] => Some(groups::family(Family::V4)),
             [false, _] => Some(groups::family(Family::V6)),
         };
-        let filter =
-            Filter { family, protocol: Some(Protocol::Tcp.number()), only_unanswered: false };
+        let filter = Filter { family, protocol: Some(Protocol::Tcp.number()), ..Filter::default() };
         let mut found = Found::default();
-        let (result, cpu) = self.walk(filter, Action::Collect(&mut found));
+        let (result, cpu) = self.walk([filter], Action::Collect(&mut found));
         self.budgets.search.spend(Instant::now(), cpu, result.is_ok());
         if let Err(error) = result {
             return warn!("cannot look for dead connections, and will try again: {error}");
@@ -285,7 +286,7 @@ impl Worker {
             .flat_map(|it| &it.ports)
             .map(|it| (it.address, BTreeMap::new()))
             .collect();
-        let (result, cpu) = self.walk(Filter::default(), Action::Count(&mut counts));
+        let (result, cpu) = self.walk([Filter::default()], Action::Count(&mut counts));
         self.budgets.count.spend(Instant::now(), cpu, result.is_ok());
         if let Err(error) = result {
             return warn!("cannot count open connections: {error}");
@@ -300,10 +301,16 @@ impl Worker {
         }
     }
 
-    /// Also returns the CPU time that it took.
-    fn walk(&mut self, filter: Filter, action: Action<'_>) -> (Result<(), Error>, Duration) {
+    /// Makes one walk for each filter. Also returns the CPU time that they took.
+    fn walk(
+        &mut self,
+        filters: impl IntoIterator<Item = Filter>,
+        mut action: Action<'_>,
+    ) -> (Result<(), Error>, Duration) {
         let (own, before) = (self.addresses.borrow().clone(), cpu_time());
-        let result = walk(filter, action, &own, &mut self.criteria, |it| self.inputs.read(it));
+        let result = filters.into_iter().try_for_each(|filter| {
+            walk(filter, &mut action, &own, &mut self.criteria, |it| self.inputs.read(it))
+        });
         (result, cpu_time().saturating_sub(before))
     }
 }

@@ -229,7 +229,8 @@ fn a_restart_deletes_the_flows_of_a_service_that_was_deleted_meanwhile() {
 
 #[test]
 fn a_large_table_is_swept_through_the_kernels_filters() {
-    const FLOWS: u16 = 10_000;
+    // Enough for the sweeps to ask for one port at a time.
+    const FLOWS: u16 = 34_000;
     let lab = Lab::new();
     let node = &lab.nodes[0];
     let [old, new] = ["old", "new"].map(|name| node.pod(name));

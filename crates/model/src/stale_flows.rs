@@ -185,6 +185,14 @@ impl StaleFlows {
         self.pending.keys().copied()
     }
 
+    /// The destination ports of all the flows that `sweep` may find stale, if there are at most `most`.
+    pub fn ports(&self, sweep: Sweep, most: usize) -> Option<BTreeSet<u16>> {
+        let pending = self.pending.get(&sweep).filter(|it| it.orphans.is_none())?;
+        let mut ports = BTreeSet::new();
+        let mut all = pending.frontends.keys().flat_map(|it| it.ports());
+        all.all(|port| !ports.insert(port) || ports.len() <= most).then_some(ports)
+    }
+
     /// How many frontends have flows that may be stale.
     pub fn frontends(&self) -> usize {
         self.pending.values().map(|pending| pending.frontends.len()).sum()

@@ -10,7 +10,9 @@ use netlink_packet_core::NLM_F_ACK;
 use nix::errno::Errno;
 
 pub use self::flow::Flow;
-use self::flow::{ANSWERED, MARK, PROTO_NUM, STATUS, TIMEOUT, TUPLE_ORIG, TUPLE_PROTO};
+use self::flow::{
+    ANSWERED, MARK, PROTO_DST_PORT, PROTO_NUM, STATUS, TIMEOUT, TUPLE_ORIG, TUPLE_PROTO,
+};
 use crate::socket::Socket;
 use crate::wire::{Header, Message, Writer};
 use crate::{Error, Family};
@@ -27,6 +29,7 @@ const STATUS_MASK: u16 = 26;
 const STATS_GLOBAL_ENTRIES: u16 = 1;
 const FILTER_ORIG_FLAGS: u16 = 1;
 const FILTER_FLAG_PROTO_NUM: u32 = 1 << 3;
+const FILTER_FLAG_DST_PORT: u32 = 1 << 5;
 
 /// Which flows to list.
 ///
@@ -38,6 +41,8 @@ pub struct Filter {
     pub family: Option<Family>,
     /// Only the protocol with this number in the IP header.
     pub protocol: Option<u8>,
+    /// Only flows whose first packet was for this port.
+    pub port: Option<u16>,
     /// Only flows that are not [answered](Flow::answered).
     pub only_unanswered: bool,
 }
@@ -47,10 +52,14 @@ impl Filter {
         // The kernel refuses a tuple without a family.
         if let (Some(protocol), Some(_)) = (self.protocol, self.family) {
             out.nest(TUPLE_ORIG, |out| {
-                out.nest(TUPLE_PROTO, |out| out.raw(PROTO_NUM, &[protocol]))
+                out.nest(TUPLE_PROTO, |out| {
+                    out.raw(PROTO_NUM, &[protocol]);
+                    self.port.iter().for_each(|it| out.raw(PROTO_DST_PORT, &it.to_be_bytes()));
+                })
             });
             // Unlike other numbers, these flags are in the host's byte order.
-            let flags = FILTER_FLAG_PROTO_NUM.to_ne_bytes();
+            let flags = (FILTER_FLAG_PROTO_NUM | self.port.map_or(0, |_| FILTER_FLAG_DST_PORT))
+                .to_ne_bytes();
             out.nest(FILTER, |out| out.raw(FILTER_ORIG_FLAGS, &flags));
         }
         if self.only_unanswered {
@@ -62,6 +71,7 @@ impl Filter {
     fn admits(self, flow: &Flow) -> bool {
         self.family.is_none_or(|family| family == flow.family())
             && self.protocol.is_none_or(|protocol| protocol == flow.protocol)
+            && self.port.is_none_or(|port| port == flow.destination.port())
             && !(self.only_unanswered && flow.answered)
     }
 }

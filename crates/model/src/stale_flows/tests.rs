@@ -371,6 +371,10 @@ proptest! {
             }
             prop_assert!(!live.iter().any(|&flow| world.is_stale(flow)));
             flows.extend(&live);
+            for to in flows.iter().filter(|&&it| world.is_stale(it)).map(|it| it.destination) {
+                let ports = world.stale_flows.ports(Sweep::of(to), 2);
+                prop_assert!(ports.is_some_and(|it| it.contains(&to.port)));
+            }
             match then {
                 0 => {
                     begun = world.stale_flows.epoch();
@@ -402,4 +406,16 @@ fn an_endpoint_that_is_back_in_the_slices_is_not_reset_before_that_is_committed(
     let is_dead =
         |it| world.dead.is_dead(&flow(Tcp, cluster_ip(1), PORT, pod(it)), &BTreeSet::new(), by);
     assert_eq!([1, 2].map(is_dead), [false, true]);
+}
+
+#[test]
+fn a_sweep_is_narrowed_only_to_a_few_known_ports() {
+    let sweep = Sweep { protocol: Udp, family: Family::V4 };
+    let mut world = World::swept_with(&[(1, READY)]);
+    world.set(1, Some(service(1)), &[]);
+    assert_eq!(world.stale_flows.ports(sweep, 2), Some([PORT, NODE_PORT].into()));
+    assert_eq!(world.stale_flows.ports(sweep, 1), None);
+    // A Service that was deleted meanwhile may have had any port.
+    world.restart();
+    assert_eq!(world.stale_flows.ports(sweep, 2), None);
 }
