@@ -44,7 +44,7 @@ spec:
           {{- with .Values.image.pullPolicy }}
           imagePullPolicy: {{ . }}
           {{- end }}
-          args: {{ concat (list "--init-only" "--config=/etc/sluice/config.yaml") .Values.extraArgs | toJson }}
+          args: {{ concat (list "--init-only" "--config=/etc/sluice/config.yaml") .Values.extraArgs | toStrings | toJson }}
           {{- with .Values.extraEnv }}
           env: {{ toJson . }}
           {{- end }}

@@ -29,12 +29,15 @@ fn a_misspelt_key_or_a_bad_value_is_refused() {
         ("drainPolicy.enable=true", "enable"),
         ("alerts.label.a=b", "label"),
         ("config.clusterCidr=10.0.0.0/8", "clusterCidr"),
+        ("config.mode=iptabels", "mode"),
         ("config.conntrack.maxPerCpu=0", "maxPerCpu"),
         ("shutdownTimeoutSeconds=2m", "shutdownTimeoutSeconds"),
     ] {
         let refusal = chart(&lab, &[SERVER, &format!("--set={value}")]);
         assert!(["schema", named].iter().all(|it| refusal.stderr.contains(it)), "{refusal:?}");
     }
+    let refusal = with_values(&json!({"image": {"tag": 1.10}}), |it| chart(&lab, &[SERVER, it]));
+    assert!(refusal.stderr.contains("put it in quotes"), "{refusal:?}");
 }
 
 #[test]
@@ -84,6 +87,7 @@ fn helm_installs_and_upgrades_with_the_usual_values() {
         "priorityClassName": "system-cluster-critical",
         "resources": {"limits": {"memory": "1Gi"}},
         "initResources": {"limits": {"memory": "64Mi"}},
+        "extraArgs": ["--v", 3],
         "extraEnv": [{"name": "NO_PROXY", "value": "a"}],
         "commonLabels": {"team": "net"},
         "podLabels": {"tier": "node", "app.kubernetes.io/name": "other"},
