@@ -8,7 +8,7 @@ commands_of() {
         sed -E -e 's/^ *//; s/ +# .*//' -e '/^(```|#|$|cargo |tests\/|deploy\/image\/build |ipvsadm |ip route )/d' \
             -e "s#\\b(SLUICE_)?IMAGE\\b#$sluice_image#; s/\\bNODE\\b/node-1/; s#\\bSERVICE\\b#default/web#" \
             -e "s#\\bREPOSITORY\\b#${sluice_image%:*}#; s#\\bTAG\\b#${sluice_image#*:}#" \
-            -e "s#\\bAPI_SERVER\\b#$api_server#; s#\\bPOD_CIDR\\b#10.244.0.0/16#"
+            -e "s#\\bAPI_SERVER\\b#$api_server#; s#\\bPOD_CIDR\\b#$pod_cidrs#; s/\\bMODE\\b/iptables/"
 }
 
 # The operator's home and checkout, with the edits that the manual asks for.
