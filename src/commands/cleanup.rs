@@ -1,4 +1,4 @@
-//! `--cleanup`: removes sluice's tables, its chains in iptables, and the routes of an unfinished migration.
+//! `--cleanup`: removes sluice's tables, its rules in iptables, and the routes of an unfinished migration.
 
 use std::thread;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use crate::handover::registry::{self, Group};
 use crate::node::firewall;
 use crate::node::migration::iptables::marker;
-use crate::node::migration::ipvs::addresses;
+use crate::node::migration::ipvs::{addresses, canary};
 use crate::node::nftables::commit;
 use crate::reconcile::kernel::Kernel;
 
@@ -36,6 +36,8 @@ pub(crate) fn run() -> anyhow::Result<()> {
     commit(&mut connection, &Vec::from_iter(deletions)).context("cannot remove the tables")?;
     firewall::close(kernel.families())
         .context("cannot remove sluice's chains from the firewall")?;
+    (kernel.families().iter().copied().try_for_each(canary::remove))
+        .context("cannot remove sluice's rule from KUBE-SERVICES")?;
     addresses::delete_all_routes()?;
     if registry::members(Group::Daemons).is_ok_and(|daemons| !daemons.is_empty()) {
         warn!(

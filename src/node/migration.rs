@@ -12,7 +12,6 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Context;
-use ipnet::IpNet;
 use sluice_config::Settings;
 use sluice_model::Family;
 use sluice_netfilter::Error;
@@ -28,6 +27,9 @@ use crate::node::nftables;
 use crate::state::committed::CommittedReader;
 use crate::state::lease::WriteLease;
 
+/// In sluice's own image, `kube-proxy` is sluice, and would remove the wrong rules.
+pub(crate) const CLEANUP: &str = "once kube-proxy has stopped, reboot the node, or run `kubectl debug \
+    node/NODE --profile=sysadmin --image=KUBE_PROXY_IMAGE -- kube-proxy --cleanup` with kube-proxy's own image";
 const PAUSE: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Other programs that write to iptables can make an attempt fail.
@@ -48,8 +50,7 @@ pub(crate) struct Migration {
     has_predecessor: bool,
     /// Where kube-proxy may serve its metrics.
     addresses: Vec<SocketAddr>,
-    /// Where other programs have their virtual servers.
-    excluded: Vec<IpNet>,
+    drain: ipvs::Drain,
 }
 
 impl Migration {
@@ -76,22 +77,19 @@ impl Migration {
         Ok((has_iptables || !found.is_empty()).then_some(Self {
             connection,
             found,
+            drain: ipvs::Drain::new(families.clone(), settings),
             families,
             new_families,
             has_predecessor,
             addresses,
-            excluded: settings.ipvs_exclude_cidrs.clone(),
         }))
     }
 
     /// Waits until our rules are in force and kube-proxy has stopped, and then removes its rules.
     pub(crate) async fn finish(mut self, lease: WriteLease, committed: CommittedReader) {
         for &family in &self.families {
-            let is_new = self.new_families.contains(&family);
-            if is_new || !self.has_predecessor {
+            if self.new_families.contains(&family) || !self.has_predecessor {
                 retry(move || iptables::note_predecessor(family)).await;
-            }
-            if is_new {
                 retry(move || ipvs::note_predecessor(family)).await;
             }
         }
@@ -127,9 +125,8 @@ impl Migration {
         for backend in self.families.iter().copied().flat_map(Iptables::both) {
             retry(move || iptables::remove(backend).context(backend)).await;
         }
-        let drain = ipvs::Drain::new(self.families.clone(), std::mem::take(&mut self.excluded));
         // A large table takes the kernel a while.
-        _ = spawn_blocking(move || {
+        let removal = spawn_blocking(move || {
             let _permit = permit;
             for (family, handle) in std::mem::take(&mut self.found) {
                 let name = if family == Family::V4 { "ip kube-proxy" } else { "ip6 kube-proxy" };
@@ -139,9 +136,11 @@ impl Migration {
                     );
                 }
             }
-        })
-        .await;
-        drain.run(lease, committed).await;
+            self.drain
+        });
+        if let Ok(drain) = removal.await {
+            drain.run(lease, committed).await;
+        }
     }
 
     pub(crate) async fn kube_proxy_may_run(&self) -> bool {
@@ -176,10 +175,9 @@ impl Migration {
 async fn retry(step: impl Fn() -> anyhow::Result<()> + Copy + Send + 'static) {
     for attempt in 1..=ATTEMPTS {
         match spawn_blocking(step).await {
-            Ok(Err(error)) if attempt == ATTEMPTS => warn!(
-                "cannot remove kube-proxy's rules ({error:#}); once kube-proxy has \
-                 stopped, run `kube-proxy --cleanup` here, or reboot"
-            ),
+            Ok(Err(error)) if attempt == ATTEMPTS => {
+                warn!("cannot remove kube-proxy's rules ({error:#}); {CLEANUP}")
+            }
             Ok(Err(_)) => sleep(PAUSE).await,
             Ok(Ok(())) | Err(_) => return,
         }

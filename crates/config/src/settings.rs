@@ -307,6 +307,7 @@ fn routing(given: &PartialSettings, mode: Mode) -> Result<Routing, Error> {
         node_ip: given.bind_address.flatten().filter(|ip| !ip.is_unspecified()),
         // In the other modes real hosts could have such addresses, and some clusters rely on that.
         drops_unallocated: mode == Mode::Nftables,
+        replaces_ipvs: mode == Mode::Ipvs,
         masquerade_all: given.masquerade_all.unwrap_or(default.masquerade_all),
         masquerade_bit: given.masquerade_bit.unwrap_or(default.masquerade_bit),
         drain_port: given.drain_peers.as_ref().map(|_| given.drain_port.unwrap_or(DRAIN_PORT)),

@@ -19,6 +19,8 @@ pub struct Routing {
     pub node_ip: Option<IpAddr>,
     /// Drop traffic to the addresses of the ServiceCIDRs that no Service has.
     pub drops_unallocated: bool,
+    /// A kube-proxy that comes back would route with IPVS.
+    pub replaces_ipvs: bool,
     /// Masquerade all traffic to ClusterIPs.
     pub masquerade_all: bool,
     /// The bit of the packet mark that asks for masquerade.
@@ -42,6 +44,7 @@ impl Default for Routing {
             nodeport_addresses: NodePortAddresses { primary: true, ..NodePortAddresses::default() },
             node_ip: None,
             drops_unallocated: true,
+            replaces_ipvs: false,
             masquerade_all: false,
             masquerade_bit: MarkBit(14),
             drain_port: None,
@@ -153,6 +156,8 @@ impl NodePortScope {
 pub struct Host {
     /// Drop traffic to the addresses of the ServiceCIDRs that no Service has.
     pub drops_unallocated: bool,
+    /// A kube-proxy that comes back would route with IPVS.
+    pub replaces_ipvs: bool,
     /// The cloud that the node runs in.
     pub provider: Option<CloudProvider>,
     /// The node's zone.
@@ -212,6 +217,7 @@ impl Host {
         });
         Self {
             drops_unallocated: routing.drops_unallocated,
+            replaces_ipvs: routing.replaces_ipvs,
             provider: node.provider,
             zone: node.zone.clone(),
             masquerade_all: routing.masquerade_all,

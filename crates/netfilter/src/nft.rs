@@ -18,7 +18,7 @@ pub use expression::{
     Compare, Direction, Expression, PayloadBase, Rate, Register, SetUpdate, Source,
 };
 pub use firewalls::DroppingChain;
-pub use iptables::FilterDump;
+pub use iptables::IptablesDump;
 pub use monitor::{Monitor, Notification, Program};
 pub use objects::{
     Bytes, Element, Hook, HookKind, HookPoint, Name, Set, SetData, Table, Value, Verdict,

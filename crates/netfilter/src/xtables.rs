@@ -50,9 +50,15 @@ pub struct Match {
     pub data: Vec<u8>,
 }
 
-/// A built-in chain of the filter table, with the number of its hook.
+/// The `-j` of a rule that neither jumps nor gives a verdict. It has the same form as a match.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target(pub Match);
+
+/// A built-in chain, with the number of its hook.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BuiltIn {
+    /// For packets as they arrive.
+    Prerouting = 0,
     /// For packets to this machine.
     Input = 1,
     /// For packets through it.
@@ -61,28 +67,31 @@ pub enum BuiltIn {
     Output = 3,
 }
 
-/// One change to a filter table. A position counts from 0 in the chain as it was read, so the edits
+/// One change to a table. A position counts from 0 in the chain as it was read, so the edits
 /// of one chain go from its end to its start.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant's text explains its fields")]
 pub enum Edit {
     /// Creates a chain if it is missing, and gives it just one rule to accept each of these.
     SetAccepts(&'static str, Vec<Conditions>),
+    /// Creates a chain if it is missing, and gives it just one rule with this target.
+    SetTarget(&'static str, Target),
     /// Removes a chain to which nothing jumps, with its rules.
     DeleteChain(&'static str),
-    /// Inserts a rule without conditions at `position` of `from`, which jumps `to` a chain.
-    AddJump { from: BuiltIn, position: usize, to: &'static str },
+    /// Inserts a rule at `position` of `from`, which jumps `to` a chain.
+    AddJump { from: BuiltIn, position: usize, to: &'static str, conditions: Conditions },
     /// Removes the rule at this position.
     DeleteRule(BuiltIn, usize),
 }
 
 impl BuiltIn {
-    /// All of them.
-    pub const ALL: [Self; 3] = [Self::Input, Self::Forward, Self::Output];
+    /// Those of the filter table.
+    pub const FILTER: [Self; 3] = [Self::Input, Self::Forward, Self::Output];
 
     /// Its name in iptables.
     pub fn name(self) -> &'static str {
         match self {
+            Self::Prerouting => "PREROUTING",
             Self::Input => "INPUT",
             Self::Forward => "FORWARD",
             Self::Output => "OUTPUT",
@@ -90,7 +99,22 @@ impl BuiltIn {
     }
 }
 
+impl Target {
+    /// `-j MARK --set-xmark 0/BITS`.
+    pub fn clear_mark(bits: u32) -> Self {
+        Self(Match::new("MARK", 2, [0, bits].map(u32::to_ne_bytes).concat()))
+    }
+}
+
 impl Conditions {
+    /// `-m comment --comment TEXT`, which every packet meets.
+    pub fn comment(text: &'static str) -> Self {
+        const LENGTH: usize = 256;
+        let mut data = text.as_bytes().to_vec();
+        data.resize(LENGTH, 0);
+        Self { protocol: 0, matches: vec![Match::new("comment", 0, data)] }
+    }
+
     /// `-m conntrack --ctstate RELATED,ESTABLISHED`.
     pub fn established() -> Self {
         const ESTABLISHED: u16 = 1 << 1;

@@ -8,12 +8,10 @@ use sluice_status::doctor::{Check, Finding};
 
 use super::inconclusive;
 use crate::node::firewall::Iptables;
-use crate::node::migration::Migration;
 use crate::node::migration::iptables::NODE_PORTS;
 use crate::node::migration::ipvs::addresses::{self, LINK};
 use crate::node::migration::ipvs::{NODE_PORT, Remains};
-
-const CLEANUP: &str = "once kube-proxy has stopped, run `kube-proxy --cleanup` here, or reboot";
+use crate::node::migration::{CLEANUP, Migration};
 
 pub(super) async fn check(families: &[Family], settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -47,7 +45,7 @@ fn nftables(families: &[Family]) -> anyhow::Result<Vec<Finding>> {
 }
 
 /// `chain` is a nat chain that only one mode has. `KUBE-SERVICES` would not do, because a migration
-/// leaves it, empty.
+/// leaves it.
 fn iptables(families: &[Family], chain: &str) -> anyhow::Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for iptables in families.iter().copied().flat_map(Iptables::both) {

@@ -32,7 +32,7 @@ pub(super) struct Accepts {
 
 /// The chains that [`open`] and [`close`] need to see.
 pub(super) fn chain_names() -> impl Iterator<Item = &'static str> {
-    let built_in = BuiltIn::ALL.map(BuiltIn::name);
+    let built_in = BuiltIn::FILTER.map(BuiltIn::name);
     built_in.into_iter().chain([FORWARD, HEALTH_CHECKS, THEIR_HEALTH_CHECKS, THEIR_CANARY])
 }
 
@@ -56,7 +56,7 @@ pub(super) fn open(chains: &Chains, accepts: &Accepts) -> Vec<Edit> {
         if jumps(chains, from, &[to]).next().is_none() {
             // kube-proxy inserts its jumps first. What others have put before them stays before ours.
             let position = jumps(chains, from, theirs).next().map_or(0, |it| it + 1);
-            edits.push(Edit::AddJump { from, position, to });
+            edits.push(Edit::AddJump { from, position, to, conditions: Conditions::default() });
         }
     }
     // A kube-proxy that has stopped would keep the ports of deleted Services open.
@@ -69,7 +69,7 @@ pub(super) fn open(chains: &Chains, accepts: &Accepts) -> Vec<Edit> {
 
 /// The edits after which a table with these `chains` has nothing of ours.
 pub(super) fn close(chains: &Chains) -> Vec<Edit> {
-    let jumps = BuiltIn::ALL.into_iter().flat_map(|from| {
+    let jumps = BuiltIn::FILTER.into_iter().flat_map(|from| {
         jumps(chains, from, &[FORWARD, HEALTH_CHECKS])
             .rev()
             .map(move |it| Edit::DeleteRule(from, it))
@@ -83,7 +83,7 @@ pub(super) fn close(chains: &Chains) -> Vec<Edit> {
 fn is_in_use(chains: &Chains) -> bool {
     let is_used = |chain: &Chain| chain.drops || !chain.rules.is_empty();
     chains.contains_key(FORWARD)
-        || BuiltIn::ALL.iter().any(|it| chains.get(it.name()).is_some_and(is_used))
+        || BuiltIn::FILTER.iter().any(|it| chains.get(it.name()).is_some_and(is_used))
 }
 
 /// The positions at which `from` jumps to any of `to`.

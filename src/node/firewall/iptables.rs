@@ -11,13 +11,13 @@ use super::accepts;
 use super::legacy::{self, LEGACY, Legacy};
 
 /// One backend in one family.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Iptables {
     pub(crate) family: Family,
     backend: Backend,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Backend {
     Nft,
     Legacy,
@@ -41,9 +41,9 @@ pub(super) enum Version {
     Summary(Vec<u8>),
 }
 
-/// What [`Iptables::update_filter`] has done.
+/// What [`Iptables::update`] has done.
 #[derive(Default)]
-pub(super) struct Updated {
+pub(crate) struct Updated {
     pub(super) edits: Vec<Edit>,
     pub(super) rules_read: usize,
 }
@@ -96,21 +96,32 @@ impl Iptables {
         })
     }
 
-    /// Shows `plan` the [chains that matter](accepts::chain_names), and applies its edits atomically.
-    /// It fails if another program is writing, and can then be repeated.
+    /// An [`update`](Self::update) of the [chains that open the firewall](accepts::chain_names).
     pub(super) fn update_filter(
         self,
         connection: &mut Connection,
         plan: impl Fn(&Chains) -> Vec<Edit>,
     ) -> anyhow::Result<Updated> {
+        self.update(connection, "filter", &Vec::from_iter(accepts::chain_names()), plan)
+    }
+
+    /// Shows `plan` those of `chains` that `table` has, and applies its edits atomically. It fails if
+    /// another program is writing, and can then be repeated.
+    pub(crate) fn update(
+        self,
+        connection: &mut Connection,
+        table: &'static str,
+        chains: &[&'static str],
+        plan: impl Fn(&Chains) -> Vec<Edit>,
+    ) -> anyhow::Result<Updated> {
         match self.backend {
-            Backend::Legacy => Ok(self.legacy().update_filter(plan)?),
+            Backend::Legacy => Ok(self.legacy().update(table, chains, plan)?),
             Backend::Nft => {
-                let family = self.nft_table("filter").family;
-                let read = connection.read_filter(family, accepts::chain_names())?;
+                let read =
+                    connection.read_iptables(self.nft_table(table), chains.iter().copied())?;
                 let edits = plan(&read.chains);
                 let rules_read = read.chains.values().map(|chain| chain.rules.len()).sum();
-                connection.edit_filter(read, &edits)?;
+                connection.edit_iptables(read, &edits)?;
                 Ok(Updated { edits, rules_read })
             }
         }

@@ -17,6 +17,7 @@ use sluice_netfilter::nft::{Connection, Operation, Table};
 use sluice_rules::table;
 use tracing::{info, warn};
 
+use super::CLEANUP;
 use crate::node::firewall::{Iptables, Removal};
 use crate::node::nftables;
 
@@ -74,8 +75,7 @@ pub(super) fn remove(iptables: Iptables) -> anyhow::Result<()> {
     if has(&nat, CANARY) {
         warn!(
             "kube-proxy's rules in {iptables} may be newer than sluice's, so they stay; to go \
-             back to kube-proxy, stop sluice; otherwise stop kube-proxy and run \
-             `kube-proxy --cleanup`"
+             back to kube-proxy, stop sluice; otherwise, {CLEANUP}"
         );
         return Ok(());
     }

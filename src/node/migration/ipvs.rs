@@ -4,16 +4,17 @@
 //! addresses. A connection therefore needs its virtual server and its address until it ends:
 //!
 //! 1. When kube-proxy has stopped, local routes replace `kube-ipvs0` ([`addresses`]).
-//! 2. When our rules are in force, the [`chains`] stop dropping and masquerading, and the virtual
-//!    servers stop taking new connections.
+//! 2. When our rules are in force, the [`canary`] is placed, the virtual servers stop taking new
+//!    connections, and the [`chains`] stop dropping and masquerading.
 //! 3. Each virtual server and each route goes when no connection needs it, and the chains and the
 //!    [`sets`] go last.
 //!
 //! Every step reads its state from the kernel, so sluice can restart at any point. kube-proxy adds
-//! `kube-ipvs0` in each sync, so the link serves as the canary does in the [`iptables`](super::iptables)
-//! mode: if it exists without the marker, a kube-proxy has come after us.
+//! `kube-ipvs0` in each sync, so the link serves as kube-proxy's own canary does in the
+//! [`iptables`](super::iptables) mode: if it exists without the marker, a kube-proxy has come after us.
 
 pub(crate) mod addresses;
+pub(crate) mod canary;
 mod chains;
 mod owner;
 mod sets;
@@ -25,7 +26,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use sluice_model::{Backoff, Destination, Family, Name, Plan, Protocol};
+use sluice_config::{Mode, Settings};
+use sluice_model::{Backoff, Destination, Family, MarkBit, Name, Plan, Protocol};
 use sluice_netfilter::ipvs::{self, VirtualServer};
 use sluice_netfilter::nft::{Connection, Operation};
 use tokio::task::spawn_blocking;
@@ -35,8 +37,8 @@ use tracing::{info, warn};
 use self::addresses::{LINK, Route};
 pub(crate) use self::chains::NODE_PORT;
 use self::owner::Evidence;
-use super::PAUSE;
 use super::iptables::marker;
+use super::{CLEANUP, PAUSE};
 use crate::node::nftables;
 use crate::state::committed::{Committed, CommittedReader};
 use crate::state::lease::WriteLease;
@@ -92,7 +94,11 @@ impl Remains {
 /// Steps 2 and 3.
 pub(super) struct Drain {
     families: Vec<Family>,
+    /// Where other programs have their virtual servers.
     excluded: Vec<IpNet>,
+    /// Whether the node needs the [`canary`] even with nothing to drain, as after a reboot.
+    is_ipvs_mode: bool,
+    masquerade_bit: MarkBit,
     has_begun: bool,
     has_met_successor: bool,
     /// The Services that have UDP or SCTP flows in IPVS, which must end with their frontend.
@@ -100,8 +106,16 @@ pub(super) struct Drain {
 }
 
 impl Drain {
-    pub(super) fn new(families: Vec<Family>, excluded: Vec<IpNet>) -> Self {
-        Self { families, excluded, has_begun: false, has_met_successor: false, watched: Vec::new() }
+    pub(super) fn new(families: Vec<Family>, settings: &Settings) -> Self {
+        Self {
+            families,
+            excluded: settings.ipvs_exclude_cidrs.clone(),
+            is_ipvs_mode: settings.mode == Mode::Ipvs,
+            masquerade_bit: settings.routing.masquerade_bit,
+            has_begun: false,
+            has_met_successor: false,
+            watched: Vec::new(),
+        }
     }
 
     /// Returns when nothing is left to do. Call it once kube-proxy has stopped.
@@ -140,18 +154,18 @@ impl Drain {
 
     fn round(&mut self, plans: &[NamedPlan]) -> anyhow::Result<Progress> {
         self.watched.clear();
-        let Some(Remains { mut servers, routes }) = Remains::find(&self.families, &self.excluded)?
-        else {
-            return Ok(Progress::Finished);
-        };
-        let frontends = frontends(plans);
+        let remains = Remains::find(&self.families, &self.excluded)?;
         let has_successor = addresses::has_link()?;
         let is_first = !self.has_begun && !has_successor;
+        if is_first && (self.is_ipvs_mode || remains.is_some()) {
+            self.families.iter().try_for_each(|&it| canary::place(it, self.masquerade_bit))?;
+        }
+        let Some(Remains { mut servers, routes }) = remains else { return Ok(Progress::Finished) };
+        let frontends = frontends(plans);
         if has_successor && !std::mem::replace(&mut self.has_met_successor, true) {
             warn!(
                 "{LINK} and kube-proxy's virtual servers may be newer than sluice's rules, so they \
-                 stay; to go back to kube-proxy, stop sluice and run `sluice --cleanup`; otherwise \
-                 stop kube-proxy and run `kube-proxy --cleanup`"
+                 stay; to go back to kube-proxy, stop sluice; otherwise, {CLEANUP}"
             );
         }
         if !has_successor {

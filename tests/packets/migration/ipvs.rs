@@ -2,11 +2,12 @@
 
 use std::{net::SocketAddr, path::Path, thread, time::Duration};
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 use sluice_lab::addresses::BALANCERS;
 use sluice_lab::{
     Connection, ControlPlane, Family, Host, Lab, Manifests, Node, Outcome, POD_PORT, Probe,
-    Protocol, Service, Source, scratch_dir, tool, wait_for_eq, wait_within,
+    Protocol, Proxy, Service, Source, scratch_dir, tool, wait_for_eq, wait_within,
 };
 
 use super::{Mode, Rig};
@@ -61,9 +62,24 @@ fn assert_open(connections: &mut [Connection], stage: &str) {
     }
 }
 
-/// The link, and some of the sets and rules, as kube-proxy writes them for `web`.
-fn imitate_kube_proxy(rig: &Rig<'_>, web: &Service) {
-    rig.node.iproute("link add kube-ipvs0 type bridge");
+fn stop(sluice: Proxy) {
+    sluice.signal(Signal::SIGTERM);
+    sluice.wait();
+}
+
+/// What a sync of kube-proxy does first for `web`.
+fn bind_addresses(node: &Node, web: &Service) {
+    node.iproute("link add kube-ipvs0 type bridge");
+    for family in Family::ALL {
+        let flags = family.pick("", " nodad");
+        for ip in [web.cluster_ip(family), web.load_balancer(family)].map(|it| it.ip()) {
+            node.iproute(&format!("address add {ip} dev kube-ipvs0{flags}"));
+        }
+    }
+}
+
+/// Some of the sets and rules with which that sync ends.
+fn write_rules(rig: &Rig<'_>, web: &Service) {
     for family in Family::ALL {
         let (kube, inet) = family.pick(("KUBE", "inet"), ("KUBE-6", "inet6"));
         let [cluster_ip, balancer] = [web.cluster_ip(family), web.load_balancer(family)];
@@ -80,8 +96,6 @@ fn imitate_kube_proxy(rig: &Rig<'_>, web: &Service) {
             port = balancer.port()
         );
         for ip in [cluster_ip.ip(), balancer.ip()] {
-            let flags = family.pick("", " nodad");
-            rig.node.iproute(&format!("address add {ip} dev kube-ipvs0{flags}"));
             sets += &format!("add {kube}-IPVS-IPS {ip}\n");
         }
         let mut ipset = tool("ipset");
@@ -124,7 +138,8 @@ fn an_address_stays_local_while_the_node_connects_from_it_and_then_everything_go
         let (web, pod) = (Service::new("web", 1).exposed(), node.pod("old"));
         let client = node.pod("client");
         manifests.apply_service(&web, &[pod.ready()]);
-        imitate_kube_proxy(&rig, &web);
+        bind_addresses(node, &web);
+        write_rules(&rig, &web);
         run(node, "ipset", "create KUBE-DST-ROUTER hash:ip");
         for family in Family::ALL {
             node.iproute(&format!("route add unreachable {}", BALANCERS.net(family)));
@@ -164,8 +179,10 @@ fn an_address_stays_local_while_the_node_connects_from_it_and_then_everything_go
         manifests.apply_service(&web, &[pod.ready()]);
         lab.settle(&manifests, [node]);
 
+        // The ClusterIPs are local, and yet no kube-proxy is there.
+        stop(sluice);
         let mut late = connect();
-        drop(sluice);
+        assert_open(&mut late, backend);
         let sluice = rig.sluice(&manifests).start();
         sluice.wait_for_log(DRAINING);
         assert_open(&mut early, backend);
@@ -179,16 +196,63 @@ fn an_address_stays_local_while_the_node_connects_from_it_and_then_everything_go
         );
         assert_eq!(rig.lasting_rules(), lasting, "{backend}");
         assert_finds(node, &manifests, &[], "leftovers", &["ok: ", "nothing"]);
-
-        // The way back.
-        drop(sluice);
-        imitate_kube_proxy(&rig, &web);
-        rig.sluice(&manifests).start().wait_for_log("may be newer than sluice's");
-        assert!(has_link(node) && guard().contains("REJECT"), "{backend}");
     };
     thread::scope(|scope| {
         scope.spawn(|| migrate(&lab.nodes[0], "nft"));
         scope.spawn(|| migrate(&lab.nodes[1], "legacy"));
+    });
+}
+
+/// The node starts without kube-proxy's chains, as after a reboot.
+#[test]
+fn a_stopped_daemons_rules_give_way_when_kube_proxy_ends_its_first_sync() {
+    let lab = &Lab::new();
+    let undo = |node: &Node, backend: &'static str| {
+        let (dir, manifests) = (scratch_dir(), Manifests::new());
+        let rig = Rig::new(node, Mode::Ipvs(backend), dir.path());
+        let (web, pod) = (Service::new("web", 1).exposed(), node.pod("old"));
+        let client = node.pod("client");
+        manifests.apply_service(&web, &[pod.ready()]);
+        let answers = || {
+            let ways = Family::ALL.map(|it| -> [(&Host, SocketAddr); 3] {
+                let cluster_ip = web.cluster_ip(it);
+                [(&client, cluster_ip), (node, cluster_ip), (&client, node.at(it, web.node_port()))]
+            });
+            let is_answered =
+                |(from, to): (&Host, _)| from.probe(Protocol::Tcp, to).pod().is_some();
+            Vec::from_iter(ways.concat().into_iter().map(is_answered))
+        };
+        let canaries = || {
+            let rule = "-A KUBE-SERVICES -j MARK --set-xmark 0x0/0x4000";
+            Family::ALL.map(|it| rig.iptables(it, "-save", &["-t", "nat"], "").contains(rule))
+        };
+
+        let sluice = rig.sluice(&manifests).start();
+        wait_for_eq("the canaries", canaries, [true; 2]);
+        for (family, chain) in [(Family::V4, "PREROUTING"), (Family::V6, "OUTPUT")] {
+            let jump =
+                ["-m", "comment", "--comment", "kubernetes service portals", "-j", "KUBE-SERVICES"];
+            rig.iptables(family, "", &[&["-w", "-t", "nat", "-C", chain], &jump[..]].concat(), "");
+        }
+        stop(sluice);
+        assert_eq!(answers(), [true; 6], "{backend}, no proxy");
+        bind_addresses(node, &web);
+        assert_eq!(answers(), [true; 6], "{backend}, during the first sync");
+        write_rules(&rig, &web);
+        // There is no IPVS here to take the connections.
+        assert_eq!(answers(), [false; 6], "{backend}, after the first sync");
+
+        let sluice = rig.sluice(&manifests).start();
+        sluice.wait_for_log(DRAINING);
+        stop(sluice);
+        assert_eq!(answers(), [true; 6], "{backend}, after a second swap");
+        let cleanup = node.sluice_without_source().env("XTABLES_LOCKFILE", dir.path().join("lock"));
+        cleanup.arg("--cleanup").run("").success();
+        assert_eq!(canaries(), [false; 2], "{backend}");
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| undo(&lab.nodes[0], "nft"));
+        scope.spawn(|| undo(&lab.nodes[1], "legacy"));
     });
 }
 
@@ -322,10 +386,15 @@ fn the_real_ipvs_mode_is_drained_and_can_come_back() {
     let kube_proxy = start_kube_proxy();
     sluice.wait_for_log("may be newer than sluice's");
     wait_for_eq("the local routes", || held_addresses(node), [""; 0]);
-    drop(sluice);
-    node.sluice_without_source().arg("--cleanup").run("").success();
+    stop(sluice);
     in_ipvs.extend(connect(&idle, Protocol::Tcp));
     check("kube-proxy alone again", &mut in_ipvs);
+    let new = lab.nodes[1].pod("new");
+    cluster.set_endpoints(&idle, &[new.ready()]);
+    for (from, to) in ways(&idle) {
+        let answer = || from.send(patient(Protocol::Tcp, to)).pod().map(str::to_owned);
+        wait_for_eq("the pod that only kube-proxy knows", answer, Some("new".into()));
+    }
 
     // Once more, to the end, and with kube-proxy stopped first.
     drop(kube_proxy);
@@ -341,4 +410,12 @@ fn the_real_ipvs_mode_is_drained_and_can_come_back() {
     assert_eq!(sets(node), LASTING_SETS);
     assert_eq!(rig.lasting_rules(), lasting);
     assert_finds(node, cluster, &flags, "leftovers", &["ok: ", "nothing"]);
+
+    // The undo of a swap, in which sluice stops first.
+    stop(sluice);
+    check("no proxy", &mut late);
+    cluster.set_endpoints(&idle, &[old.ready()]);
+    let _kube_proxy = start_kube_proxy();
+    check("the undo", &mut late);
+    connect(&idle, Protocol::Tcp);
 }

@@ -1,7 +1,7 @@
 //! Reads kube-proxy's flags and configuration file as sluice would.
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use sluice_config::{Action, Arguments, Mode, Notices, Settings};
+use sluice_config::{Action, Arguments, Notices, Settings};
 
 use super::command_line::{self, NODE_NAME};
 use super::daemon_set::Proxy;
@@ -148,14 +148,6 @@ fn differences(settings: &Settings, Notices { ignored, warnings }: Notices) -> V
             "the IPVS scheduler {name:?} is replaced by sluice's source hashing, so each client may \
              move to another endpoint once"
         )));
-    }
-    if settings.mode == Mode::Ipvs {
-        findings.push(CHECK.warning(
-            "in the ipvs mode, undoing the swap is not enough: sluice's last rules would go on \
-             deciding, and go out of date",
-            "after an undo, run this for each node once kube-proxy has synced there: `kubectl debug \
-             node/NODE --profile=sysadmin --image=IMAGE -- sluice --cleanup`",
-        ));
     }
     if !ignored.is_empty() {
         findings.push(CHECK.note(format!("sluice ignores {}", ignored.join(", "))));

@@ -1,4 +1,4 @@
-//! The filter table of iptables-nft.
+//! The filter and nat tables of iptables-nft.
 //!
 //! iptables refuses a whole table for one rule that it cannot decode. The rules here therefore have
 //! the form that its first releases wrote and all later ones read: matches of `nft_compat`.
@@ -14,18 +14,18 @@ use super::firewalls::{DROP, EXTENSION, HOOK, HOOK_NUMBER, POLICY, expressions, 
 use super::{
     Compare, Connection, Expression, Register, Request, SUBSYSTEM, Source, Table, Verdict,
 };
+use crate::Error;
 use crate::wire::{Attributes, Header, Writer};
-use crate::xtables::{BuiltIn, Chain, Chains, Conditions, Edit, Match, Rule};
-use crate::{Error, Family};
+use crate::xtables::{BuiltIn, Chain, Chains, Conditions, Edit, Match, Rule, Target};
 
 const RULE_HANDLE: u16 = 3;
 const MATCH_REVISION: u16 = 2;
 const MATCH_DATA: u16 = 3;
 const META_L4PROTO: u32 = 16;
 
-/// Some chains of a filter table, and what it takes to edit them.
+/// Some chains of a table, and what it takes to edit them.
 #[derive(Debug)]
-pub struct FilterDump {
+pub struct IptablesDump {
     /// Those of the chains asked for that exist.
     pub chains: Chains,
     table: Table,
@@ -36,12 +36,12 @@ pub struct FilterDump {
 
 impl Connection {
     /// Reads the named chains and no others, however large the table is.
-    pub fn read_filter(
+    pub fn read_iptables(
         &mut self,
-        family: Family,
+        table: Table,
         names: impl IntoIterator<Item = &'static str>,
-    ) -> Result<FilterDump, Error> {
-        let (table, generation) = (Table { family, name: "filter" }, self.generation()?);
+    ) -> Result<IptablesDump, Error> {
+        let generation = self.generation()?;
         let (mut chains, mut handles) = (Chains::new(), BTreeMap::<_, Vec<u64>>::new());
         for name in names {
             let Some(mut chain) = self.look_up_chain(table, name)? else { continue };
@@ -61,12 +61,12 @@ impl Connection {
             })?;
             chains.insert(name, chain);
         }
-        Ok(FilterDump { chains, table, handles, generation })
+        Ok(IptablesDump { chains, table, handles, generation })
     }
 
     /// Applies `edits` atomically. If they touch a built-in chain, where other programs write too,
     /// this fails with `ERESTART` after any commit since `read` was made.
-    pub fn edit_filter(&mut self, read: FilterDump, edits: &[Edit]) -> Result<(), Error> {
+    pub fn edit_iptables(&mut self, read: IptablesDump, edits: &[Edit]) -> Result<(), Error> {
         const GENERATION: u16 = 1;
         if edits.is_empty() {
             return Ok(());
@@ -86,9 +86,10 @@ impl Connection {
         }
         match self.socket.transact(&batch.out.bytes)? {
             None => Ok(()),
-            Some((_, errno)) => {
-                Err(Error::Refused { request: "edit the filter table".into(), errno })
-            }
+            Some((_, errno)) => Err(Error::Refused {
+                request: format!("edit the {} table", batch.read.table.name),
+                errno,
+            }),
         }
     }
 
@@ -109,7 +110,7 @@ impl Connection {
 }
 
 struct EditBatch {
-    read: FilterDump,
+    read: IptablesDump,
     out: Writer,
     last_message: usize,
 }
@@ -119,18 +120,27 @@ impl EditBatch {
         const RULE_POSITION: u16 = 6;
         match *edit {
             Edit::SetAccepts(chain, ref accepts) => {
-                self.message(Request::NewChain, NLM_F_CREATE, |out| out.text(CHAIN_NAME, chain));
-                self.message(Request::DeleteRule, 0, |out| out.text(RULE_CHAIN, chain));
+                self.empty_chain(chain);
                 for conditions in accepts {
                     self.message(Request::NewRule, NLM_F_CREATE | NLM_F_APPEND, |out| {
-                        encode(out, chain, conditions, Verdict::Accept);
+                        encode(out, chain, conditions, |out| {
+                            Expression::Verdict(Verdict::Accept).encode(out)
+                        });
                     });
                 }
+            }
+            Edit::SetTarget(chain, Target(ref target)) => {
+                self.empty_chain(chain);
+                self.message(Request::NewRule, NLM_F_CREATE | NLM_F_APPEND, |out| {
+                    encode(out, chain, &Conditions::default(), |out| {
+                        extension(out, "target", target)
+                    });
+                });
             }
             Edit::DeleteChain(chain) => {
                 self.message(Request::DeleteChain, 0, |out| out.text(CHAIN_NAME, chain));
             }
-            Edit::AddJump { from, position, to } => {
+            Edit::AddJump { from, position, to, ref conditions } => {
                 if !self.read.chains.contains_key(from.name()) {
                     self.add_built_in(from);
                 }
@@ -138,7 +148,8 @@ impl EditBatch {
                 let flags = NLM_F_CREATE | after.map_or(0, |_| NLM_F_APPEND);
                 self.message(Request::NewRule, flags, |out| {
                     after.into_iter().for_each(|it| out.raw(RULE_POSITION, &it.to_be_bytes()));
-                    encode(out, from.name(), &Conditions::default(), Verdict::Jump(to.into()));
+                    let jump = Expression::Verdict(Verdict::Jump(to.into()));
+                    encode(out, from.name(), conditions, |out| jump.encode(out));
                 });
             }
             Edit::DeleteRule(chain, position) => {
@@ -152,17 +163,26 @@ impl EditBatch {
         Ok(())
     }
 
+    fn empty_chain(&mut self, chain: &str) {
+        self.message(Request::NewChain, NLM_F_CREATE, |out| out.text(CHAIN_NAME, chain));
+        self.message(Request::DeleteRule, 0, |out| out.text(RULE_CHAIN, chain));
+    }
+
     /// iptables-nft creates a built-in chain only when it gets a rule or a policy.
     fn add_built_in(&mut self, chain: BuiltIn) {
         const PRIORITY: u16 = 2;
         const TYPE: u16 = 7;
+        const DESTINATION_NAT: i32 = -100;
+        // Each of the two tables is named after the type of its chains.
+        let kind = self.read.table.name;
+        let priority = if kind == "nat" { DESTINATION_NAT } else { 0 };
         self.message(Request::NewChain, NLM_F_CREATE, |out| {
             out.text(CHAIN_NAME, chain.name());
             out.nest(HOOK, |out| {
                 out.number(HOOK_NUMBER, chain as u32);
-                out.number(PRIORITY, 0);
+                out.number(PRIORITY, priority.cast_unsigned());
             });
-            out.text(TYPE, "filter");
+            out.text(TYPE, kind);
         });
     }
 
@@ -181,7 +201,12 @@ impl EditBatch {
     }
 }
 
-fn encode(out: &mut Writer, chain: &str, conditions: &Conditions, verdict: Verdict) {
+fn encode(
+    out: &mut Writer,
+    chain: &str,
+    conditions: &Conditions,
+    action: impl FnOnce(&mut Writer),
+) {
     const RULE_COMPAT: u16 = 5;
     const COMPAT_PROTOCOL: u16 = 1;
     const COMPAT_FLAGS: u16 = 2;
@@ -199,14 +224,16 @@ fn encode(out: &mut Writer, chain: &str, conditions: &Conditions, verdict: Verdi
             Expression::Load(Source::Meta(META_L4PROTO), Register(0)).encode(out);
             Expression::Compare(Register(0), Compare::Is, protocol).encode(out);
         }
-        for Match { name, revision, data } in &conditions.matches {
-            instruction(out, "match", &[(MATCH_REVISION, (*revision).into())], |out| {
-                out.text(EXTENSION, name);
-                out.raw(MATCH_DATA, data);
-            });
-        }
+        conditions.matches.iter().for_each(|it| extension(out, "match", it));
         instruction(out, "counter", &[], |_| {});
-        Expression::Verdict(verdict).encode(out);
+        action(out);
+    });
+}
+
+fn extension(out: &mut Writer, kind: &str, Match { name, revision, data }: &Match) {
+    instruction(out, kind, &[(MATCH_REVISION, (*revision).into())], |out| {
+        out.text(EXTENSION, name);
+        out.raw(MATCH_DATA, data);
     });
 }
 

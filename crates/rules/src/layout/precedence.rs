@@ -4,6 +4,10 @@
 //! They come first while a daemon keeps an element in the set `running`. Without it they come after
 //! kube-proxy's, and once they have seen kube-proxy route a connection, they add an element to the
 //! set `superseded` and route nothing more.
+//!
+//! They cannot see IPVS route a connection, because it comes after them. In that mode they set the
+//! masquerade bit for a ClusterIP that is the node's own. The daemon leaves a rule in iptables that
+//! clears the bit, so it stays set only once a sync of kube-proxy has replaced that rule.
 
 use std::time::Duration;
 

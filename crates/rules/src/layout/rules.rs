@@ -47,10 +47,10 @@ impl Chain {
             Self::Services => base::services(host, family),
             Self::Received => base::received(host, family),
             Self::Sent => base::sent(host, family),
-            Self::Prerouting => precedence::early(Self::Received),
-            Self::Output => precedence::early(Self::Sent),
-            Self::LatePrerouting => precedence::late(Self::Received),
-            Self::LateOutput => precedence::late(Self::Sent),
+            Self::Prerouting => precedence::early(Self::Received, host),
+            Self::Output => precedence::early(Self::Sent, host),
+            Self::LatePrerouting => precedence::late(Self::Received, host),
+            Self::LateOutput => precedence::late(Self::Sent, host),
             Self::SupersededPrerouting | Self::SupersededOutput => {
                 vec![precedence::notice_kube_proxy()]
             }

@@ -12,8 +12,8 @@ use socket2::{Socket, Type};
 
 use super::table::{Chain, Encoded, Table};
 use super::{DROP, ENTRIES_START, INFO_VALID_HOOKS, Legacy, NAME_ROOM, field, request};
+use crate::node::firewall::Removal;
 use crate::node::firewall::iptables::Updated;
-use crate::node::firewall::{Removal, accepts};
 
 const SET_REPLACE: libc::c_int = 64;
 const SET_ADD_COUNTERS: libc::c_int = 65;
@@ -48,31 +48,33 @@ impl Legacy {
         self.replace(name, &read[0], &table)
     }
 
-    pub(in crate::node::firewall) fn update_filter(
+    pub(in crate::node::firewall) fn update(
         &self,
+        name: &str,
+        chains: &[&'static str],
         plan: impl Fn(&Chains) -> Vec<Edit>,
     ) -> io::Result<Updated> {
         // Some programs fail if the lock is taken, so it is taken only when there is something to
         // write. The table is then read again.
         let mut held = None;
         loop {
-            let Some(read) = self.read("filter")? else { return Ok(Updated::default()) };
+            let Some(read) = self.read(name)? else { return Ok(Updated::default()) };
             let mut table = self.decode(&read)?;
-            let edits = plan(&self.named_chains(&table)?);
+            let edits = plan(&self.named_chains(&table, chains)?);
             if !edits.is_empty() {
                 if held.is_none() {
                     held = Some(lock()?);
                     continue;
                 }
                 edits.iter().try_for_each(|edit| self.apply(&mut table, edit))?;
-                self.replace("filter", &read[0], &table)?;
+                self.replace(name, &read[0], &table)?;
             }
             return Ok(Updated { edits, rules_read: table.entries_read });
         }
     }
 
-    fn named_chains(&self, table: &Table<'_>) -> io::Result<Chains> {
-        let found = accepts::chain_names().filter_map(|name| Some((name, table.position(name)?)));
+    fn named_chains(&self, table: &Table<'_>, names: &[&'static str]) -> io::Result<Chains> {
+        let found = names.iter().filter_map(|&name| Some((name, table.position(name)?)));
         let read = |(name, position): (_, usize)| {
             let Chain { rules, end, .. } = &table.chains[position];
             let rules = rules.iter().map(|it| self.rule(it)).collect::<io::Result<_>>()?;
@@ -86,19 +88,16 @@ impl Legacy {
             |chain: BuiltIn| table.position(chain.name()).ok_or(io::ErrorKind::InvalidData);
         match *edit {
             Edit::SetAccepts(name, ref accepts) => {
-                let position = table.position(name).unwrap_or_else(|| {
-                    // iptables keeps the chains in the order of their names.
-                    let is_before = |it: &Chain<'_>| it.is_built_in() || it.name < name.as_bytes();
-                    let position = table.chains.iter().rposition(is_before).map_or(0, |it| it + 1);
-                    table.chains.insert(position, self.empty_chain(name));
-                    position
-                });
-                table.chains[position].rules = accepts.iter().map(|it| self.accept(it)).collect();
+                self.ensure_chain(table, name).rules =
+                    accepts.iter().map(|it| self.accept(it)).collect();
+            }
+            Edit::SetTarget(name, ref target) => {
+                self.ensure_chain(table, name).rules = vec![self.target(target)];
             }
             Edit::DeleteChain(name) => table.chains.retain(|it| it.name != name.as_bytes()),
-            Edit::AddJump { from, position, to } => {
+            Edit::AddJump { from, position, to, ref conditions } => {
                 let from = built_in(from)?;
-                table.chains[from].rules.insert(position, self.jump(to));
+                table.chains[from].rules.insert(position, self.jump(conditions, to));
             }
             Edit::DeleteRule(chain, position) => {
                 let chain = built_in(chain)?;
@@ -106,6 +105,21 @@ impl Legacy {
             }
         }
         Ok(())
+    }
+
+    fn ensure_chain<'a, 'b>(
+        &self,
+        table: &'a mut Table<'b>,
+        name: &'static str,
+    ) -> &'a mut Chain<'b> {
+        let position = table.position(name).unwrap_or_else(|| {
+            // iptables keeps the chains in the order of their names.
+            let is_before = |it: &Chain<'_>| it.is_built_in() || it.name < name.as_bytes();
+            let position = table.chains.iter().rposition(is_before).map_or(0, |it| it + 1);
+            table.chains.insert(position, self.empty_chain(name));
+            position
+        });
+        &mut table.chains[position]
     }
 
     /// The rules that were read keep their counters.

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use sluice_netfilter::xtables::{Conditions, Match, Rule};
+use sluice_netfilter::xtables::{Conditions, Match, Rule, Target};
 
 use super::table::{Chain, Entry, Jump, Start};
 use super::{ACCEPT, EXTENSION_NAME, Legacy, NAME_ROOM, RETURN, extension, field, length};
@@ -12,21 +12,25 @@ const EXTENSION_DATA: usize = 32;
 
 impl Legacy {
     pub(super) fn accept(&self, conditions: &Conditions) -> Entry<'static> {
-        self.entry(conditions, "", &ACCEPT.to_ne_bytes())
+        self.entry(conditions, "", 0, &ACCEPT.to_ne_bytes())
     }
 
-    pub(super) fn jump(&self, to: &'static str) -> Entry<'static> {
+    pub(super) fn target(&self, Target(target): &Target) -> Entry<'static> {
+        self.entry(&Conditions::default(), &target.name, target.revision, &target.data)
+    }
+
+    pub(super) fn jump(&self, conditions: &Conditions, to: &'static str) -> Entry<'static> {
         let jump = Some(Jump::Chain(to.as_bytes()));
-        Entry { jump, ..self.entry(&Conditions::default(), "", &0i32.to_ne_bytes()) }
+        Entry { jump, ..self.entry(conditions, "", 0, &0i32.to_ne_bytes()) }
     }
 
     pub(super) fn empty_chain(&self, name: &'static str) -> Chain<'static> {
         let always = &Conditions::default();
         Chain {
             name: name.as_bytes(),
-            start: Start::Name(self.entry(always, "ERROR", &super::request(name, NAME_ROOM))),
+            start: Start::Name(self.entry(always, "ERROR", 0, &super::request(name, NAME_ROOM))),
             rules: Vec::new(),
-            end: self.entry(always, "", &RETURN.to_ne_bytes()),
+            end: self.entry(always, "", 0, &RETURN.to_ne_bytes()),
         }
     }
 
@@ -51,14 +55,20 @@ impl Legacy {
         Ok(Rule::Accept(Conditions { protocol, matches }))
     }
 
-    fn entry(&self, conditions: &Conditions, target: &str, data: &[u8]) -> Entry<'static> {
+    fn entry(
+        &self,
+        conditions: &Conditions,
+        target: &str,
+        revision: u8,
+        data: &[u8],
+    ) -> Entry<'static> {
         let mut bytes = self.selectors(conditions.protocol);
         bytes.resize(self.matches, 0);
         for Match { name, revision, data } in &conditions.matches {
             add_extension(&mut bytes, name, *revision, data);
         }
         let target_offset = bytes.len() as u16;
-        add_extension(&mut bytes, target, 0, data);
+        add_extension(&mut bytes, target, revision, data);
         let offsets = [target_offset, bytes.len() as u16].map(u16::to_ne_bytes);
         bytes[self.target_offset..][..4].copy_from_slice(offsets.as_flattened());
         Entry { bytes: bytes.into(), jump: None, origin: None }

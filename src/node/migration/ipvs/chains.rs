@@ -22,10 +22,11 @@ pub(super) fn exist(family: Family) -> anyhow::Result<bool> {
     Ok(false)
 }
 
-/// Removes the rules that drop and masquerade. Open connections need neither.
+/// Removes the rules that drop and masquerade. Open connections need neither. The
+/// [canary](super::canary) must have replaced the rules that jump to them.
 pub(super) fn remove_service_rules(family: Family) -> anyhow::Result<()> {
     sets::empty_hairpins(family)?;
-    remove(family, "nat", Removal::Flush, &["KUBE-SERVICES", NODE_PORT])?;
+    remove(family, "nat", Removal::Flush, &[NODE_PORT])?;
     remove(family, "nat", Removal::Delete, &["KUBE-LOAD-BALANCER"])?;
     remove(family, "filter", Removal::Flush, &["KUBE-PROXY-FIREWALL", "KUBE-IPVS-OUT-FILTER"])?;
     remove(family, "filter", Removal::Delete, &["KUBE-SOURCE-RANGES-FIREWALL"])
@@ -47,14 +48,22 @@ fn remove(
     removal: Removal,
     chains: &[&str],
 ) -> anyhow::Result<()> {
-    for iptables in Iptables::both(family) {
-        // A kube-proxy that has come back in the iptables mode uses some of the same names.
-        let nat = iptables.chains("nat")?;
-        if has(&nat, NODE_PORT) && !has(&nat, CANARY) {
-            let found = iptables.chains(table)?;
-            let chains = Vec::from_iter(chains.iter().copied().filter(|it| has(&found, it)));
-            iptables.remove(table, removal, &chains).context(iptables)?;
-        }
+    Iptables::both(family).into_iter().try_for_each(|it| remove_from(it, table, removal, chains))
+}
+
+/// It does nothing in a backend that the ipvs mode has not used.
+pub(super) fn remove_from(
+    iptables: Iptables,
+    table: &'static str,
+    removal: Removal,
+    chains: &[&str],
+) -> anyhow::Result<()> {
+    // A kube-proxy that has come back in the iptables mode uses some of the same names.
+    let nat = iptables.chains("nat")?;
+    if !has(&nat, NODE_PORT) || has(&nat, CANARY) {
+        return Ok(());
     }
-    Ok(())
+    let found = iptables.chains(table)?;
+    let chains = Vec::from_iter(chains.iter().copied().filter(|it| has(&found, it)));
+    iptables.remove(table, removal, &chains).context(iptables)
 }
