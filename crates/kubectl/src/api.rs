@@ -22,7 +22,6 @@ const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 
 pub(crate) struct Api {
     client: Client,
-    server: String,
     timeout: Duration,
 }
 
@@ -46,7 +45,7 @@ pub(crate) struct Output {
 
 impl Api {
     /// Fails unless the API server answers and accepts the credentials.
-    pub(crate) async fn connect(flags: &Connection) -> anyhow::Result<Self> {
+    pub(crate) async fn connect(flags: &Connection, timeout: Duration) -> anyhow::Result<Self> {
         let mut config = load(flags).await.map_err(|error| {
             anyhow!("cannot use the kubeconfig: {error}; check --kubeconfig and --context")
         })?;
@@ -63,19 +62,14 @@ impl Api {
         let client = Client::try_from(config)
             .map_err(Error::from)
             .with_context(|| format!("cannot use the kubeconfig's credentials for {server}"))?;
-        let api = Self { client, server, timeout: flags.request_timeout };
+        let api = Self { client, timeout };
         match api.within_timeout(async { Ok(api.client.apiserver_version().await?) }).await {
             Ok(_) | Err(Error::Forbidden(_)) => Ok(api),
             Err(error) => Err(anyhow!(
-                "cannot use the API server at {}: {error}; check that `kubectl version` works with \
-                 the same flags",
-                api.server
+                "cannot use the API server at {server}: {error}; check that `kubectl version` works with \
+                 the same flags"
             )),
         }
-    }
-
-    pub(crate) fn server(&self) -> &str {
-        &self.server
     }
 
     pub(crate) fn default_namespace(&self) -> &str {

@@ -48,6 +48,13 @@ pub(crate) enum Command {
     Doctor(Scope),
 }
 
+impl Command {
+    /// The default of `--request-timeout`. A node's `doctor` may itself wait 30 s for its lists.
+    pub(crate) fn timeout(&self) -> Duration {
+        Duration::from_secs(if matches!(self, Self::Doctor(_)) { 45 } else { 20 })
+    }
+}
+
 /// kubectl's own flags.
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Connection")]
@@ -76,10 +83,10 @@ pub(crate) struct Connection {
     /// A group to impersonate; repeatable
     #[arg(long, global = true, value_name = "GROUP")]
     pub(crate) as_group: Vec<String>,
-    /// How long to wait for each answer of the API server or of a node; 0 is for ever
-    #[arg(long, global = true, value_name = "DURATION", default_value = "20s")]
-    #[arg(value_parser = timeout)]
-    pub(crate) request_timeout: Duration,
+    /// How long to wait for each answer of the API server or of a node; 0 is for ever [default: 20s, or 45s
+    /// for doctor]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = timeout)]
+    pub(crate) request_timeout: Option<Duration>,
 }
 
 /// The change that `preflight` checks.
@@ -105,9 +112,9 @@ pub(crate) struct Scope {
     /// The labels of sluice's pods [default: those of sluice's manifests and of kube-proxy]
     #[arg(short = 'l', long, value_name = "SELECTOR")]
     pub(crate) selector: Option<String>,
-    /// How many nodes to ask at a time
-    #[arg(long, value_name = "COUNT", default_value = "64")]
-    pub(crate) parallel: NonZeroUsize,
+    /// How many nodes to ask at a time [default: 64, or 8 for doctor]
+    #[arg(long, value_name = "COUNT")]
+    pub(crate) parallel: Option<NonZeroUsize>,
 }
 
 /// The connections to explain.

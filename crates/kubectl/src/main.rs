@@ -49,7 +49,8 @@ async fn main() -> ExitCode {
 }
 
 async fn run(Arguments { command, connection, output }: Arguments) -> anyhow::Result<Exit> {
-    let api = Api::connect(&connection).await?;
+    let timeout = connection.request_timeout.unwrap_or(command.timeout());
+    let api = Api::connect(&connection, timeout).await?;
     let namespace = connection.namespace.as_deref();
     match command {
         Command::Preflight(swap) => print(&preflight::run(&api, &connection, &swap).await, output),

@@ -48,8 +48,9 @@ pub(crate) async fn run(api: &Api, connection: &Connection, swap: &Swap) -> Repo
             )
         }
         (_, Err(Error::NotFound(_))) if verdict != Verdict::Blocked => {
-            let values =
-                format!("--set apiServer={} --set image.repository=REPOSITORY", api.server());
+            // The kubeconfig's own server may be one that only this machine reaches, as on k3s.
+            let values = "--set apiServer=API_SERVER --set image.repository=REPOSITORY \
+                          --set config.mode=MODE --set-literal config.clusterCIDR=POD_CIDR";
             let flags = flags("--kube-context");
             (format!("helm{flags} install sluice deploy/helm -n {namespace} {values}"), None)
         }

@@ -10,6 +10,7 @@ mod text;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
+use std::num::NonZeroUsize;
 
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
@@ -25,6 +26,9 @@ use crate::{Exit, Outcome};
 
 /// What sluice prints for one of its commands.
 pub(crate) trait Answer: Clone + Serialize + DeserializeOwned + ToText {
+    /// The default of `--parallel`.
+    const PARALLEL: usize = 64;
+
     /// Removes what differs between nodes that agree, such as times.
     fn comparable(self) -> Self;
 
@@ -77,7 +81,7 @@ pub(crate) async fn run<A: Answer>(
     let total = found.nodes.len();
     let mut pending = stream::iter(found.nodes)
         .map(|(node, pod)| reply::ask(api, node, pod, question))
-        .buffer_unordered(scope.parallel.get());
+        .buffer_unordered(scope.parallel.map_or(A::PARALLEL, NonZeroUsize::get));
     let (mut replies, is_terminal) = (Vec::new(), io::stderr().is_terminal());
     let progress = |done| format!("Asking {}: {done} done", count(total, "node"));
     if !is_terminal {

@@ -1,6 +1,6 @@
 //! Whether sluice can run on the Nodes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -29,8 +29,14 @@ enum Trait {
 pub(super) async fn check(api: &Api, proxy: Option<&Proxy<'_>>) -> Vec<Finding> {
     let selector = proxy.and_then(|it| it.pod.node_selector.clone()).unwrap_or_default();
     let mut nodes = BTreeMap::<Trait, Vec<String>>::new();
+    let mut architectures = BTreeSet::new();
     let add = |node: Node| {
         for it in traits(&node, &selector) {
+            if it == Trait::Suitable {
+                let info = node.status.as_ref().and_then(|it| it.node_info.as_ref());
+                architectures
+                    .extend(info.map(|it| it.architecture.clone()).filter(|it| !it.is_empty()));
+            }
             nodes.entry(it).or_default().push(node.name_any());
         }
     };
@@ -39,8 +45,22 @@ pub(super) async fn check(api: &Api, proxy: Option<&Proxy<'_>>) -> Vec<Finding> 
         Ok(()) if nodes.is_empty() => {
             vec![CHECK.unchecked("the cluster has no Nodes", "run this again once it has some")]
         }
-        Ok(()) => nodes.iter().map(|(it, names)| it.finding(names)).collect(),
+        Ok(()) => {
+            nodes.iter().map(|(it, names)| it.finding(names)).chain(mixed(architectures)).collect()
+        }
     }
+}
+
+fn mixed(architectures: BTreeSet<String>) -> Option<Finding> {
+    (architectures.len() > 1).then(|| {
+        CHECK.warning(
+            format!(
+                "the nodes have several architectures ({}), and each build of sluice's image has one",
+                Vec::from_iter(architectures).join(", ")
+            ),
+            "push an image for each, and name a manifest list of them all as the image",
+        )
+    })
 }
 
 fn traits(node: &Node, selector: &BTreeMap<String, String>) -> Vec<Trait> {

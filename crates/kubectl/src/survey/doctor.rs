@@ -8,6 +8,9 @@ use super::{Answer, Group};
 use crate::words::{Predicate, count, list};
 
 impl Answer for Report {
+    /// Each node lists all Services and EndpointSlices for it.
+    const PARALLEL: usize = 8;
+
     /// The message of a check that has passed holds the node's own figures.
     fn comparable(mut self) -> Self {
         self.findings.retain(|it| it.status != Severity::Ok);

@@ -73,6 +73,10 @@ fn preflight_names_what_would_differ() {
     settings(&cluster);
     services(&cluster);
 
+    let mut arm = node("arm", "linux", "6.1.0");
+    arm["status"]["nodeInfo"]["architecture"] = json!("arm64");
+    api.apply(&arm);
+    assert_has(&cluster.plugin(Admin, "preflight", 1), &["several architectures (amd64, arm64)"]);
     api.apply(&node("old", "linux", "5.15.0-1\x1b[2J"));
     api.apply(&node("win", "windows", "10.0.20348.2700"));
     let text = cluster.plugin(Admin, "preflight", 1);
@@ -138,11 +142,7 @@ fn command_lines(cluster: &Cluster) {
         ),
         (json!({"args": ["--masquerade-all"]}), 0, &["would take effect, and change: routing"]),
         (json!({"command": ["kube-proxy"]}), 0, &["keeps the iptables mode's defaults"]),
-        (
-            json!({"command": ["kube-proxy", "--proxy-mode", "ipvs"]}),
-            0,
-            &["accepts the flags", "sluice --cleanup"],
-        ),
+        (json!({"command": ["kube-proxy", "--proxy-mode", "ipvs"]}), 0, &["accepts the flags"]),
         (
             json!({"command": ["kube-proxy", "--config=/etc/other"]}),
             2,
