@@ -10,6 +10,7 @@ mod weights;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
+use self::hashing::Groups;
 use self::weights::Weights;
 use crate::balancing::basis_points;
 use crate::{
@@ -22,6 +23,7 @@ use crate::{
 pub struct Distribution {
     backends: Vec<Backend>,
     weights: Weights,
+    groups: Groups,
     balance: Balance,
     most_hashed_slots: usize,
     /// It is costly, and most readers have no use for it.
@@ -78,7 +80,8 @@ impl Distribution {
     /// The endpoint for each [slot](hashing::slot) that a client can have; `None` without hashing.
     pub fn hash_table(&self) -> Option<&Arc<[Backend]>> {
         let build = || {
-            hashing::table(&self.backends, &self.weights.values(), self.most_hashed_slots).into()
+            let weights = self.weights.values();
+            hashing::table(&self.backends, &weights, &self.groups, self.most_hashed_slots).into()
         };
         (self.balance() != Balance::Random).then(|| self.hash_table.get_or_init(build))
     }
@@ -136,11 +139,12 @@ impl PortPlan {
         } else {
             selection.backends.clone()
         };
-        let weights = if is_weighted {
+        let (weights, groups) = if is_weighted {
             let listed = backends.iter().filter_map(|&it| self.candidate(it));
-            Weights::new(&Vec::from_iter(listed.map(|it| it.weighting)), self.split())
+            let listed = Vec::from_iter(listed.map(|it| it.weighting));
+            (Weights::new(&listed, self.split()), Groups::new(&listed, self.split()))
         } else {
-            Weights::Equal(backends.len())
+            (Weights::Equal(backends.len()), Groups::ONE)
         };
         let is_retried = self.has_failover && self.port.protocol == Protocol::Tcp;
         let retries = is_retried.then(|| self.directed_retries(policy));
@@ -149,6 +153,7 @@ impl PortPlan {
         Some(Distribution {
             backends,
             weights,
+            groups,
             balance,
             most_hashed_slots: self.most_hashed_slots,
             hash_table,

@@ -7,12 +7,17 @@
 //! endpoint its turn. The time of a visit then does not depend on the other endpoints, and one that
 //! comes or goes moves only its own clients. Chance would make the shares uneven, so each endpoint
 //! has a least and a greatest number of slots, and only these bounds move other clients.
+//!
+//! Under a split, an endpoint can take only the slots of its [group](groups).
+
+mod groups;
 
 use std::cmp::Reverse;
 use std::collections::binary_heap::PeekMut;
 use std::collections::{BinaryHeap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 
+pub(super) use self::groups::Groups;
 use crate::{Backend, Balance, jhash, jhash_below};
 
 /// The seed of the hash of a client. It is "Slui" in ASCII.
@@ -62,7 +67,12 @@ pub(super) fn slot(balance: Balance, client: SocketAddr, length: usize) -> usize
 
 /// The table for sorted `backends` with these weights. It has no tier that would end after `most_slots`,
 /// but for the first.
-pub(super) fn table(backends: &[Backend], weights: &[u64], most_slots: usize) -> Vec<Backend> {
+pub(super) fn table(
+    backends: &[Backend],
+    weights: &[u64],
+    groups: &Groups,
+    most_slots: usize,
+) -> Vec<Backend> {
     let (seeds, total) = (seeds(backends), weights.iter().copied().map(u128::from).sum());
     let (mut table, mut owners) = (Vec::new(), vec![None]);
     let fits = |it: &Tier| (it.start + it.slots) as usize <= most_slots;
@@ -74,12 +84,14 @@ pub(super) fn table(backends: &[Backend], weights: &[u64], most_slots: usize) ->
         // widen gradually, so that no one endpoint makes a great difference.
         let tolerance = TOLERANCE_PERCENT
             + WIDENING_PERCENT * excess.saturating_sub(1) / u128::from(most_endpoints);
-        let enter = |(&seed, &weight): (_, &u64)| {
-            Entrant::new(seed, weight.into(), total, slots.into(), tolerance, excess == 0)
+        let enter = |(index, (&seed, &weight)): (_, (_, &u64))| Entrant {
+            group: groups.of(index),
+            ..Entrant::new(seed, weight.into(), total, slots.into(), tolerance, excess == 0)
         };
         let parts = slots as usize / owners.len();
         owners = owners.into_iter().flat_map(|it| std::iter::repeat_n(it, parts)).collect();
-        fill(&mut owners, seeds.iter().zip(weights).map(enter).collect());
+        let entrants = seeds.iter().zip(weights).enumerate().map(enter).collect();
+        fill(&mut owners, &groups.divide(slots as usize), entrants);
         table.extend(owners.iter().flatten().map(|&index| backends[index]));
         if excess == 0 {
             break;
@@ -89,20 +101,22 @@ pub(super) fn table(backends: &[Backend], weights: &[u64], most_slots: usize) ->
 }
 
 /// An endpoint is known by its address alone, so that a client meets the same pod on every port of
-/// a Service. Host-network pods that share an address are numbered.
+/// a Service. Those that share an address are told apart by their ports.
 fn seeds(backends: &[Backend]) -> Vec<u64> {
-    let pods = backends.chunk_by(|a, b| a.address == b.address).flat_map(|same| (0..).zip(same));
-    let seed = |(number, backend): (u32, &Backend)| {
+    let seed = |backend: &Backend, is_shared: bool| {
+        let port = if is_shared { u32::from(backend.port) } else { 0 };
         let half = |seed| u64::from(jhash(&octets(backend.address), seed));
-        half(2 * number) << 32 | half(2 * number + 1)
+        half(2 * port) << 32 | half(2 * port + 1)
     };
-    pods.map(seed).collect()
+    let addresses = backends.chunk_by(|a, b| a.address == b.address);
+    addresses.flat_map(|same| same.iter().map(|it| seed(it, same.len() > 1))).collect()
 }
 
 /// An endpoint, while a table is being filled.
 struct Entrant {
     /// The state of its sequence of random numbers.
     random: u64,
+    group: usize,
     /// The time between its visits.
     period: u64,
     slots: usize,
@@ -135,6 +149,7 @@ impl Entrant {
         }
         Self {
             random: seed.wrapping_add(slots as u64),
+            group: 0,
             period: ((total << 20) / weight).min(1 << 48) as u64,
             slots: 0,
             least: least as usize,
@@ -151,7 +166,7 @@ impl Entrant {
         ((u128::from(it ^ it >> 31) * u128::from(modulus)) >> 64) as u64
     }
 
-    /// Takes a slot if it may. `spare` counts the free slots that no endpoint needs for its least.
+    /// Takes a slot if it may. `spare` counts its group's free slots that no endpoint needs for its least.
     fn take(&mut self, spare: &mut usize) -> bool {
         let has_room = self.has_room(*spare);
         if has_room {
@@ -166,13 +181,17 @@ impl Entrant {
     }
 }
 
-/// Gives each slot the index of an endpoint. The `owners` that it has stay as far as the bounds allow.
-/// The greatest numbers add up to more than the slots, so none stays free.
-fn fill(owners: &mut [Option<usize>], mut entrants: Vec<Entrant>) {
+/// Gives each slot the index of an endpoint of its group. The `owners` that it has stay as far as the
+/// bounds allow. A group's greatest numbers add up to at least its slots, so none stays free.
+fn fill(owners: &mut [Option<usize>], groups: &[usize], mut entrants: Vec<Entrant>) {
     let length = owners.len();
-    let mut spare = length - entrants.iter().map(|it| it.least).sum::<usize>();
-    for owner in owners.iter_mut() {
-        owner.take_if(|index| !entrants[*index].take(&mut spare));
+    let mut spare = [0_usize; 1 << u8::BITS];
+    groups.iter().for_each(|&it| spare[it] += 1);
+    entrants.iter().for_each(|it| spare[it.group] = spare[it.group].saturating_sub(it.least));
+    for (owner, &group) in owners.iter_mut().zip(groups) {
+        owner.take_if(|&mut it| {
+            entrants[it].group != group || !entrants[it].take(&mut spare[group])
+        });
     }
 
     let mut visits = Visits::first(&mut entrants);
@@ -181,11 +200,11 @@ fn fill(owners: &mut [Option<usize>], mut entrants: Vec<Entrant>) {
         && let Some(index) = visits.next_visitor()
     {
         let entrant = &mut entrants[index];
-        let owner = &mut owners[entrant.draw(length as u64) as usize];
-        if owner.is_none() && entrant.take(&mut spare) {
-            (*owner, free) = (Some(index), free - 1);
+        let (slot, spare) = (entrant.draw(length as u64) as usize, &mut spare[entrant.group]);
+        if owners[slot].is_none() && groups[slot] == entrant.group && entrant.take(spare) {
+            (owners[slot], free) = (Some(index), free - 1);
         }
-        visits.advance(entrant.has_room(spare).then_some(entrant.period));
+        visits.advance(entrant.has_room(*spare).then_some(entrant.period));
     }
 }
 

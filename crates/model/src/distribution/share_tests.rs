@@ -42,7 +42,16 @@ fn in_use(table: &[Backend]) -> &[Backend] {
 
 fn hashed(backends: impl IntoIterator<Item = usize>) -> Vec<Backend> {
     let backends = Vec::from_iter(backends.into_iter().map(backend));
-    hashing::table(&backends, &vec![1; backends.len()], usize::MAX)
+    hashing::table(&backends, &vec![1; backends.len()], &Groups::ONE, usize::MAX)
+}
+
+/// The table for endpoints in these `groups`, of which the one with the index `gone` is not ready.
+fn split_and_hashed(percents: &[u16], groups: &[u8], gone: Option<usize>) -> Vec<Backend> {
+    let mut members = Vec::from_iter(groups.iter().map(|&it| ready(it, 1)));
+    gone.into_iter().for_each(|it| members[it].conditions = STARTING);
+    let port = PortPlan { balance: Balance::SourceHash, ..weighted(percents, &members) };
+    let distribution = port.distribution(Policy::Cluster).unwrap();
+    distribution.hash_table().map_or(vec![distribution.backends()[0]; 1024], |it| it.to_vec())
 }
 
 /// The part of the other endpoints' clients that has moved.
@@ -79,7 +88,7 @@ fn a_step_of_a_ramp_adds_one_slot() {
 fn a_service_with_many_frontends_gets_a_coarser_table_that_has_every_endpoint() {
     let backends = Vec::from_iter((0..200).map(backend));
     for (most_slots, length) in [(1, 1024), (21_503, 5120), (21_504, 21_504)] {
-        let table = hashing::table(&backends, &[1; 200], most_slots);
+        let table = hashing::table(&backends, &[1; 200], &Groups::ONE, most_slots);
         assert_eq!(table.len(), length);
         assert!(backends.iter().all(|it| in_use(&table).contains(it)));
     }
@@ -91,9 +100,11 @@ fn every_release_gives_a_client_the_same_endpoint() {
     let digest = |table: Vec<Backend>| {
         crate::jhash(Vec::from_iter(table.iter().map(Backend::to_string)).concat().as_bytes(), 0)
     };
-    let weighted = hashing::table(&[0, 1, 2].map(backend), &[1, 5, 20], usize::MAX);
+    let weighted = hashing::table(&[0, 1, 2].map(backend), &[1, 5, 20], &Groups::ONE, usize::MAX);
     let digests = [hashed(0..10), hashed(0..50), hashed(0..200), weighted].map(digest);
     assert_eq!(digests, [182659150, 2336225132, 1572789280, 2182887480]);
+    let split = split_and_hashed(&[5, 20, 10], &[0, 3, 3, 2, 0, 3], None);
+    assert_eq!(digest(split), 597115433);
 
     let slot =
         |balance, client: &str, length| hashing::slot(balance, client.parse().unwrap(), length);
@@ -113,6 +124,14 @@ fn few_clients_move_at_the_sizes_where_a_bound_or_the_table_changes() {
         let moved = moved(&with, &without, backend(gone));
         assert!(moved <= 0.05, "{moved} of the clients of {count} endpoints");
     }
+}
+
+#[test]
+fn endpoints_that_share_an_address_keep_their_clients_when_one_goes() {
+    let all = [11211, 11212, 11213].map(|port| Backend { port, ..backend(0) });
+    let table = |of: &[Backend]| hashing::table(of, &vec![1; of.len()], &Groups::ONE, usize::MAX);
+    let moved = moved(&table(&all), &table(&all[1..]), all[0]);
+    assert!(moved <= 0.05, "{moved}");
 }
 
 fn any_member() -> impl Strategy<Value = Member> {
@@ -190,6 +209,28 @@ proptest! {
             }));
             prop_assert!(share < 0.01 || parts.iter().all(|it| (it / share - 1.0).abs() < 0.1), "{share}: {parts:?}");
         }
+    }
+
+    #[test]
+    fn hashing_gives_each_group_its_part_and_keeps_its_clients_there(
+        percents in [prop::sample::select(vec![1, 5, 20, 40]), prop::sample::select(vec![1, 2, 50])],
+        groups in prop::collection::vec(0..3_u8, 2..40),
+        gone: prop::sample::Index,
+    ) {
+        let (gone, parts) = (gone.index(groups.len()), [percents[0], percents[1], 100 - percents[0] - percents[1]]);
+        let [with, without] = [None, Some(gone)].map(|it| split_and_hashed(&percents, &groups, it));
+        let group_of = BTreeMap::from_iter((0..).map(backend).zip(groups.iter().copied()));
+        let present = Vec::from_iter((0..3).zip(parts).filter(|it| groups.contains(&it.0)));
+        for &(group, part) in &present {
+            let due = f64::from(part) / f64::from(present.iter().map(|it| it.1).sum::<u16>());
+            let slots = in_use(&with).iter().filter(|it| group_of[it] == group).count();
+            let share = slots as f64 / in_use(&with).len() as f64;
+            prop_assert!((share / due - 1.0).abs() < 0.1, "{share} for {due}");
+        }
+        let moved = moved(&with, &without, backend(gone));
+        let others = in_use(&with).iter().filter(|&&it| it != backend(gone)).count();
+        let of_all = moved * others as f64 / in_use(&with).len() as f64;
+        prop_assert!(moved <= 0.05 || of_all <= 0.01, "{moved} of {others} slots");
     }
 
     #[test]
