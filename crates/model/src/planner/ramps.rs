@@ -15,7 +15,7 @@ const BATCH: Duration = Duration::from_millis(200);
 /// However many of its endpoints are ramping, a Service is written so often during one ramp.
 const WRITES_PER_RAMP: u32 = 20;
 /// Each Service that is ramping adds this to the time between the writes of all, which bounds the CPU
-/// time that steps take. A ramp still ends on time.
+/// time that steps take. Its last ramp still ends on time.
 const PAUSE_PER_SERVICE: Duration = Duration::from_millis(8);
 
 /// The slow start of one endpoint.
@@ -66,7 +66,7 @@ impl Ramps {
         });
         let next = self.0.values().map(|&(since, tenths)| since + step * tenths.into()).min()?;
         let end = self.0.values().map(|&(since, _)| since + duration).max()?;
-        Some(next.max(now + duration / WRITES_PER_RAMP).max(end.min(now + pause)))
+        Some(next.max(end.min(now + pause.max(duration / WRITES_PER_RAMP))))
     }
 }
 

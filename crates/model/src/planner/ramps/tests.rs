@@ -163,7 +163,19 @@ fn the_ramps_of_many_services_take_fewer_steps_and_end_on_time() {
     }
     let mut writes = rig.wait(5 * SECOND);
     assert!((2..=6).contains(&rig.tenths()[1]), "{:?}", rig.tenths());
-    writes += rig.wait(4 * SECOND + 9 * SECOND / WRITES_PER_RAMP + BATCH);
+    writes += rig.wait(4 * SECOND + BATCH);
     assert!((2 * names.len()..=4 * names.len()).contains(&writes), "{writes}");
     assert_eq!(rig.planner.next_step(), None);
+}
+
+#[test]
+fn a_ramp_that_begins_just_after_another_ends_on_time() {
+    let mut rig = Rig::new();
+    rig.sync(&[&[1]]);
+    rig.wait(SECOND);
+    rig.sync(&[&[1, 2]]);
+    rig.wait(SECOND / 20);
+    rig.sync(&[&[1, 2, 3]]);
+    rig.wait(9 * SECOND + BATCH);
+    assert_eq!(rig.tenths(), [10; 3]);
 }
