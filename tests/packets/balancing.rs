@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use sluice_lab::Family::{V4, V6};
+use sluice_lab::addresses::PODS;
 use sluice_lab::{Endpoint, Family, Pod, Protocol, Service, Source, Tally, wait_for};
 
 use crate::events::{uid, wait_for_events};
@@ -135,6 +136,26 @@ fn a_pin_outranks_a_share_until_the_share_is_zero() {
         split(value);
         assert_eq!(pods(), pod, "{value}");
     }
+}
+
+#[test]
+fn an_endpoint_whose_share_is_too_small_for_a_slot_keeps_its_clients() {
+    let site = Site::new();
+    let (node, web) = (site.node(), Service::new("web", 1).only(V4).affinity(600));
+    let web = web.annotated("sluice/split", "one=1");
+    let _proxy = site.sluice().start();
+    let pods = || node.tally(patient(Protocol::Tcp, web.cluster_ip(V4)), 10).pods().concat();
+    site.apply(&web.objects(&named(&site.pods[..1])));
+    assert_eq!(pods(), "one");
+
+    // With these, the group has more endpoints than its 41 slots.
+    let absent = |number| Endpoint::new(PODS.pair(number), "far").of_pod("one");
+    let mut endpoints = named(&site.pods[..2]);
+    endpoints.extend((20_000..20_200).map(absent));
+    site.apply(&web.objects(&endpoints));
+    let slots = node.nft("list map ip sluice address-backends");
+    assert!(!slots.contains(&format!("{} ", site.pods[0].ip(V4))), "it has a slot");
+    assert_eq!(pods(), "one");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use sluice_model::{Backend, Destination, Distribution, Frontend, Name, Plan, Pol
 use sluice_netfilter::nft;
 
 use super::elements::FrontendElements;
-use super::slots::arrange;
+use super::slots::{arrange, without_slot};
 use crate::layout::affinity::PinMap;
 use crate::layout::chain::{Chain, Choice, Route};
 use crate::layout::dispatch::NumberKind;
@@ -30,6 +30,8 @@ pub(crate) struct CompiledFrontend {
     action: Action,
     /// The endpoints of each scope, by slot.
     slots: [Arc<[Backend]>; 2],
+    /// With affinity, those whose share is too small for a slot, if there are any. They keep their clients.
+    slotless: Option<Box<[Vec<Backend>; 2]>>,
     /// For each scope, the pin of an endpoint that has failed and the endpoint to try next.
     alternatives: [Box<[(u32, Backend)]>; 2],
     /// Whether there is another endpoint to turn to when one fails.
@@ -100,7 +102,12 @@ impl CompiledFrontend {
             pairs.dedup_by_key(|(pin, _)| *pin);
             pairs.into_boxed_slice()
         });
+        let slotless = [0, 1].map(|scope| {
+            let pinned = shares[scope].filter(|_| pin_map.is_some());
+            pinned.map(|it| without_slot(&slots[scope], it)).unwrap_or_default()
+        });
         Self {
+            slotless: slotless.iter().any(|it| !it.is_empty()).then(|| slotless.into()),
             has_failover: port.has_failover
                 && shares.into_iter().flatten().any(Distribution::has_choice),
             alternatives,
@@ -163,12 +170,15 @@ impl CompiledFrontend {
     /// `to` is its destination.
     pub(crate) fn elements(&self, to: Destination) -> FrontendElements {
         let numbered = |slots: &[Backend]| (0..).zip(slots.iter().copied()).collect();
-        let pinned = |slots| if self.affinity.is_some() { pins(to, slots) } else { Vec::new() };
+        let pinned = |scope: usize| {
+            let slotless = self.slotless.as_ref().map_or(&[][..], |it| &it[scope]);
+            self.affinity.as_ref().map(|_| pins(to, &[&self.slots[scope], slotless].concat()))
+        };
         FrontendElements {
             numbers: self.numbers.map(|it| it.map(NonZeroU32::get)),
             comment: Some(self.comment()),
             slots: self.slots.each_ref().map(|slots| numbered(slots)),
-            pins: self.slots.each_ref().map(|slots| pinned(slots)),
+            pins: [0, 1].map(|scope| pinned(scope).unwrap_or_default()),
             alternatives: self.alternatives.each_ref().map(|it| it.to_vec()),
             has_failover: self.has_failover,
             counted: [self.is_counted; 2],

@@ -23,3 +23,10 @@ pub(crate) fn arrange(previous: &[(u32, Backend)], shares: &Distribution) -> Arc
     let mut unplaced = backends.iter().zip(missing).flat_map(|(&it, n)| std::iter::repeat_n(it, n));
     slots.into_iter().filter_map(|slot| slot.or_else(|| unplaced.next())).collect()
 }
+
+/// The endpoints that have a share, but none of `slots`.
+pub(crate) fn without_slot(slots: &[Backend], shares: &Distribution) -> Vec<Backend> {
+    let mut placed = slots.to_vec();
+    placed.sort_unstable();
+    shares.backends().iter().copied().filter(|it| placed.binary_search(it).is_err()).collect()
+}
