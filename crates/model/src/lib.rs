@@ -54,7 +54,7 @@ pub use name::{Key, Kind, Name};
 pub use net::{Family, PerFamily, Protocol};
 pub use objects::{
     Conditions, Endpoint, Node, Object, Place, Pod, PodId, Policy, Service, ServicePort, Slice,
-    SlicePort,
+    SlicePort, SlicePorts,
 };
 pub use path::{Clause, Clients, TrafficPath, Verdict};
 pub use plan::{Frontend, FrontendKind, HealthCheck, Plan, PortPlan, ready_local};

@@ -6,6 +6,7 @@
 use std::hash::Hasher;
 use std::net::IpAddr;
 use std::num::{NonZeroU16, NonZeroU32};
+use std::ops::Deref;
 use std::sync::Arc;
 
 use fnv::FnvHasher;
@@ -114,7 +115,7 @@ pub struct Slice {
     /// The family of every endpoint.
     pub family: Family,
     /// The ports that every endpoint offers.
-    pub ports: Box<[SlicePort]>,
+    pub ports: SlicePorts,
     /// Its endpoints.
     pub endpoints: Box<[Endpoint]>,
     /// The distinct values of `hints.forZones`, which endpoints refer to by index.
@@ -134,6 +135,34 @@ pub struct Pod {
     pub name: Name,
     /// Its `metadata.uid`.
     pub uid: Option<Box<str>>,
+}
+
+/// A slice's ports, sorted by name, so that a Service with a thousand finds each quickly.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SlicePorts(Box<[SlicePort]>);
+
+impl SlicePorts {
+    /// Those that have the name and the protocol of `port`.
+    pub(crate) fn joined_to(&self, port: &ServicePort) -> impl Iterator<Item = &SlicePort> {
+        let from = &self.0[self.0.partition_point(|it| it.name < port.name)..];
+        from.iter().take_while(|it| it.name == port.name).filter(|it| it.protocol == port.protocol)
+    }
+}
+
+impl<T: Into<Box<[SlicePort]>>> From<T> for SlicePorts {
+    fn from(ports: T) -> Self {
+        let mut ports = ports.into();
+        ports.sort_by(|a, b| a.name.cmp(&b.name));
+        Self(ports)
+    }
+}
+
+impl Deref for SlicePorts {
+    type Target = [SlicePort];
+
+    fn deref(&self) -> &[SlicePort] {
+        &self.0
+    }
 }
 
 /// One of a slice's ports.

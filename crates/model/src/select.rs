@@ -129,8 +129,7 @@ pub(crate) fn candidates(
             None => Place::Unstated,
         };
         let is_range = port.last_port.is_some();
-        let joined = (slice.ports.iter())
-            .filter(|it| !is_range && it.name == port.name && it.protocol == port.protocol);
+        let joined = slice.ports.joined_to(port).filter(|_| !is_range);
         for offered in joined.map(|it| it.port.get()).chain(is_range.then_some(Backend::SAME_PORT))
         {
             let grouped = slice.endpoints.iter().zip(slice.pod_names.groups(split));

@@ -11,7 +11,8 @@ fn an_early_hook_waits_until_every_service_marks_its_pod() {
     // Only the pod ties this endpoint to the hook, since its port is not the one in the query.
     let mut other = |pods| {
         let mut slice = slice(&admin, &rig.service.ports[0], pods);
-        slice.ports[0].port = NonZeroU16::MAX;
+        slice.ports =
+            [sluice_model::SlicePort { port: NonZeroU16::MAX, ..slice.ports[0].clone() }].into();
         let cluster_ips = PerFamily { v4: Some([10, 96, 0, 2].into()), v6: None };
         let service = Some(Service { cluster_ips, ..rig.service.clone() }.into());
         vec![(admin.clone(), Snapshot { service, slices: [slice.into()].into() })]

@@ -174,7 +174,7 @@ impl Raw for RawSlice {
         Ok(Some(Object::Slice(Slice {
             service: Name::new(namespace, service),
             family,
-            ports: self.ports(check),
+            ports: self.ports(check).into(),
             endpoints: endpoints.into(),
             zone_hints: zone_hints.0.into(),
             local_pods: local_pods.into(),

@@ -97,7 +97,8 @@ impl World {
             family: Family::V4,
             ports: ports
                 .map(|it| SlicePort { name: it.name.clone(), protocol: it.protocol, port: it.port })
-                .collect(),
+                .collect::<Vec<_>>()
+                .into(),
             endpoints: pods.iter().map(endpoint).collect(),
             zone_hints: Box::default(),
             local_pods: Box::default(),
