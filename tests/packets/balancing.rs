@@ -142,7 +142,7 @@ fn a_pin_outranks_a_share_until_the_share_is_zero() {
 fn an_endpoint_whose_share_is_too_small_for_a_slot_keeps_its_clients() {
     let site = Site::new();
     let (node, web) = (site.node(), Service::new("web", 1).only(V4).affinity(600));
-    let web = web.annotated("sluice/split", "one=1");
+    let web = web.protocols(&[Protocol::Tcp]).annotated("sluice/split", "one=1");
     let _proxy = site.sluice().start();
     let pods = || node.tally(patient(Protocol::Tcp, web.cluster_ip(V4)), 10).pods().concat();
     site.apply(&web.objects(&named(&site.pods[..1])));
@@ -153,8 +153,8 @@ fn an_endpoint_whose_share_is_too_small_for_a_slot_keeps_its_clients() {
     let mut endpoints = named(&site.pods[..2]);
     endpoints.extend((20_000..20_200).map(absent));
     site.apply(&web.objects(&endpoints));
-    let slots = node.nft("list map ip sluice address-backends");
-    assert!(!slots.contains(&format!("{} ", site.pods[0].ip(V4))), "it has a slot");
+    let slots = || node.nft("list map ip sluice address-backends");
+    wait_for("its slot to go", slots, |it| !it.contains(&format!("{} ", site.pods[0].ip(V4))));
     assert_eq!(pods(), "one");
 }
 

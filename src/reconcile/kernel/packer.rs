@@ -1,6 +1,6 @@
 //! Packs steps into batches, each of which is one commit.
 
-use std::{mem, slice};
+use std::mem;
 
 use nix::errno::Errno;
 use sluice_model::Name;
@@ -11,6 +11,9 @@ use sluice_rules::Step;
 /// A batch of this size, about 1,000 elements, takes no further step. The kernel enlarges a set only
 /// between commits, and until then each insertion into a set that is too full costs an interrupt.
 const ENOUGH_BYTES: usize = 64 * 1024;
+
+/// A step that is too large for one commit is cut into parts of about that size.
+const OPERATIONS_PER_PART: usize = 1024;
 
 /// A batch, and the Services that it is for.
 pub(super) struct Queue {
@@ -95,7 +98,13 @@ impl Packer {
         if operations.len() == 1 {
             return Err(Errno::EMSGSIZE.into());
         }
-        operations.iter().try_for_each(|it| self.queue(lane, service, slice::from_ref(it), commit))
+        let mut parts = operations.chunks(OPERATIONS_PER_PART.min(operations.len() / 2));
+        parts.try_for_each(|part| {
+            if self.lane(lane).batch.size() >= ENOUGH_BYTES {
+                self.flush(lane, commit)?;
+            }
+            self.queue(lane, service, part, commit)
+        })
     }
 
     fn flush(&mut self, up_to: Lane, commit: &mut Commit<'_>) -> Result<(), Error> {

@@ -100,15 +100,20 @@ impl Batch {
         self.refused_at
     }
 
-    /// Adds all of `operations` if they fit, and otherwise none.
+    /// Adds all of `operations` if they fit, and otherwise none. They may replace an element only once.
     #[must_use]
     pub fn try_extend(&mut self, operations: &[(Table, Operation)]) -> bool {
         // No element may join an earlier message, so that truncating the buffer undoes this call.
         self.open_list = None;
         let (length, last_message) = (self.out.bytes.len(), self.last_message);
-        // The kernel finds the set anew for each message, so a run of replacements has only two: one
-        // that deletes all the elements, and one that adds them.
-        let is_run = |a: &_, b: &_| replaced_in(a).is_some_and(|it| Some(it) == replaced_in(b));
+        // The kernel finds the set anew for each message, so the elements of one set are brought
+        // together. Their order matters only within the set, since a commit takes effect at once.
+        let mut operations = Vec::from_iter(operations);
+        for run in operations.chunk_by_mut(|a, b| set_of(a).is_some() && set_of(b).is_some()) {
+            run.sort_by_key(|it| set_of(it));
+        }
+        // A run of replacements needs only two: one that deletes all the elements, and one that adds them.
+        let is_run = |a: &&_, b: &&_| replaced_in(a).is_some_and(|it| Some(it) == replaced_in(b));
         let fits = operations.chunk_by(is_run).all(|run| {
             for (table, operation) in run {
                 if let Operation::ReplaceElement(set, element) = operation {
@@ -272,6 +277,15 @@ impl Batch {
     }
 }
 
+/// The set of which `operation` changes an element.
+fn set_of((table, operation): &(Table, Operation)) -> Option<(Table, &Name)> {
+    use Operation::{AddElement, DeleteElement, ReplaceElement};
+    let (AddElement(set, _) | ReplaceElement(set, _) | DeleteElement(set, _)) = operation else {
+        return None;
+    };
+    Some((*table, set))
+}
+
 /// The set in which `operation` replaces an element.
 fn replaced_in((table, operation): &(Table, Operation)) -> Option<(Table, &Name)> {
     if let Operation::ReplaceElement(set, _) = operation { Some((*table, set)) } else { None }
@@ -319,7 +333,7 @@ mod tests {
             (OURS, Operation::ReplaceElement(set.into(), Element { key, ..Element::default() }))
         };
         let mut batch = Batch::new(1000);
-        assert!(batch.try_extend(&[replace("a", 1), replace("a", 2), replace("b", 1)]));
+        assert!(batch.try_extend(&[replace("a", 1), replace("b", 1), replace("a", 2)]));
         let lists = Vec::from_iter(messages(batch.seal()).flatten().filter_map(|message| {
             let count = message.attributes().nested(ELEMENTS)?.iter().count();
             Some((message.kind & 0xff, message.attributes().text(SET_NAME)?, count))

@@ -15,7 +15,7 @@ pub type Name = Cow<'static, str>;
 pub type Bytes = ArrayVec<u8, 64>;
 
 /// Identifies a table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Table {
     /// The packets that it sees.
     pub family: Family,

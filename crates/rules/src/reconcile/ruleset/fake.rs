@@ -25,7 +25,11 @@ pub(super) struct Fake {
 impl Fake {
     /// Commits each operation by itself, and checks each state on the way.
     pub(super) fn apply(&mut self, step: &Step) {
+        let mut replaced = BTreeSet::new();
         for (table, operation) in step.operations() {
+            if let Operation::ReplaceElement(set, element) = operation {
+                assert!(replaced.insert((table, set, &element.key)), "twice: {operation:?}");
+            }
             self.operate(*table, operation);
             self.check_references();
             self.check_slots();
