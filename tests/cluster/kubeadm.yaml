@@ -18,7 +18,7 @@ apiServer:
   extraArgs:
     - {name: feature-gates, value: MutatingAdmissionPolicy=true}
     - {name: runtime-config, value: admissionregistration.k8s.io/v1beta1=true}
-# Otherwise both exit while the API server is stopped, and no kubelet would start them again.
+# So that neither has to wait for its old lease when it is started again.
 controllerManager:
   extraArgs:
     - {name: leader-elect, value: "false"}

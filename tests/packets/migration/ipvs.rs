@@ -12,7 +12,7 @@ use sluice_lab::{
 
 use super::{Mode, Rig};
 use crate::doctor::assert_finds;
-use crate::support::patient;
+use crate::support::{Tables, patient};
 
 const DRAINING: &str = "takes no more connections";
 const FINISHED: &str = "removed what kube-proxy left behind in the ipvs mode";
@@ -229,6 +229,7 @@ fn a_stopped_daemons_rules_give_way_when_kube_proxy_ends_its_first_sync() {
 
         let sluice = rig.sluice(&manifests).start();
         wait_for_eq("the canaries", canaries, [true; 2]);
+        Tables::compiled(lab, rig.sluice(&manifests)).assert_in_force(node);
         for (family, chain) in [(Family::V4, "PREROUTING"), (Family::V6, "OUTPUT")] {
             let jump =
                 ["-m", "comment", "--comment", "kubernetes service portals", "-j", "KUBE-SERVICES"];
