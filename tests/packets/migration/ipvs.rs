@@ -1,6 +1,6 @@
 //! From the ipvs mode. Few kernels that run tests have IPVS, so one test does without it.
 
-use std::{net::SocketAddr, path::Path, thread, time::Duration};
+use std::{net::SocketAddr, path::Path, sync::Mutex, thread, time::Duration};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -207,6 +207,8 @@ fn an_address_stays_local_while_the_node_connects_from_it_and_then_everything_go
 #[test]
 fn a_stopped_daemons_rules_give_way_when_kube_proxy_ends_its_first_sync() {
     let lab = &Lab::new();
+    // Both threads have their tables compiled on the lab's one client.
+    let compiler = Mutex::new(lab);
     let undo = |node: &Node, backend: &'static str| {
         let (dir, manifests) = (scratch_dir(), Manifests::new());
         let rig = Rig::new(node, Mode::Ipvs(backend), dir.path());
@@ -229,7 +231,8 @@ fn a_stopped_daemons_rules_give_way_when_kube_proxy_ends_its_first_sync() {
 
         let sluice = rig.sluice(&manifests).start();
         wait_for_eq("the canaries", canaries, [true; 2]);
-        Tables::compiled(lab, rig.sluice(&manifests)).assert_in_force(node);
+        let compiled = Tables::compiled(&compiler.lock().unwrap(), rig.sluice(&manifests));
+        compiled.assert_in_force(node);
         for (family, chain) in [(Family::V4, "PREROUTING"), (Family::V6, "OUTPUT")] {
             let jump =
                 ["-m", "comment", "--comment", "kubernetes service portals", "-j", "KUBE-SERVICES"];
