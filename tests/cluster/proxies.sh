@@ -124,8 +124,16 @@ use_kube_proxy() {
     set_image "$kube_proxy_image"
     select_kube_proxy_nodes null
     await_daemonsets
+    [ $mode != ipvs ] || delete_sluices_tables
     spread_pods
     expect_in_charge kube-proxy
+}
+
+# The rules that an earlier step has left in another mode cannot give way to IPVS.
+delete_sluices_tables() {
+    for node in $nodes; do
+        on $node 'for family in ip ip6; do nft "add table $family sluice; delete table $family sluice"; done'
+    done
 }
 
 # kubeadm's DaemonSet with sluice's image, and nothing else installed.
