@@ -56,7 +56,8 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
     let (instance, control_socket) =
         Instance::register().context("cannot look for other instances")?;
     let (store, publisher) = (Store::default(), Publisher::default());
-    let (lease, sockets) = (WriteLease::new(publisher.clone()), Arc::<Sockets>::default());
+    let lease = WriteLease::new(publisher.clone(), instance.has_predecessor);
+    let sockets = Arc::<Sockets>::default();
     if instance.has_predecessor {
         info!("another instance runs on this node; this one takes over once it is in sync");
         sockets.stand_by();

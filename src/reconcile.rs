@@ -2,6 +2,7 @@
 //! publishes a [`Commit`] to its subscribers.
 
 mod backlog;
+mod early;
 pub(crate) mod kernel;
 mod repair;
 mod scheduler;
@@ -86,6 +87,7 @@ impl Reconciler {
     }
 
     pub(crate) fn run(mut self) {
+        self.work_during_lists();
         loop {
             self.update_shares();
             let now = Instant::now();
@@ -174,19 +176,13 @@ impl Reconciler {
         let started = Instant::now();
         let changes = self.store.take();
         self.meter.taken(&changes);
-        let Changes { services, node, service_cidrs, mut problems, slice_versions, .. } = changes;
         // After the store, so that a reload that is missed here leaves its request for a sync.
         let settings = self.settings.borrow().clone();
         self.scheduler.set_min_period(settings.min_sync_period);
         self.planner.set_min_sync_period(settings.min_sync_period);
-        self.versions = slice_versions;
-        let failover = settings.routing.failover && self.kernel.has_failover();
-        let routing = &Routing { failover, ..settings.routing.clone() };
+        self.versions = changes.slice_versions;
         self.backlog.add(self.planner.advance(started));
-        let revisions =
-            self.planner.update(routing, node.as_ref(), &service_cidrs, services, &mut problems);
-        problems.into_iter().for_each(|problem| self.events.problem(problem));
-
+        let revisions = self.plan(changes, &settings);
         self.backlog.add(revisions);
         // The first sync after a hand-over must not undo the ejections and ramps that came with it.
         let observed = self.take_observations();
@@ -198,6 +194,7 @@ impl Reconciler {
             self.origin = if permit.is_some() { Origin::TookOver } else { Origin::Planned };
         }
         if permit.is_none() {
+            self.kernel.discard_early_work();
             // Only the writer can know what the kernel refuses.
             self.backlog.retry();
             self.backlog.rehearse(|_| true);
@@ -227,6 +224,16 @@ impl Reconciler {
         self.origin = Origin::Updated;
         memory::release_after(services);
         true
+    }
+
+    fn plan(&mut self, changes: Changes, settings: &Settings) -> Vec<Revision> {
+        let Changes { services, node, service_cidrs, mut problems, .. } = changes;
+        let failover = settings.routing.failover && self.kernel.has_failover();
+        let routing = &Routing { failover, ..settings.routing.clone() };
+        let revisions =
+            self.planner.update(routing, node.as_ref(), &service_cidrs, services, &mut problems);
+        problems.into_iter().for_each(|problem| self.events.problem(problem));
+        revisions
     }
 
     /// Commits the backlog, but for the Services that the kernel refuses.

@@ -1,8 +1,10 @@
 //! Our tables in the kernel: the one place that writes to them.
 
 mod drift;
+mod early;
 mod features;
 mod packer;
+mod reader;
 mod strays;
 mod writer;
 
@@ -14,19 +16,22 @@ use nix::errno::Errno;
 use sluice_model::{Destination, Family, Host, Name, Plan, Revision};
 use sluice_netfilter::Error;
 use sluice_netfilter::nft::Connection;
-use sluice_rules::{KernelTable, Precedence, Query, Ruleset, Step, table};
+use sluice_rules::{KernelTable, Precedence, Ruleset, Step, table};
 use sluice_status::Diagnosis;
 use socket2::{Domain, Socket, Type};
 use tracing::{info, warn};
 
 pub(crate) use self::drift::Drift;
 use self::drift::DriftMonitor;
+use self::early::Early;
+use self::reader::Reader;
 use self::strays::{Alarm, StraySearch};
 use self::writer::Writer;
 pub(crate) use self::writer::Written;
 
 pub(crate) struct Kernel {
     writer: Writer,
+    reader: Reader,
     watch: DriftMonitor,
     strays: StraySearch,
     alarm: Option<Alarm>,
@@ -36,6 +41,8 @@ pub(crate) struct Kernel {
     /// `None` while we cannot be sure what the tables hold: at first, after a failure, and for a
     /// repair.
     ruleset: Option<Ruleset>,
+    /// What has been read or written ahead of the first sync.
+    early: Option<Early>,
     /// Why the tables were read back, until a sync succeeds.
     drift: Option<Drift>,
     /// The Services whose rules were left as the last reading found them.
@@ -73,6 +80,7 @@ impl Kernel {
         let writer = Writer::new(connection, watch.clone());
         Ok(Self {
             writer,
+            reader: Reader::open().map_err(explain)?,
             watch,
             strays: StraySearch::default(),
             alarm: None,
@@ -80,6 +88,7 @@ impl Kernel {
             has_failover: true,
             had_table,
             ruleset: None,
+            early: None,
             drift: None,
             preserved: Vec::new(),
             found_frontends: Vec::new(),
@@ -218,28 +227,15 @@ impl Kernel {
                 ruleset.update(host, revisions, |step| self.writer.push(step))?;
                 ruleset
             }
-            None => {
-                self.writer.reset();
-                self.audit();
-                self.drift = self.watch.take_drift().or(self.drift.take());
-                let mut found = self.read()?;
-                self.found_frontends.extend(found.iter().flat_map(KernelTable::frontends));
-                self.found_frontends.sort_unstable();
-                self.found_frontends.dedup();
-                for table in &mut found {
-                    self.preserved.iter().for_each(|service| table.preserve(service));
+            None => match self.find(host)? {
+                Early::Written(tables) => {
+                    self.writer.push_many(|push| tables.hook(plans(), push))?
                 }
-                unlisted.extend(found.iter().flat_map(KernelTable::unlisted_maps));
-                let claim = self.claim();
-                self.writer.push_many(|push| {
-                    Ruleset::take_over(found, host, plans(), |step| {
-                        if step.needs_precedence {
-                            push(&claim)?;
-                        }
-                        push(step)
-                    })
-                })?
-            }
+                Early::Read(found) => {
+                    unlisted.extend(found.iter().flat_map(KernelTable::unlisted_maps));
+                    self.take_over(found, host, plans())?
+                }
+            },
         };
         let written = self.writer.finish()?;
         // Only now, since kube-proxy's rules are better than a table that is days old.
@@ -249,6 +245,29 @@ impl Kernel {
         self.ruleset = Some(ruleset);
         self.strays.start(unlisted, self.alarm.clone());
         Ok(written)
+    }
+
+    fn take_over(
+        &mut self,
+        mut found: Vec<KernelTable>,
+        host: &Arc<Host>,
+        plans: Vec<(&Name, &Arc<Plan>)>,
+    ) -> Result<Ruleset, Error> {
+        self.found_frontends.extend(found.iter().flat_map(KernelTable::frontends));
+        self.found_frontends.sort_unstable();
+        self.found_frontends.dedup();
+        for table in &mut found {
+            self.preserved.iter().for_each(|service| table.preserve(service));
+        }
+        let claim = self.claim();
+        self.writer.push_many(|push| {
+            Ruleset::take_over(found, host, plans, |step| {
+                if step.needs_precedence {
+                    push(&claim)?;
+                }
+                push(step)
+            })
+        })
     }
 
     /// Keeps the rules ahead of kube-proxy's for a little longer than [`Precedence::RENEWAL`].
@@ -287,15 +306,7 @@ impl Kernel {
 
     /// What the tables hold now.
     pub(crate) fn read(&mut self) -> Result<Vec<KernelTable>, Error> {
-        let connection = self.writer.connection();
-        let read = |&family: &Family| match connection.read_table(table(family))? {
-            Some(found) => KernelTable::read(family, found, |set, query, each| match query {
-                Query::All => connection.read_elements(table(family), set, each),
-                Query::Runs(runs) => connection.look_up_elements(table(family), set, runs, each),
-            }),
-            None => Ok(KernelTable::absent(family)),
-        };
-        self.families.iter().map(read).collect()
+        self.families.iter().map(|&family| self.reader.read(family)).collect()
     }
 }
 

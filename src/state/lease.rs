@@ -32,6 +32,8 @@ struct State {
     /// The sync thread is waiting for a decision.
     waiting: bool,
     has_written: bool,
+    /// No other instance ran when this one started, and none has claimed from it.
+    is_alone: bool,
     /// Permits that are out.
     permits: usize,
     /// Whether the first sync since we last became the writer succeeded; `None` until it has ended.
@@ -42,8 +44,9 @@ struct State {
 pub(crate) struct Permit(WriteLease);
 
 impl WriteLease {
-    pub(crate) fn new(publisher: Publisher) -> Self {
-        Self { state: Arc::default(), runtime: Handle::current(), publisher }
+    pub(crate) fn new(publisher: Publisher, has_predecessor: bool) -> Self {
+        let state = watch::Sender::new(State { is_alone: !has_predecessor, ..State::default() });
+        Self { state: state.into(), runtime: Handle::current(), publisher }
     }
 
     /// For the sync thread, once the lists are complete. Blocks until it is settled who writes.
@@ -58,9 +61,19 @@ impl WriteLease {
 
     /// A permit, if this instance is the writer now.
     pub(crate) fn permit(&self) -> Option<Permit> {
+        self.permit_if(|state| state.role == Role::Writer)
+    }
+
+    /// A permit for the time before the election. An instance that starts later must claim from this
+    /// one, and so waits for the permit's end.
+    pub(crate) fn early_permit(&self) -> Option<Permit> {
+        self.permit_if(|state| state.is_alone)
+    }
+
+    fn permit_if(&self, condition: fn(&State) -> bool) -> Option<Permit> {
         let mut granted = false;
         self.state.send_if_modified(|state| {
-            granted = state.role == Role::Writer;
+            granted = condition(state);
             state.permits += usize::from(granted);
             false
         });
@@ -105,7 +118,7 @@ impl WriteLease {
 
     /// Returns when the last write has ended.
     pub(crate) async fn resign(&self, role: Role) {
-        self.state.send_modify(|state| state.role = role);
+        self.state.send_modify(|state| (state.role, state.is_alone) = (role, false));
         self.until(|state| state.permits == 0).await;
         self.publisher.revoke();
     }

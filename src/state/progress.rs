@@ -22,8 +22,10 @@ pub(crate) type Versions = BTreeMap<String, u64>;
 #[derive(Clone)]
 pub(crate) struct Progress {
     store: StoreReader,
-    /// The kinds that an API server has listed. It also signals each advance of a version.
+    /// The kinds that an API server has listed. Every reflector waits for this.
     lists: watch::Sender<Lists>,
+    /// Signals each advance of a version, for which only a hand-over waits.
+    advances: watch::Sender<()>,
     /// Whether the first lists must come from etcd, because a server's cache may be behind the
     /// rules that the node has. A node without rules is better off with whatever a cache holds.
     pub(crate) needs_consistent_lists: bool,
@@ -41,8 +43,8 @@ struct LastList {
 
 impl Progress {
     pub(crate) fn new(store: StoreReader, needs_consistent_lists: bool) -> Self {
-        let (lists, list_failed) = Default::default();
-        Self { store, lists, needs_consistent_lists, list_failed }
+        let (lists, advances, list_failed) = Default::default();
+        Self { store, lists, advances, needs_consistent_lists, list_failed }
     }
 
     /// The versions that another instance must reach to have all that this one has.
@@ -60,12 +62,17 @@ impl Progress {
             theirs.get(kind.plural()).is_some_and(|&it| it > seen)
                 && list.consistent_at < Some(asked)
         };
-        let has_caught_up = |lists: &Lists| !lists.iter().any(|(&kind, it)| is_behind(kind, it));
-        if timeout(LAG, self.until(has_caught_up)).await.is_err() {
+        let caught_up = || async {
+            let is_level =
+                |&(): &()| !self.lists.borrow().iter().any(|(&kind, it)| is_behind(kind, it));
+            // It fails only without a sender, and we are one.
+            _ = self.advances.subscribe().wait_for(is_level).await;
+        };
+        if timeout(LAG, caught_up()).await.is_err() {
             self.lists.send_modify(|lists| {
                 lists.iter_mut().for_each(|(&kind, it)| it.needs_repeat = is_behind(kind, it));
             });
-            self.until(has_caught_up).await;
+            caught_up().await;
         }
     }
 
@@ -73,21 +80,18 @@ impl Progress {
     pub(crate) fn listed(&self, kind: Kind, consistent_at: Option<Instant>) {
         let list = LastList { consistent_at, needs_repeat: false };
         self.lists.send_modify(|lists| _ = lists.insert(kind, list));
+        self.advanced();
     }
 
     /// The version of an event or a bookmark is in the store.
     pub(crate) fn advanced(&self) {
-        self.lists.send_modify(|_| {});
+        self.advances.send_if_modified(|()| self.advances.receiver_count() > 0);
     }
 
     /// Returns when `kind` must be listed from etcd.
     pub(crate) async fn list_needed(&self, kind: Kind) {
-        self.until(|lists| lists.get(&kind).is_some_and(|it| it.needs_repeat)).await;
-    }
-
-    async fn until(&self, condition: impl FnMut(&Lists) -> bool) {
-        // It fails only without a sender, and we are one.
-        _ = self.lists.subscribe().wait_for(condition).await;
+        let is_needed = |lists: &Lists| lists.get(&kind).is_some_and(|it| it.needs_repeat);
+        _ = self.lists.subscribe().wait_for(is_needed).await;
     }
 }
 

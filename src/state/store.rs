@@ -12,6 +12,9 @@ use sluice_drain::WatchProgress;
 use sluice_model::{Changes, Cluster, Kind, Name, PortHealth, PortKey, Ramp, Snapshot};
 use tokio::sync::watch;
 
+/// So many Services are worth writing before the first lists have ended.
+const EARLY_SERVICES: usize = 200;
+
 /// The handle that takes the changes out. There is one, and it makes the others.
 #[derive(Default)]
 pub(crate) struct Store(Arc<Shared>);
@@ -58,6 +61,14 @@ struct State {
     ramps: Vec<Ramp>,
     /// The sync thread is in [`Store::hold`], and wants to hear of each change.
     is_previewing: bool,
+    /// It is in [`Store::take_early`].
+    awaits_early: bool,
+}
+
+impl State {
+    fn has_early(&self) -> bool {
+        self.cluster.early_services() >= EARLY_SERVICES
+    }
 }
 
 impl Store {
@@ -101,6 +112,15 @@ impl Store {
         if preview { state.cluster.take_recent() } else { Vec::new() }
     }
 
+    /// Waits for more Services of the first lists. `None` once those have ended.
+    pub(crate) fn take_early(&self) -> Option<Changes> {
+        let mut state = self.0.state.lock();
+        state.awaits_early = true;
+        self.0.queued.wait_while(&mut state, |it| !it.cluster.is_complete() && !it.has_early());
+        state.awaits_early = false;
+        (!state.cluster.is_complete()).then(|| state.cluster.take_early())
+    }
+
     pub(crate) fn take_observations(&self) -> (HealthChanges, Vec<Ramp>) {
         let state = &mut *self.0.state.lock();
         (mem::take(&mut state.health), mem::take(&mut state.ramps))
@@ -129,8 +149,12 @@ impl StoreWriter {
         let result = edit(&mut state.cluster);
         let versions = state.cluster.slice_versions();
         self.edit_progress(|it| (it.received, it.lists) = (versions.reached, versions.lists));
-        if (state.queued_since.is_none() || state.is_previewing) && state.cluster.has_changes() {
+        let has_news =
+            (state.queued_since.is_none() || state.is_previewing) && state.cluster.has_changes();
+        if has_news {
             state.queued_since.get_or_insert_with(Instant::now);
+        }
+        if has_news || state.awaits_early && state.has_early() {
             drop(state);
             self.0.queued.notify_one();
         }

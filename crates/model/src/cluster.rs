@@ -138,7 +138,8 @@ pub struct Cluster {
     problems: BTreeMap<Key, Vec<Problem>>,
     listed: BTreeSet<Kind>,
     changed_services: HashSet<Name>,
-    /// Those of them that have changed since [`Self::take_recent`].
+    /// Those of them that have changed since they were last taken [as recent](Self::take_recent) or
+    /// [early](Self::take_early). During the first lists, only those that have a slice.
     recent: HashSet<Name>,
     host_changed: bool,
     versions: BTreeMap<Kind, ResourceVersions>,
@@ -294,16 +295,37 @@ impl Cluster {
         self.recent = HashSet::new();
         self.host_changed = false;
         let services = mem::take(&mut self.changed_services).into_iter().map(|name| {
-            let snapshot = self.services.get(&name).cloned().unwrap_or_default();
+            let snapshot = self.snapshot(&name);
             (name, snapshot)
         });
         Changes {
             services: services.collect(),
             node: self.node().cloned(),
-            service_cidrs: self.service_cidrs.values().flatten().copied().collect(),
+            service_cidrs: self.service_cidrs(),
             slice_versions: self.slice_versions(),
             ..mem::take(&mut self.pending)
         }
+    }
+
+    /// About how many Services [`Self::take_early`] would return. The rules of each depend on the
+    /// Node and the ServiceCIDRs, so there are none until those are listed.
+    pub fn early_services(&self) -> usize {
+        let knows_host = [Kind::Node, Kind::ServiceCidr].iter().all(|it| self.listed.contains(it));
+        if knows_host { self.recent.len() } else { 0 }
+    }
+
+    /// During the first lists, hands over the Services that have got a slice. One that gets another
+    /// comes again. Its further endpoints would then look new, so slow start must wait for the end.
+    pub fn take_early(&mut self) -> Changes {
+        let mut services = self.take_recent();
+        services.retain(|(_, it)| it.service.as_ref().is_none_or(|it| it.slow_start().is_none()));
+        services.iter().for_each(|(name, _)| _ = self.changed_services.remove(name));
+        let (node, service_cidrs) = (self.node().cloned(), self.service_cidrs());
+        Changes { services, node, service_cidrs, ..Changes::default() }
+    }
+
+    fn service_cidrs(&self) -> Vec<IpNet> {
+        self.service_cidrs.values().flatten().copied().collect()
     }
 
     /// The problems that objects have now.
@@ -411,7 +433,7 @@ impl Cluster {
         edit(known);
         if existed || known.service.is_some() {
             self.changed_services.insert(service.clone());
-            if self.listed.contains(&Kind::EndpointSlice) && self.listed.contains(&Kind::Service) {
+            if !known.slices.is_empty() || self.listed.len() == Kind::ALL.len() {
                 self.recent.insert(service.clone());
             }
         }

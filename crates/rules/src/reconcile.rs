@@ -12,3 +12,4 @@ pub(crate) mod step;
 pub(crate) mod strays;
 pub(crate) mod table;
 mod take_over;
+pub(crate) mod unhooked;

@@ -105,9 +105,16 @@ impl Writer {
     }
 
     /// Commits the rest.
-    pub(super) fn finish(&mut self) -> Result<Written, Error> {
+    pub(super) fn flush(&mut self) -> Result<(), Error> {
         let operations = self.packer.finish(&mut |queue| self.committer.commit(queue))?;
-        Ok(Written { operations, ..mem::take(&mut self.committer.written) })
+        self.committer.written.operations += operations;
+        Ok(())
+    }
+
+    /// The same, and returns the cost of all that was written since the last call.
+    pub(super) fn finish(&mut self) -> Result<Written, Error> {
+        self.flush()?;
+        Ok(mem::take(&mut self.committer.written))
     }
 }
 

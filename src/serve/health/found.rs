@@ -70,7 +70,7 @@ fn read(families: &[Family]) -> Result<Option<Vec<(Family, HealthRecord)>>, Erro
     let mut connection = Connection::open()?;
     let read = |&family: &Family| {
         let Some(found) = connection.read_table(table(family))? else { return Ok(None) };
-        let record = HealthRecord::read(family, found, |set, each| {
+        let record = HealthRecord::read(family, &found, |set, each| {
             connection.read_elements(table(family), set, each)
         });
         Ok(record?.map(|it| (family, it)))

@@ -239,6 +239,18 @@ impl Set {
         )
     }
 
+    /// Whether nearly every Service has elements in it.
+    pub(crate) fn has_every_service(&self) -> bool {
+        use {FailoverSet::*, FrontendKey::Address, Scope::Main};
+        matches!(
+            self,
+            Self::Numbers(NumberKind::Route, Address)
+                | Self::Backends(Address, Main)
+                | Self::ClusterIps
+                | Self::Failover(Frontends(Address) | Alternatives(Address, Main))
+        )
+    }
+
     pub(crate) fn has_counters(&self) -> bool {
         matches!(
             self,

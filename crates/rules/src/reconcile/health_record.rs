@@ -38,7 +38,7 @@ impl HealthRecord {
     /// `None` if `table` routes nothing. `read` passes on each element of the set that it is given.
     pub fn read<E>(
         family: Family,
-        table: TableDump,
+        table: &TableDump,
         mut read: impl FnMut(&str, &mut dyn FnMut(Element)) -> Result<(), E>,
     ) -> Result<Option<Self>, E> {
         // The base chains are the last part of a new table to be written.
@@ -47,12 +47,15 @@ impl HealthRecord {
         if table.dormant || !is_hooked {
             return Ok(None);
         }
+        let mut found = KernelTable::absent(family);
         let frontends = Set::Numbers(NumberKind::Route, FrontendKey::Address);
-        let needed =
-            [Set::HealthChecks, Set::PrimaryIp, Set::ClusterIps, frontends].map(|it| it.name());
-        let found = KernelTable::read(family, table, |set, _, each| {
-            if needed.iter().any(|it| it == set) { read(set, each) } else { Ok(()) }
-        })?;
+        for set in [Set::HealthChecks, Set::PrimaryIp, Set::ClusterIps, frontends] {
+            read(&set.name(), &mut |element| found.add(&set, element))?;
+            // The others are large, and serve only to name the checks.
+            if found.shared.is_empty() {
+                break;
+            }
+        }
         Ok(Some(Self::of(&found)))
     }
 

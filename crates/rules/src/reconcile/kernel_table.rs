@@ -57,6 +57,11 @@ impl KernelTable {
         }
     }
 
+    /// Whether the kernel has no such table, or one with nothing in it.
+    pub fn is_absent(&self) -> bool {
+        !self.incompatible && self.table.chains.is_empty() && self.table.sets.is_empty()
+    }
+
     /// The frontends that have any element in it.
     pub fn frontends(&self) -> impl Iterator<Item = Destination> {
         self.frontends.keys().copied()

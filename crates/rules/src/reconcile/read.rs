@@ -3,14 +3,18 @@
 //! The kernel takes quadratic time to list a set, and linear time to look its elements up. So the
 //! large maps are read by the keys that the other maps suggest.
 
+use std::cmp::Reverse;
+
 use sluice_model::{Destination, Family};
-use sluice_netfilter::nft::{Bytes, Element, SetDump, TableDump};
+use sluice_netfilter::nft::{self, Bytes, Element, SetDump, TableDump};
 
 use super::kernel_table::KernelTable;
+use crate::compile::elements::key_in;
 use crate::layout::affinity::OWN_MAP_PREFIX;
 use crate::layout::chain::Chain;
 use crate::layout::dispatch::NumberKind;
-use crate::layout::key::{FrontendKey, Packer, Scope, Unpacker};
+use crate::layout::failover::FailoverSet;
+use crate::layout::key::{FrontendKey, Scope, Unpacker};
 use crate::layout::pin::pins;
 use crate::layout::set::Set;
 
@@ -18,62 +22,95 @@ use crate::layout::set::Set;
 const LOOK_UP_FROM: u32 = 30_000;
 /// How many keys are looked up together.
 const RUN_LENGTH: u32 = 16;
+/// How many frontends one query is for.
+const FRONTENDS_PER_QUERY: usize = 32;
 /// The maps in which layout 1 has its frontends.
 const LAYOUT_1_FRONTENDS: [(&str, FrontendKey); 2] =
     [("addresses", FrontendKey::Address), ("nodeports", FrontendKey::NodePort)];
 
-/// Which elements of a set to read.
-pub enum Query<'a> {
-    /// All of them.
-    All,
-    /// The elements with these keys. Each run of keys ends at the first that is missing.
-    Runs(&'a mut dyn Iterator<Item = Vec<Bytes>>),
+/// Which elements of one set to read.
+pub struct Query(Selection);
+
+enum Selection {
+    All(Set),
+    /// These slots or pins of each frontend.
+    Numbered(Set, Vec<(Destination, Vec<u32>)>),
+    Layout1(&'static str, FrontendKey),
 }
 
-/// It is called with the name of a set, and passes on each element that the query selects.
-type Read<'a, E> = dyn FnMut(&str, Query<'_>, &mut dyn FnMut(Element)) -> Result<(), E> + 'a;
+impl Query {
+    /// The set's name.
+    pub fn set(&self) -> nft::Name {
+        match &self.0 {
+            Selection::All(set) | Selection::Numbered(set, _) => set.name(),
+            Selection::Layout1(name, _) => nft::Name::Borrowed(name),
+        }
+    }
+
+    /// The keys to look up, or `None` for all elements. Each run ends at the first key that is missing.
+    pub fn runs(&self) -> Option<impl Iterator<Item = Vec<Bytes>>> {
+        let Selection::Numbered(set, frontends) = &self.0 else { return None };
+        Some(frontends.iter().flat_map(move |(to, numbers)| {
+            let runs = numbers.chunks(RUN_LENGTH as usize);
+            runs.map(move |run| run.iter().map(|&number| key_in(set, *to, number).0).collect())
+        }))
+    }
+}
+
+/// Queries that may be answered in any order, or all at once.
+pub type Queries<'a> = dyn Iterator<Item = Query> + Send + 'a;
+
+/// Takes an element, with the query that has selected it.
+type Each<'a> = dyn FnMut(&Query, Element) + Send + 'a;
+type Read<'a, E> = dyn FnMut(&mut Queries<'_>, &mut Each<'_>) -> Result<(), E> + 'a;
 
 impl KernelTable {
-    /// Reads the elements of `table`. `read` is called with the name of a set and a query, and
-    /// passes on each element that the query selects.
+    /// Reads the elements of `table`. `read` passes on each element that its queries select.
     pub fn read<E>(
         family: Family,
         table: TableDump,
-        mut read: impl FnMut(&str, Query<'_>, &mut dyn FnMut(Element)) -> Result<(), E>,
+        mut read: impl FnMut(&mut Queries<'_>, &mut Each<'_>) -> Result<(), E>,
     ) -> Result<Self, E> {
         let mut found = Self::absent(family);
         if !is_compatible(&table, family) {
             return Ok(Self { incompatible: true, ..found });
         }
-        for (name, keyed_by) in LAYOUT_1_FRONTENDS.iter().filter(|it| table.sets.contains_key(it.0))
-        {
-            read(name, Query::All, &mut |element| {
-                if let Some(to) = (Unpacker { family, rest: &element.key }).frontend(*keyed_by) {
-                    found.at(to);
-                }
-            })?;
-        }
         let has_counts = table.sets.values().any(|set| set.count().is_some());
-        // In this order the frontends come before their slots, and the slots before the pins.
+        let (mut first, mut by_key, mut last) = (Vec::new(), Vec::new(), Vec::new());
         for set in Set::known(family).filter(|set| !set.is_dynamic()) {
             let Some(count) = table.sets.get(&*set.name()).map(SetDump::count) else { continue };
             let may_be_large = count.map_or(!has_counts, |count| count >= LOOK_UP_FROM);
-            let looked_up = match set {
-                Set::Backends(keyed_by, scope) if may_be_large => {
-                    Some(found.look_up_slots(keyed_by, scope, &mut read)?)
-                }
-                // The thread that looks for strays could not tell the range of a pin.
-                Set::Pinned(keyed_by, scope) if may_be_large && keyed_by != FrontendKey::Range => {
-                    Some(found.look_up_pins(keyed_by, scope, &mut read)?)
-                }
-                _ => None,
-            };
-            match (looked_up, count) {
-                (Some(_), Some(_)) if looked_up == count => {}
-                (Some(LOOK_UP_FROM..), None) => found.unlisted.push(set),
-                _ => read(&set.name(), Query::All, &mut |element| found.add(&set, element))?,
+            match set {
+                // Only the slots tell the range of such a pin.
+                Set::Pinned(FrontendKey::Range, _)
+                | Set::Failover(FailoverSet::Alternatives(FrontendKey::Range, _)) => last.push(set),
+                Set::Backends(..) | Set::Pinned(..) if may_be_large => by_key.push((set, count)),
+                _ => first.push((set, count)),
             }
         }
+        // So that no long listing begins when the others have ended.
+        first.sort_by_key(|&(_, count)| Reverse(count));
+        let layout_1 = LAYOUT_1_FRONTENDS.into_iter().filter(|it| table.sets.contains_key(it.0));
+        let layout_1 = layout_1.map(|(name, keyed_by)| Selection::Layout1(name, keyed_by));
+        found
+            .select(layout_1.chain(first.into_iter().map(|it| Selection::All(it.0))), &mut read)?;
+
+        // In this order the slots come before the pins.
+        for (set, count) in by_key {
+            let looked_up = match set {
+                Set::Backends(keyed_by, scope) => {
+                    found.look_up_slots(keyed_by, scope, &mut read)?
+                }
+                Set::Pinned(keyed_by, scope) => found.look_up_pins(keyed_by, scope, &mut read)?,
+                _ => 0,
+            };
+            match count {
+                Some(count) if count == looked_up => {}
+                None if looked_up >= LOOK_UP_FROM => found.unlisted.push(set),
+                _ => _ = found.select([Selection::All(set)].into_iter(), &mut read)?,
+            }
+        }
+        found.select(last.into_iter().map(Selection::All), &mut read)?;
         found.sort_elements();
         Ok(Self { table, ..found })
     }
@@ -86,15 +123,20 @@ impl KernelTable {
         scope: Scope,
         read: &mut Read<'_, E>,
     ) -> Result<u32, E> {
-        let set = Set::Backends(keyed_by, scope);
         let mut open =
             Vec::from_iter(self.frontends().filter(|&to| FrontendKey::of(to) == keyed_by));
         let (mut slots, mut count) = (0..RUN_LENGTH, 0);
         while !open.is_empty() {
-            let mut runs = open.iter().map(|&to| slots.clone().map(|it| key(to, it)).collect());
-            count += self.look_up(&set, &mut runs, read)?;
+            let numbered = |&to: &_| (to, slots.clone().collect());
+            let select = |some: &[_]| {
+                Selection::Numbered(
+                    Set::Backends(keyed_by, scope),
+                    some.iter().map(numbered).collect(),
+                )
+            };
+            count += self.select(open.chunks(FRONTENDS_PER_QUERY).map(select), read)?;
             open.retain(|to| self.frontends[to].slots[scope as usize].len() == slots.end as usize);
-            slots = slots.end..slots.end + RUN_LENGTH;
+            slots = slots.end..2 * slots.end;
         }
         Ok(count)
     }
@@ -117,30 +159,32 @@ impl KernelTable {
                 wanted.push((to, Vec::from_iter(pins(to, &backends).into_iter().map(|it| it.0))));
             }
         }
-        let mut runs = wanted.iter().flat_map(|(to, pins)| {
-            pins.chunks(RUN_LENGTH as usize)
-                .map(|run| run.iter().map(|&it| Packer::pinned(*to, it).0).collect())
-        });
-        self.look_up(&Set::Pinned(keyed_by, scope), &mut runs, read)
+        let select = |some: &[_]| Selection::Numbered(Set::Pinned(keyed_by, scope), some.to_vec());
+        self.select(wanted.chunks(FRONTENDS_PER_QUERY).map(select), read)
     }
 
-    fn look_up<E>(
+    /// Takes in the selected elements, and returns how many there are.
+    fn select<E>(
         &mut self,
-        set: &Set,
-        runs: &mut dyn Iterator<Item = Vec<Bytes>>,
+        selections: impl Iterator<Item = Selection> + Send,
         read: &mut Read<'_, E>,
     ) -> Result<u32, E> {
-        let mut count = 0;
-        read(&set.name(), Query::Runs(runs), &mut |element| {
+        let (mut queries, mut count) = (selections.map(Query).peekable(), 0);
+        if queries.peek().is_none() {
+            return Ok(0);
+        }
+        read(&mut queries, &mut |query, element| {
             count += 1;
-            self.add(set, element);
+            match query.0 {
+                Selection::All(ref set) | Selection::Numbered(ref set, _) => self.add(set, element),
+                Selection::Layout1(_, keyed_by) => {
+                    let mut key = Unpacker { family: self.family, rest: &element.key };
+                    key.frontend(keyed_by).into_iter().for_each(|to| _ = self.at(to));
+                }
+            }
         })?;
         Ok(count)
     }
-}
-
-fn key(to: Destination, number: u32) -> Bytes {
-    Packer::frontend(to).number(number).0
 }
 
 fn is_compatible(table: &TableDump, family: Family) -> bool {

@@ -40,28 +40,45 @@ impl Ruleset {
         plans: impl IntoIterator<Item = (&'a Name, &'a Arc<Plan>)>,
         mut emit: impl FnMut(&Step) -> Result<(), E>,
     ) -> Result<Self, E> {
-        let mut step = Step::default();
-        let mut tables: Vec<_> = found
-            .into_iter()
-            .map(|found| Table::begin_take_over(found, host.clone(), &mut step))
-            .collect();
-        step.send(None, &mut emit)?;
+        let (mut ruleset, mut step) = (Self::begin(found, host, &mut emit)?, Step::default());
         for (name, plan) in plans {
-            for table in &mut tables {
+            for table in &mut ruleset.tables {
                 table.put(name, None, Some(plan), &mut step);
             }
             step.send(Some(name), &mut emit)?;
         }
+        ruleset.finish(&mut emit)
+    }
+
+    /// The part of a take-over that comes before the Services.
+    pub(super) fn begin<E>(
+        found: Vec<KernelTable>,
+        host: &Arc<Host>,
+        emit: &mut impl FnMut(&Step) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let mut step = Step::default();
+        let begin = |found| Table::begin_take_over(found, host.clone(), &mut step);
+        let tables = found.into_iter().map(begin).collect();
+        step.send(None, emit)?;
+        Ok(Self { tables })
+    }
+
+    /// The part that comes after them. It leads packets to a new table.
+    pub(super) fn finish<E>(
+        mut self,
+        emit: &mut impl FnMut(&Step) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let mut step = Step::default();
         for phase in [Table::remove_unclaimed, Table::install_fixed_chains, Table::rewrite_chains] {
-            tables.iter_mut().for_each(|table| phase(table, &mut step));
-            step.send(None, &mut emit)?;
+            self.tables.iter_mut().for_each(|table| phase(table, &mut step));
+            step.send(None, emit)?;
         }
         // New base chains are committed before old ones are deleted. In a single commit, a packet
         // could pass the new chain while it is still empty, and the old one after it has gone.
         step.starts_commit = true;
-        tables.iter_mut().for_each(|table| table.finish_take_over(&mut step));
-        step.send(None, &mut emit)?;
-        Ok(Self { tables })
+        self.tables.iter_mut().for_each(|table| table.finish_take_over(&mut step));
+        step.send(None, emit)?;
+        Ok(self)
     }
 
     /// Passes to `emit` the steps for these changes. No other Service is looked at.

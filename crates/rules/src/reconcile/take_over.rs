@@ -35,7 +35,9 @@ impl Table {
         if found.table.chains.is_empty() || found.table.dormant {
             prepare.push((table(family), Operation::AddTable));
         }
-        for set in Set::fixed(&host) {
+        // For each message, the kernel compares the names of a table's sets in their order of creation.
+        let (busy, others): (Vec<_>, Vec<_>) = Set::fixed(&host).partition(Set::has_every_service);
+        for set in busy.into_iter().chain(others) {
             if found.table.sets.remove(&*set.name()).is_none() {
                 prepare.push((table(family), Operation::AddSet(set.declare(family))));
             }

@@ -11,7 +11,7 @@ use sluice_model::{
 
 use super::fake::Fake;
 use super::*;
-use crate::{HealthRecord, RecordedCheck};
+use crate::{HealthRecord, RecordedCheck, Unhooked};
 
 fn ip(family: Family, net: u8, host: u16) -> IpAddr {
     match family {
@@ -327,6 +327,32 @@ proptest! {
         }
         while daemon.ruleset.has_garbage() {
             collect_garbage(&mut daemon.ruleset, |step| kernel.apply(step));
+        }
+        prop_assert_eq!(kernel.canonical(), fresh(&daemon.planner));
+    }
+
+    #[test]
+    fn tables_that_are_filled_early_meet_no_packet_and_end_as_a_fresh_compile_does(
+        early in prop::collection::vec(any_change(), 0..4), last in any_change(),
+    ) {
+        let (mut daemon, mut kernel) = (Daemon::start(&mut Fake::default()), Fake::default());
+        daemon.plan(Vec::new());
+        let mut apply = |step: &Step| {
+            assert!(!step.operations().any(|it| matches!(it.1, Operation::AddChain(_, Some(_)))));
+            kernel.apply(step);
+            Ok::<_, Infallible>(())
+        };
+        let Ok(mut tables) = Unhooked::create(&Family::BOTH, daemon.planner.host(), &mut apply);
+        for change in early {
+            let Ok(()) = tables.update(&daemon.plan(change), &mut apply);
+        }
+        daemon.plan(last);
+        let Ok(mut ruleset) = tables.hook(daemon.planner.plans(), |step| {
+            kernel.apply(step);
+            Ok::<_, Infallible>(())
+        });
+        while ruleset.has_garbage() {
+            collect_garbage(&mut ruleset, |step| kernel.apply(step));
         }
         prop_assert_eq!(kernel.canonical(), fresh(&daemon.planner));
     }
