@@ -24,6 +24,7 @@ mod etcd;
 mod events;
 mod failover;
 mod firewall;
+mod first_lists;
 mod flows;
 mod frontends;
 mod handover;

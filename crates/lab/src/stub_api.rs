@@ -38,6 +38,8 @@ pub enum ApiFault {
     CutLists,
     /// Lists pause after half their items, until the fault is over.
     SlowLists,
+    /// Only the lists of EndpointSlices do.
+    SlowSlices,
     /// Every page but the first is answered with this status.
     LaterPages(u16),
     /// Watches are reset, as by a machine that has forgotten their connections.

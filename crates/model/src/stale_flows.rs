@@ -11,6 +11,7 @@ mod unlisted;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -76,8 +77,14 @@ impl Sweep {
 }
 
 /// A place in the sequence of commits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Epoch(u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Epoch(NonZeroU64);
+
+impl Default for Epoch {
+    fn default() -> Self {
+        Self(NonZeroU64::MIN)
+    }
+}
 
 /// The clean-up that is pending.
 ///
@@ -107,7 +114,7 @@ struct Allowed {
     /// under the drain gate.
     serving: Arc<[Backend]>,
     /// `None` if anyone may connect.
-    sources: Option<Vec<IpNet>>,
+    sources: Option<Box<[IpNet]>>,
 }
 
 /// Each cause has the epoch at which it last arose.
@@ -248,7 +255,7 @@ impl StaleFlows {
 
     /// Returns the host of the commit before.
     fn advance(&mut self, host: &Arc<Host>) -> Option<Arc<Host>> {
-        self.epoch.0 += 1;
+        self.epoch.0 = self.epoch.0.saturating_add(1);
         self.host.replace(host.clone())
     }
 
@@ -351,7 +358,7 @@ fn allowed<'a>(plans: impl IntoIterator<Item = &'a SelectedPlan>) -> HashMap<Des
                 let is_internal = frontend.kind == FrontendKind::ClusterIp;
                 let serving = if is_internal { &internal } else { &external };
                 all.extend(plan.served(frontend.destination).map(|to| {
-                    let sources = plan.allowed_sources(frontend);
+                    let sources = plan.allowed_sources(frontend).map(Vec::into_boxed_slice);
                     (to, Allowed { serving: serving.clone(), sources })
                 }));
             }

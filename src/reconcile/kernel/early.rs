@@ -6,6 +6,7 @@ use std::sync::Arc;
 use sluice_model::{Host, Revision};
 use sluice_netfilter::Error;
 use sluice_rules::{KernelTable, Unhooked};
+use tracing::debug;
 
 use super::Kernel;
 
@@ -18,6 +19,7 @@ impl Kernel {
     pub(crate) fn read_early(&mut self) -> Result<(), Error> {
         self.has_stayed();
         self.early = Some(Early::Read(self.read()?));
+        debug!("read the tables ahead of the first sync");
         Ok(())
     }
 
@@ -64,7 +66,7 @@ impl Kernel {
             Some(Early::Read(found)) => Ok(Early::Read(found)),
             _ => {
                 self.writer.reset();
-                self.read().map(Early::Read)
+                self.read().map(Early::Read).inspect(|_| debug!("read the tables back"))
             }
         }
     }

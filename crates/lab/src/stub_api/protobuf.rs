@@ -25,7 +25,7 @@ enum Type {
 #[derive(Debug)]
 pub(super) struct Resource {
     api_version: &'static str,
-    kind: &'static str,
+    pub(super) kind: &'static str,
     fields: Fields,
 }
 

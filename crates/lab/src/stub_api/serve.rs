@@ -165,7 +165,10 @@ impl Shared {
             if index == items.len() / 2 {
                 out.flush()?;
                 let mut state = self.state.lock();
-                self.news.wait_while(&mut state, |it| it.fault == Some(ApiFault::SlowLists));
+                self.news.wait_while(&mut state, |it| match it.fault {
+                    Some(ApiFault::SlowSlices) => resource.kind == "EndpointSlice",
+                    fault => fault == Some(ApiFault::SlowLists),
+                });
                 if state.fault == Some(ApiFault::CutLists) {
                     return Ok(());
                 }

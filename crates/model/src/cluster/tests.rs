@@ -1,5 +1,5 @@
 use super::*;
-use crate::{Family, Reason};
+use crate::{Balancing, Family, Reason};
 
 fn name(name: &str) -> Name {
     Name::new("", name)
@@ -84,6 +84,36 @@ fn nothing_is_offered_until_every_kind_is_listed() {
         }
         assert!(cluster.has_changes());
     }
+}
+
+#[test]
+fn services_with_slices_can_be_taken_early_once_the_node_is_known() {
+    let slow_start = Some(std::time::Duration::from_secs(30));
+    let balancing = Some(Arc::new(Balancing { slow_start, ..Balancing::default() }));
+    let slow = Object::Service(Service { balancing, ..Service::default() });
+    let mut cluster = Cluster::default();
+    let services = ["a", "b", "lone"].map(service);
+    list(
+        &mut cluster,
+        Kind::Service,
+        &[&services[..], &[Update::present(name("slow"), slow)]].concat(),
+    );
+    let mut listing = Listing::new(Kind::EndpointSlice);
+    for of in ["a", "b", "slow", "unknown"] {
+        cluster.stage(&mut listing, slice(of, of));
+    }
+    for kind in [Kind::Node, Kind::ServiceCidr] {
+        assert_eq!(cluster.early_services(), 0);
+        list(&mut cluster, kind, &[node(), service_cidr()]);
+    }
+    assert_eq!(cluster.early_services(), 3);
+    let early = cluster.take_early();
+    assert_eq!(BTreeSet::from_iter(early.services.iter().map(|it| it.0.name())), ["a", "b"].into());
+    assert!(early.node.is_some() && early.service_cidrs.len() == 1);
+
+    cluster.stage(&mut listing, slice("b-2", "b"));
+    cluster.finish(listing);
+    assert_eq!(changed(&mut cluster), ["b:2", "lone:0", "slow:1"]);
 }
 
 #[test]

@@ -36,8 +36,8 @@ struct Frontend {
 struct Listed {
     /// `None` if the Service is gone.
     plan: Option<Arc<Plan>>,
-    /// Made only for a Service that has connections.
-    addresses: OnceLock<HashSet<IpAddr>>,
+    /// Sorted, and made only for a Service that has connections.
+    addresses: OnceLock<Box<[IpAddr]>>,
 }
 
 impl UnlistedEndpoints {
@@ -142,8 +142,8 @@ impl Listed {
     }
 
     fn has(&self, address: IpAddr) -> bool {
-        let all = || self.plan.iter().flat_map(|plan| addresses(plan)).collect();
-        self.addresses.get_or_init(all).contains(&address)
+        let all = || BTreeSet::from_iter(self.plan.iter().flat_map(|plan| addresses(plan)));
+        self.addresses.get_or_init(|| all().into_iter().collect()).binary_search(&address).is_ok()
     }
 }
 

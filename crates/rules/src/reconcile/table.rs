@@ -24,7 +24,8 @@ use crate::layout::table::table;
 pub(crate) struct Table {
     pub(crate) family: Family,
     pub(crate) host: Arc<Host>,
-    pub(crate) frontends: HashMap<Destination, CompiledFrontend>,
+    /// Boxed, since up to half of a hash table is empty.
+    pub(crate) frontends: HashMap<Destination, Box<CompiledFrontend>>,
     /// The chains that frontends need, each with the number of those frontends. A chain whose count
     /// is zero stays until it is collected.
     pub(crate) chains: BTreeMap<Chain, u32>,
@@ -231,7 +232,7 @@ impl Table {
             .or_else(|| self.unclaimed.frontends.remove(&to))
             .or_else(|| self.preserved.remove(&to))
             .unwrap_or_default();
-        let mut new = compile(&elements);
+        let mut new = compile(&elements).map(Box::new);
         let unchanged =
             old.as_ref().filter(|old| new.as_ref().is_some_and(|it| it.needs_same_as(old)));
         match (&mut new, unchanged) {

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use p521::ecdsa::signature::Signer as _;
 use p521::ecdsa::signature::hazmat::PrehashVerifier;
 use p521::pkcs8::DecodePrivateKey;
+use rustls::crypto::ring::kx_group;
 use rustls::crypto::{CryptoProvider, KeyProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{
     AlgorithmIdentifier, InvalidSignature, PrivateKeyDer, SignatureVerificationAlgorithm,
@@ -41,6 +42,9 @@ pub(super) fn install_provider() -> &'static CryptoProvider {
                 mapping: [known.mapping, &[(SCHEME, WITH_SHA512)]].concat().leak(),
             },
             key_provider: Box::leak(Box::new(Keys { ring: ring.key_provider })),
+            // The first is offered at once. With ring's own order that is P-384, which costs both
+            // sides milliseconds for each connection.
+            kx_groups: vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1],
             ..ring
         };
         // It fails only if TLS has been set up before, and nothing else here uses TLS.
