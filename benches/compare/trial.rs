@@ -22,6 +22,8 @@ use crate::{
 
 /// With ten switches a second, this many Services let each switch take twelve seconds.
 const MOST_PROBED: u32 = 120;
+/// One start takes half as long again as another, when the API server collects its garbage in it.
+const MOST_STARTS: usize = 15;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum ProxyVariant {
@@ -60,7 +62,7 @@ impl ProxyVariant {
 
 pub(crate) struct Trial {
     pub(crate) variant: ProxyVariant,
-    /// Seconds until Services answer.
+    /// Seconds until Services answer, in the median start.
     pub(crate) start: f64,
     pub(crate) start_load: ServerLoad,
     pub(crate) churn: Churn,
@@ -71,6 +73,13 @@ pub(crate) struct Trial {
     pub(crate) datapath: Datapath,
     /// Filled in after the last trial, because all datapaths are measured together.
     pub(crate) connections: Connections,
+}
+
+#[derive(Clone, Copy)]
+struct Start {
+    seconds: f64,
+    load: ServerLoad,
+    peak_memory: u64,
 }
 
 pub(crate) fn run(cluster: &mut Cluster, variant: ProxyVariant, window: Duration) -> Trial {
@@ -95,14 +104,34 @@ pub(crate) fn run(cluster: &mut Cluster, variant: ProxyVariant, window: Duration
     sampled.extend(probed.iter().step_by(8).map(|service| service.address));
 
     say("starting");
-    let command = variant.command(&node, &cluster.control_plane);
-    let load = server_load::Meter::start(&cluster.control_plane);
-    let started = Instant::now();
-    let proxy = command.spawn();
-    let ((start, start_load, churn, scrape), peak_memory) = usage::with_peak_memory(&proxy, || {
-        let (start, start_load) = load.during(|| {
-            prober.run_during_start(|client| time_start(&client, &proxy, &sampled, started))
+    let start_proxy = || {
+        let command = variant.command(&node, &cluster.control_plane);
+        let load = server_load::Meter::start(&cluster.control_plane);
+        let started = Instant::now();
+        let proxy = command.spawn();
+        let ((seconds, load), peak_memory) = usage::with_peak_memory(&proxy, || {
+            load.during(|| {
+                prober.run_during_start(|client| time_start(&client, &proxy, &sampled, started))
+            })
         });
+        (proxy, Start { seconds, load, peak_memory })
+    };
+    let (began, mut starts) = (Instant::now(), Vec::new());
+    let proxy = loop {
+        let (proxy, start) = start_proxy();
+        starts.push(start);
+        if starts.len() == MOST_STARTS || began.elapsed() > window / 2 {
+            break proxy;
+        }
+        wait_until_idle(&proxy, window / 10);
+        drop(proxy);
+        node.nft("flush ruleset");
+        cluster.control_plane.with_api_server(|server| wait_until_idle(server, window / 5));
+    };
+    let peak_of_start = starts[starts.len() - 1].peak_memory;
+    starts.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    let Start { seconds: start, load: start_load, .. } = starts[starts.len() / 2];
+    let ((churn, scrape), peak_memory) = usage::with_peak_memory(&proxy, || {
         // The probes would otherwise fill the table that both proxies read.
         node.netns().sysctl(&[("netfilter/nf_conntrack_tcp_timeout_close", "1")]);
         wait_until_idle(&proxy, window);
@@ -112,7 +141,7 @@ pub(crate) fn run(cluster: &mut Cluster, variant: ProxyVariant, window: Duration
         let other_change = || cluster.next_slice(*others.next().expect("a cycle"));
         let churn = churn::run(cluster.api(), &prober, &proxy, probed, other_change, window);
         let scrape = (variant == ProxyVariant::SluiceCounting).then(|| time_scrape(&node));
-        (start, start_load, churn, scrape)
+        (churn, scrape)
     });
 
     say(&format!("followed in {:.1} ms", churn.lag.median() * 1e3));
@@ -127,7 +156,7 @@ pub(crate) fn run(cluster: &mut Cluster, variant: ProxyVariant, window: Duration
         start,
         start_load,
         churn,
-        peak_memory,
+        peak_memory: peak_memory.max(peak_of_start),
         scrape,
         datapath,
         connections: Connections::default(),
