@@ -4,7 +4,7 @@ use std::{thread, time::Duration, time::Instant};
 
 use serde_json::{Value, json};
 use sluice_lab::{
-    DEADLINE, Family, POD_PORT, Population, Protocol, Proxy, SERVICE_PORT, Service, Source,
+    DEADLINE, Family, POD_PORT, Population, Probe, Protocol, Proxy, SERVICE_PORT, Service, Source,
     Traffic, addresses::CLIENTS, wait_for_eq,
 };
 use sluice_netfilter::nft::{Connection, Element};
@@ -234,4 +234,34 @@ fn layout_1_is_taken_over_with_its_pins() {
     let [ours, other] = ["map ip sluice clients/default/sticky/tcp/80", "set ip other s"]
         .map(|it| node.nft(&format!("list {it}")).contains("size 1048576"));
     assert_eq!(ours, other);
+}
+
+#[test]
+fn a_service_that_is_refused_in_the_upgrade_from_layout_1_keeps_its_routing() {
+    let site = Site::new();
+    let (node, endpoints) = (site.node(), site.pods.each_ref().map(|pod| pod.ready()));
+    let ranges = json!({"spec": {"loadBalancerSourceRanges": ["10.0.0.0/8", "fd00::/8"]}});
+    let web = Service::new("web", 2).external_local().with(ranges);
+    site.manifests.apply_service(&Service::new("sticky", 1).exposed().affinity(3600), &endpoints);
+    site.manifests.apply_service(&web, &endpoints);
+    site.lab.send_service_traffic_to(&web, node);
+    node.nft(include_str!("restart/layout-1.nft"));
+    // It has room for only one of the Service's three ports.
+    let key = "ipv4_addr . inet_proto . inet_service . ipv4_addr";
+    node.nft(&format!("table ip sluice {{ set allowed-sources-8 {{ type {key}; size 1; }}; }}"));
+    let load = Load::start(&site, &web);
+    let outsider = Probe::new(Protocol::Tcp, web.load_balancer(Family::V4));
+    let outsider = outsider.from(CLIENTS.nth(Family::V4, 1));
+
+    for _ in 0..2 {
+        let proxy = site.sluice().start();
+        assert!(proxy.wait_for_log("set aside").contains("default/web"));
+        let inside = site.pods[0].send(patient(Protocol::Tcp, web.load_balancer(Family::V4)));
+        assert!(inside.pod().is_some(), "{inside:?}");
+        assert_eq!(site.lab.client.send(outsider).pod(), None);
+    }
+    node.nft("flush chain ip sluice source-ranges; delete set ip sluice allowed-sources-8");
+    let _proxy = site.sluice().start();
+    Tables::compiled(&site.lab, site.sluice()).wait_until_alone(node);
+    load.assert_no_failure();
 }

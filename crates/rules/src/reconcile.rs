@@ -4,6 +4,7 @@ mod chains;
 mod garbage;
 pub(crate) mod health_record;
 pub(crate) mod kernel_table;
+mod layout_1;
 pub(crate) mod numbers;
 mod port_ranges;
 pub(crate) mod read;

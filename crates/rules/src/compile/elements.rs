@@ -41,6 +41,10 @@ pub(crate) enum Edit {
 }
 
 impl FrontendElements {
+    pub(crate) fn has_route(&self) -> bool {
+        self.numbers[NumberKind::Route as usize].is_some()
+    }
+
     /// Passes to `emit` the edits that turn `self` into `new`.
     ///
     /// A very large Service needs several commits, so the edits come in an order that can be cut

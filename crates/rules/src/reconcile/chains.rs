@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use sluice_model::{Destination, PortPlan};
-use sluice_netfilter::nft::Operation;
+use sluice_netfilter::nft::{self, Operation};
 
 use super::garbage::Unused;
 use super::numbers;
@@ -61,18 +61,27 @@ impl Table {
         new.prefix_lengths()
             .for_each(|length| self.acquire_prefix_length(FrontendKey::of(to), length, step));
         new.chains().into_iter().for_each(|chain| self.acquire(chain, step));
-        new.numbers = NumberKind::ALL.map(|kind| {
-            let (name, index) = (new.named(kind)?, kind as usize);
-            let listed = self.unclaimed.chain_numbers.get(&(kind, name.clone())).copied();
-            let seen = if kind == NumberKind::Port { found.numbers[index] } else { listed };
-            let (number, is_new) = self.numbers[index].acquire(name.clone(), seen);
-            if is_new && listed == Some(number.get()) {
-                self.unclaimed.chain_numbers.remove(&(kind, name));
-            } else if is_new && let Some(element) = numbers::element(kind, number.get(), name) {
-                step.edit(self.family, Edit::Add, &Set::Chains(kind), element);
-            }
-            Some(number)
-        });
+        new.numbers =
+            NumberKind::ALL.map(|kind| Some(self.number(kind, new.named(kind)?, found, step)));
+    }
+
+    /// Adds a user of the number of `name`, for a frontend of which the kernel has `found`.
+    pub(super) fn number(
+        &mut self,
+        kind: NumberKind,
+        name: nft::Name,
+        found: &FrontendElements,
+        step: &mut Step,
+    ) -> NonZeroU32 {
+        let listed = self.unclaimed.chain_numbers.get(&(kind, name.clone())).copied();
+        let seen = if kind == NumberKind::Port { found.numbers[kind as usize] } else { listed };
+        let (number, is_new) = self.numbers[kind as usize].acquire(name.clone(), seen);
+        if is_new && listed == Some(number.get()) {
+            self.unclaimed.chain_numbers.remove(&(kind, name));
+        } else if is_new && let Some(element) = numbers::element(kind, number.get(), name) {
+            step.edit(self.family, Edit::Add, &Set::Chains(kind), element);
+        }
+        number
     }
 
     /// The opposite, once the elements of `old` have been replaced.

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use sluice_model::{Backend, Destination, Family, Name};
 use sluice_netfilter::nft::{self, Element, TableDump, Value, Verdict};
 
+use super::layout_1::OldRoute;
 use super::port_ranges::FoundList;
 use crate::compile::elements::FrontendElements;
 use crate::compile::frontend::comment_names;
@@ -37,6 +38,7 @@ pub struct KernelTable {
     pub(crate) unrecognised: Vec<(Set, Element)>,
     /// The frontends that are kept although no plan has them.
     pub(crate) preserved: HashSet<Destination>,
+    pub(super) old_routes: Vec<OldRoute>,
 }
 
 impl KernelTable {
@@ -54,6 +56,7 @@ impl KernelTable {
             unlisted: Vec::new(),
             unrecognised: Vec::new(),
             preserved: HashSet::new(),
+            old_routes: Vec::new(),
         }
     }
 
@@ -71,6 +74,8 @@ impl KernelTable {
     /// They stay until the next take-over. So do all unused chains and sets, which they may refer
     /// to.
     pub fn preserve(&mut self, service: &Name) {
+        let old = Vec::from_iter(self.old_frontends_of(service));
+        self.preserved.extend(old);
         for (&to, elements) in &self.frontends {
             if elements.comment.as_ref().is_some_and(|it| comment_names(it, service)) {
                 self.preserved.insert(to);

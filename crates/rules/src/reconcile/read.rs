@@ -9,12 +9,13 @@ use sluice_model::{Destination, Family};
 use sluice_netfilter::nft::{self, Bytes, Element, SetDump, TableDump};
 
 use super::kernel_table::KernelTable;
+use super::layout_1;
 use crate::compile::elements::key_in;
 use crate::layout::affinity::OWN_MAP_PREFIX;
 use crate::layout::chain::Chain;
 use crate::layout::dispatch::NumberKind;
 use crate::layout::failover::FailoverSet;
-use crate::layout::key::{FrontendKey, Scope, Unpacker};
+use crate::layout::key::{FrontendKey, Scope};
 use crate::layout::pin::pins;
 use crate::layout::set::Set;
 
@@ -24,9 +25,6 @@ const LOOK_UP_FROM: u32 = 30_000;
 const RUN_LENGTH: u32 = 16;
 /// How many frontends one query is for.
 const FRONTENDS_PER_QUERY: usize = 32;
-/// The maps in which layout 1 has its frontends.
-const LAYOUT_1_FRONTENDS: [(&str, FrontendKey); 2] =
-    [("addresses", FrontendKey::Address), ("nodeports", FrontendKey::NodePort)];
 
 /// Which elements of one set to read.
 pub struct Query(Selection);
@@ -90,10 +88,9 @@ impl KernelTable {
         }
         // So that no long listing begins when the others have ended.
         first.sort_by_key(|&(_, count)| Reverse(count));
-        let layout_1 = LAYOUT_1_FRONTENDS.into_iter().filter(|it| table.sets.contains_key(it.0));
-        let layout_1 = layout_1.map(|(name, keyed_by)| Selection::Layout1(name, keyed_by));
-        found
-            .select(layout_1.chain(first.into_iter().map(|it| Selection::All(it.0))), &mut read)?;
+        let old = layout_1::MAPS.into_iter().filter(|it| table.sets.contains_key(it.0));
+        let old = old.map(|(name, keyed_by)| Selection::Layout1(name, keyed_by));
+        found.select(old.chain(first.into_iter().map(|it| Selection::All(it.0))), &mut read)?;
 
         // In this order the slots come before the pins.
         for (set, count) in by_key {
@@ -152,9 +149,7 @@ impl KernelTable {
         for (&to, elements) in self.frontends.iter().filter(|it| FrontendKey::of(*it.0) == keyed_by)
         {
             // Layout 1 has no numbers.
-            if elements.numbers[NumberKind::Recorder as usize].is_some()
-                || elements.numbers[NumberKind::Route as usize].is_none()
-            {
+            if elements.numbers[NumberKind::Recorder as usize].is_some() || !elements.has_route() {
                 let backends = Vec::from_iter(elements.slots[scope as usize].iter().map(|it| it.1));
                 wanted.push((to, Vec::from_iter(pins(to, &backends).into_iter().map(|it| it.0))));
             }
@@ -177,10 +172,7 @@ impl KernelTable {
             count += 1;
             match query.0 {
                 Selection::All(ref set) | Selection::Numbered(ref set, _) => self.add(set, element),
-                Selection::Layout1(_, keyed_by) => {
-                    let mut key = Unpacker { family: self.family, rest: &element.key };
-                    key.frontend(keyed_by).into_iter().for_each(|to| _ = self.at(to));
-                }
+                Selection::Layout1(_, keyed_by) => self.add_old_route(keyed_by, element),
             }
         })?;
         Ok(count)

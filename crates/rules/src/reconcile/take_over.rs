@@ -83,6 +83,7 @@ impl Table {
         for (to, elements) in mem::take(&mut self.unclaimed.frontends) {
             step.write_frontend(self.family, to, &elements, &FrontendElements::default());
         }
+        self.number_old_routes(step);
         self.remove_unclaimed_numbers(step);
     }
 
