@@ -65,7 +65,7 @@ pub(crate) async fn run(settings: Settings, configuration: Configuration) -> any
 
     let migration = Migration::survey(kernel.families(), &settings, instance.has_predecessor)
         .context("cannot look for kube-proxy's tables")?;
-    let has_rules = instance.has_predecessor || kernel.had_table() || migration.is_some();
+    let has_rules = instance.has_predecessor || kernel.had_rules() || migration.is_some();
     let progress = Progress::new(store.reader(), has_rules);
 
     let metrics = Metrics::new(kernel.families());

@@ -2,6 +2,7 @@
 //!
 //! An instance writes only after every other has granted its claim, and it stops writing before it
 //! grants a claim itself. That alone keeps two from writing. [`Rank`] decides which one yields.
+//! An instance that starts alone has no other to ask, and [writes at once](crate::state::lease::WriteLease::early_permit).
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

@@ -37,7 +37,7 @@ pub(crate) struct Kernel {
     alarm: Option<Alarm>,
     families: Vec<Family>,
     has_failover: bool,
-    had_table: bool,
+    had_rules: bool,
     /// `None` while we cannot be sure what the tables hold: at first, after a failure, and for a
     /// repair.
     ruleset: Option<Ruleset>,
@@ -55,7 +55,7 @@ pub(crate) struct Kernel {
 /// A sync that has succeeded.
 pub(crate) struct Synced {
     pub(crate) written: Written,
-    /// Whether it read the tables back.
+    /// Whether it took the tables over, and did not only write changes.
     pub(crate) was_full: bool,
     /// Who had been at them since the sync before.
     pub(crate) drift: Option<Drift>,
@@ -74,7 +74,8 @@ impl Kernel {
     /// Checks that nftables is there and that we may use it. Changes nothing.
     pub(crate) fn open() -> anyhow::Result<Self> {
         let mut connection = Connection::open().map_err(explain)?;
-        let had_table = connection.read_table(table(Family::V4)).map_err(explain)?.is_some();
+        let found = connection.read_table(table(Family::V4)).map_err(explain)?;
+        let had_rules = found.is_some_and(|it| it.is_hooked());
         let watch = DriftMonitor::new(&connection, table(Family::V4).name)
             .context("cannot follow changes to nftables")?;
         let writer = Writer::new(connection, watch.clone());
@@ -86,7 +87,7 @@ impl Kernel {
             alarm: None,
             families: families(),
             has_failover: true,
-            had_table,
+            had_rules,
             ruleset: None,
             early: None,
             drift: None,
@@ -95,9 +96,9 @@ impl Kernel {
         })
     }
 
-    /// Whether an earlier process had left a table of ours when this was opened.
-    pub(crate) fn had_table(&self) -> bool {
-        self.had_table
+    /// Whether an earlier process had left rules in force when this was opened.
+    pub(crate) fn had_rules(&self) -> bool {
+        self.had_rules
     }
 
     /// Fails with the names of the features that the rules need and the kernel lacks.

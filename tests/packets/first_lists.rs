@@ -1,5 +1,6 @@
 //! What a start reads and writes while its list of slices is still arriving.
 
+use serde_json::json;
 use sluice_lab::{
     ApiFault, Family, Population, Protocol, Proxy, Service, Source, StubApi, wait_for,
 };
@@ -101,8 +102,7 @@ fn early_work_is_not_used_after_the_node_has_changed() {
     let scene = Scene::new();
     let proxy = scene.pause_at(WRITTEN_EARLY);
     let mut node = scene.site.node().object();
-    node["status"]["addresses"] =
-        serde_json::json!([{"type": "InternalIP", "address": "192.0.2.7"}]);
+    node["status"]["addresses"] = json!([{"type": "InternalIP", "address": "192.0.2.7"}]);
     scene.api.apply(&[node]);
     scene.finish(&proxy);
 }
@@ -112,7 +112,11 @@ fn half_filled_tables_are_taken_over_after_a_kill_and_in_a_hand_over() {
     let scene = Scene::new();
     let node = scene.site.node();
     scene.pause_at(WRITTEN_EARLY).kill();
-    scene.finish(&scene.pause_at(READ_EARLY));
+    let proxy = scene.pause_at(READ_EARLY);
+    let from_cache = scene.api.requests("/endpointslices?resourceVersion=0");
+    assert_eq!(from_cache.len(), 2, "a node without rules needs no etcd");
+    scene.finish(&proxy);
+    drop(proxy);
 
     node.nft("flush ruleset");
     let old = scene.pause_at(WRITTEN_EARLY);
@@ -128,4 +132,22 @@ fn half_filled_tables_are_taken_over_after_a_kill_and_in_a_hand_over() {
     );
     scene.assert_current();
     old.assert_running();
+}
+
+#[test]
+fn the_early_version_of_a_service_that_is_then_refused_never_comes_into_force() {
+    let scene = Scene::new();
+    let (node, refused) = (scene.site.node(), &scene.early[1]);
+    scene.pause_at(WRITTEN_EARLY).kill();
+    // It has room for only one of the Service's three ports.
+    let key = "ipv4_addr . inet_proto . inet_service . ipv4_addr";
+    node.nft(&format!("table ip sluice {{ set allowed-sources-8 {{ type {key}; size 1; }}; }}"));
+    let ranges = json!({"spec": {"loadBalancerSourceRanges": ["10.0.0.0/8"]}});
+    scene.api.apply_service(&refused.clone().exposed().with(ranges), &[scene.site.pods[0].ready()]);
+    scene.api.set_fault(None);
+
+    let proxy = node.sluice(&scene.api).start();
+    assert!(proxy.wait_for_log("set aside").contains("default/antelope"));
+    assert!(scene.reaches(&scene.early[0]));
+    assert!(!node.nft("list table ip sluice").contains("default/antelope"));
 }

@@ -195,7 +195,7 @@ impl Cluster {
     }
 
     /// Adds an item to a list. What is already known is dropped at once, so a relist needs little
-    /// memory. Nothing is synced before the first list ends, so its items need not be held back.
+    /// memory. Nothing is in force before the first list ends, so its items need not be held back.
     pub fn stage(&mut self, listing: &mut Listing, update: Update) {
         let Update { key, content, problems, .. } = &update;
         listing.seen.insert(key.name.clone());

@@ -46,6 +46,13 @@ pub struct SetDump {
     attributes: Vec<u8>,
 }
 
+impl TableDump {
+    /// Whether it has a base chain, without which it sees no packets.
+    pub fn is_hooked(&self) -> bool {
+        self.chains.values().any(ChainDump::is_hooked)
+    }
+}
+
 impl ChainDump {
     /// Whether it is a base chain.
     pub fn is_hooked(&self) -> bool {

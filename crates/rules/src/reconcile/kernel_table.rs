@@ -74,6 +74,10 @@ impl KernelTable {
     /// They stay until the next take-over. So do all unused chains and sets, which they may refer
     /// to.
     pub fn preserve(&mut self, service: &Name) {
+        // Such a table was never in force, and may hold any part of the Service.
+        if !self.table.is_hooked() {
+            return;
+        }
         let old = Vec::from_iter(self.old_frontends_of(service));
         self.preserved.extend(old);
         for (&to, elements) in &self.frontends {

@@ -11,7 +11,7 @@ use super::table::Table;
 use crate::compile::elements::FrontendElements;
 use crate::compile::frontend::comment_names;
 use crate::layout::dispatch::NumberKind;
-use crate::layout::key::{FrontendKey, Unpacker};
+use crate::layout::key::{FrontendKey, Scope, Unpacker};
 
 /// The maps in which they are.
 pub(super) const MAPS: [(&str, FrontendKey); 2] =
@@ -37,10 +37,13 @@ impl KernelTable {
         }
     }
 
-    /// The frontends of `service` that only layout 1 leads to.
+    /// The frontends of `service` that have endpoints, and that only layout 1 leads to.
     pub(super) fn old_frontends_of(&self, service: &Name) -> impl Iterator<Item = Destination> {
         let named = self.old_routes.iter().filter(|it| comment_names(&it.comment, service));
-        named.map(|it| it.to).filter(|to| !self.frontends[to].has_route())
+        named.map(|it| it.to).filter(|to| {
+            let elements = &self.frontends[to];
+            !elements.has_route() && !elements.slots[Scope::Main as usize].is_empty()
+        })
     }
 }
 
