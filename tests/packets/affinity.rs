@@ -208,7 +208,7 @@ fn ports_that_share_a_map_keep_their_clients_apart_and_through_a_restart() {
     };
 
     let proxy = site.sluice().start();
-    Tables::compiled(&site.lab, site.sluice()).assert_in_force(node);
+    Tables::compiled(site.sluice()).assert_in_force(node);
     assert!(!node.nft("list maps").contains("clients/default/web"));
     let before = [&web, &api].map(pins);
     assert_ne!(before[0], before[1], "two Services share their clients' pins");

@@ -47,7 +47,7 @@ fn the_last_local_endpoint_waits_for_its_probers_and_then_for_quiet() {
     let web = Service::new("web", 1).external_local();
     site.lab.send_outside_traffic_to(node);
     site.apply(&web.objects(&[ending(pod), far.ready()]));
-    let tables = Tables::compiled(&site.lab, site.sluice().args(flags));
+    let tables = Tables::compiled(site.sluice().args(flags));
 
     // Neither quiet nor the node's own probes prove anything.
     let own = || node.get(node.at(V4, web.health_port()), "/").ok();

@@ -33,7 +33,7 @@ fn random_changes_and_restarts_leave_the_tables_of_a_fresh_compile() {
             proxy = sluice().start();
         }
         lab.settle(&manifests, [node]);
-        let fresh = Tables::compiled(&lab, sluice());
+        let fresh = Tables::compiled(sluice());
         fresh.assert_in_force(node);
         if round % 10 == 0 {
             fresh.wait_until_alone(node);

@@ -37,7 +37,7 @@ fn only_the_nodes_own_connections_to_its_own_pods_reach_the_gate() {
     let _proxy = site.start(&[flag]);
     let json = site.sluice().args([flag, "--dry-run", "--output=json"]).run("").success();
     assert!(json.contains("redirect"));
-    let tables = Tables::compiled(&site.lab, site.sluice().arg(flag));
+    let tables = Tables::compiled(site.sluice().arg(flag));
 
     for (family, stray) in Family::ALL.into_iter().zip(stray.ips) {
         // The node's source address is that of `pod2`, of `pod3` and of `eth0`.

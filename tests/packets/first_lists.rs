@@ -55,7 +55,7 @@ impl Scene {
     #[track_caller]
     fn assert_current(&self) {
         let node = self.site.node();
-        Tables::compiled(&self.site.lab, node.sluice(&self.api)).wait_until_alone(node);
+        Tables::compiled(node.sluice(&self.api)).wait_until_alone(node);
     }
 
     fn reaches(&self, service: &Service) -> bool {

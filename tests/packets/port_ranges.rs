@@ -175,7 +175,7 @@ fn an_overlap_is_a_conflict_that_costs_the_loser_only_those_ports() {
     site.manifests.delete_service(&old);
     site.apply(&[]);
     assert_eq!(answers(), ["two", "far", "two:9051", "two:9150"]);
-    Tables::compiled(&site.lab, site.sluice()).wait_until_alone(site.node());
+    Tables::compiled(site.sluice()).wait_until_alone(site.node());
 }
 
 #[test]
@@ -278,5 +278,5 @@ fn a_range_in_thousands_of_parts_routes_and_holds_up_no_other_service() {
     assert!(proxy.wait_for_log("the rules are in force").contains("operations=0 "));
     site.manifests.delete_service(&web);
     site.apply(&[]);
-    Tables::compiled(&site.lab, site.sluice()).wait_until_alone(node);
+    Tables::compiled(site.sluice()).wait_until_alone(node);
 }

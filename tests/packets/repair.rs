@@ -63,7 +63,7 @@ fn every_kind_of_damage_is_repaired_counted_and_put_down_to_its_author() {
     let (node, web) = (site.node(), Service::new("web", 1));
     site.manifests.apply_service(&web, &[site.pods[0].ready()]);
     let sluice = || site.sluice().arg("--sync-period=1h");
-    let whole = Tables::compiled(&site.lab, sluice());
+    let whole = Tables::compiled(sluice());
     let ip = web.cluster_ip(Family::V4).ip();
     let frontend = format!("{ip} . tcp . 80");
     let damages = [

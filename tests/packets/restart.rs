@@ -166,7 +166,7 @@ fn a_layout_with_other_names_is_replaced_without_a_gap() {
     }
     let load = Load::start(&site, &web);
     let _proxy = site.sluice().start();
-    Tables::compiled(&site.lab, site.sluice()).wait_until_alone(node);
+    Tables::compiled(site.sluice()).wait_until_alone(node);
     load.assert_no_failure();
 }
 
@@ -220,7 +220,7 @@ fn layout_1_is_taken_over_with_its_pins() {
     let loads = [&sticky, &web].map(|service| Load::start(&site, service));
 
     let _proxy = site.sluice().start();
-    Tables::compiled(&site.lab, site.sluice()).wait_until_alone(site.node());
+    Tables::compiled(site.sluice()).wait_until_alone(site.node());
     assert_eq!(pins(&site, &sticky, SERVICE_PORT), pinned);
     loads.into_iter().for_each(Load::assert_no_failure);
 
@@ -262,6 +262,6 @@ fn a_service_that_is_refused_in_the_upgrade_from_layout_1_keeps_its_routing() {
     }
     node.nft("flush chain ip sluice source-ranges; delete set ip sluice allowed-sources-8");
     let _proxy = site.sluice().start();
-    Tables::compiled(&site.lab, site.sluice()).wait_until_alone(node);
+    Tables::compiled(site.sluice()).wait_until_alone(node);
     load.assert_no_failure();
 }

@@ -102,7 +102,7 @@ fn counts_follow_the_service_and_the_flag_comes_and_goes_under_traffic() {
 
     drop(proxy);
     let _proxy = site.start(&[]);
-    Tables::compiled(&site.lab, site.sluice()).wait_until_alone(node);
+    Tables::compiled(site.sluice()).wait_until_alone(node);
     traffic.wait_for_more(2);
     assert_eq!(traffic.stop().failures(), 0);
 }

@@ -70,7 +70,7 @@ fn faults_under_traffic_lose_no_connection_and_leak_nothing() {
     let (memory, descriptors) = usage(&proxy);
     soak.run(&mut proxy, &lasting, half);
 
-    Tables::compiled(&lab, soak.sluice()).wait_until_alone(soak.node());
+    Tables::compiled(soak.sluice()).wait_until_alone(soak.node());
     for tally in traffic.map(|traffic| traffic.stop()) {
         println!("{tally:?}");
         assert!(tally.failures() == 0 && tally.pods().len() == 3, "seed {seed}: {tally:?}");

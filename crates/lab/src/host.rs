@@ -51,6 +51,11 @@ impl Host {
         Self { name: name.into(), ips, netns, links, source_ports: Arc::default() }
     }
 
+    /// A host with no link but loopback.
+    pub fn isolated() -> Self {
+        Self::new("isolated", Family::ALL.map(Family::loopback))
+    }
+
     /// Makes it send redirects and limit its ICMP errors, as the kernel does by default, and check
     /// reverse paths strictly, as many distributions do.
     pub fn use_stock_sysctls(&self) {

@@ -75,7 +75,7 @@ fn flow_hash_follows_the_port_in_each_tier_of_the_table() {
     {
         let absent = (0..count).map(|it| Endpoint::new(PODS.pair(5000 + it), "far"));
         site.apply(&web.objects(&Vec::from_iter(absent)));
-        Tables::compiled(&site.lab, site.sluice()).assert_in_force(node);
+        Tables::compiled(site.sluice()).assert_in_force(node);
         // Nothing answers at these addresses, but these sets show where a datagram went.
         node.nft(
             "table inet seen { set v4 { type ipv4_addr . inet_service; flags dynamic; }; \

@@ -1,13 +1,13 @@
 //! From the ipvs mode. Few kernels that run tests have IPVS, so one test does without it.
 
-use std::{net::SocketAddr, path::Path, sync::Mutex, thread, time::Duration};
+use std::{net::SocketAddr, path::Path, thread, time::Duration};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 use sluice_lab::addresses::BALANCERS;
 use sluice_lab::{
     Connection, ControlPlane, Family, Host, Lab, Manifests, Node, Outcome, POD_PORT, Probe,
-    Protocol, Proxy, Service, Source, scratch_dir, tool, wait_for_eq, wait_within,
+    Protocol, Proxy, Service, Source, scratch_dir, tool, wait_for, wait_for_eq, wait_within,
 };
 
 use super::{Mode, Rig};
@@ -172,7 +172,9 @@ fn an_address_stays_local_while_the_node_connects_from_it_and_then_everything_go
         reused.iter().for_each(|it| node.add_address(it.ip()));
         let _heir = node.alias("heir", reused.map(|it| it.ip())).serve(reused[0].port());
         for to in reused {
-            assert_eq!(client.send(patient(Protocol::Tcp, to)).pod(), Some("heir"), "{backend}");
+            // The guard is lifted from an address just after its route has gone.
+            let connect = || client.send(patient(Protocol::Tcp, to));
+            wait_for(&format!("{to} to open in {backend}"), connect, |it| it.pod() == Some("heir"));
         }
         let guard = || rig.iptables(Family::V4, "", &["-w", "-S", "KUBE-IPVS-FILTER"], "");
         assert!(guard().contains("REJECT"), "{backend}");
@@ -207,8 +209,6 @@ fn an_address_stays_local_while_the_node_connects_from_it_and_then_everything_go
 #[test]
 fn a_stopped_daemons_rules_give_way_when_kube_proxy_ends_its_first_sync() {
     let lab = &Lab::new();
-    // Both threads have their tables compiled on the lab's one client.
-    let compiler = Mutex::new(lab);
     let undo = |node: &Node, backend: &'static str| {
         let (dir, manifests) = (scratch_dir(), Manifests::new());
         let rig = Rig::new(node, Mode::Ipvs(backend), dir.path());
@@ -231,7 +231,7 @@ fn a_stopped_daemons_rules_give_way_when_kube_proxy_ends_its_first_sync() {
 
         let sluice = rig.sluice(&manifests).start();
         wait_for_eq("the canaries", canaries, [true; 2]);
-        let compiled = Tables::compiled(&compiler.lock().unwrap(), rig.sluice(&manifests));
+        let compiled = Tables::compiled(rig.sluice(&manifests));
         compiled.assert_in_force(node);
         for (family, chain) in [(Family::V4, "PREROUTING"), (Family::V6, "OUTPUT")] {
             let jump =

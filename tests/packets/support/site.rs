@@ -42,7 +42,7 @@ impl Site {
     pub(crate) fn start(&self, flags: &[&str]) -> Proxy {
         let sluice = || self.sluice().args(flags.iter().copied());
         let proxy = sluice().start();
-        Tables::compiled(&self.lab, sluice()).assert_in_force(self.node());
+        Tables::compiled(sluice()).assert_in_force(self.node());
         proxy
     }
 

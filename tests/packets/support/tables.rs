@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use sluice_lab::{Host, Lab, ProxyCommand, wait_for_eq};
+use sluice_lab::{Host, ProxyCommand, wait_for_eq};
 
 /// The lines that `nft` lists for each chain, set and map. Elements are sorted; rules are not.
 #[derive(Debug, PartialEq)]
@@ -17,13 +17,12 @@ impl Tables {
         })
     }
 
-    /// The tables that `sluice --dry-run` prints, loaded by `nft` on a host that routes no traffic.
+    /// The tables that `sluice --dry-run` prints, loaded by `nft` on a host of their own.
     #[track_caller]
-    pub(crate) fn compiled(lab: &Lab, sluice: ProxyCommand) -> Self {
-        lab.client.nft(&sluice.arg("--dry-run").run("").success());
-        let tables = Self::without_history(&lab.client);
-        lab.client.nft("flush ruleset");
-        tables
+    pub(crate) fn compiled(sluice: ProxyCommand) -> Self {
+        let host = Host::isolated();
+        host.nft(&sluice.arg("--dry-run").run("").success());
+        Self::without_history(&host)
     }
 
     /// Asserts that `node` has these [`compiled`](Self::compiled) tables. It may have more chains

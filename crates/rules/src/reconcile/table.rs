@@ -129,6 +129,9 @@ impl Table {
         step: &mut Step,
     ) -> Vec<Released> {
         let family = self.family;
+        if [old, new].into_iter().flatten().all(|it| it.service.cluster_ips[family].is_none()) {
+            return Vec::new();
+        }
         let [(old_ports, old_shared), (new_ports, new_shared)] = [old, new].map(|plan| {
             let ports = plan.map(|plan| plan.select(family)).unwrap_or_default();
             let shared =
