@@ -91,8 +91,9 @@ impl Packer {
         if self.lane(lane).try_extend(service, operations) {
             return Ok(());
         }
+        let was_empty = self.lane(lane).batch.is_empty();
         self.flush(lane, commit)?;
-        if self.lane(lane).try_extend(service, operations) {
+        if !was_empty && self.lane(lane).try_extend(service, operations) {
             return Ok(());
         }
         if operations.len() == 1 {
