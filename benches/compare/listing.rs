@@ -6,6 +6,8 @@ use sluice_lab::{ControlPlane, Process, measure::samples::Samples};
 use sluice_model::Encoding;
 
 const ROUNDS: usize = 15;
+const PROTOBUF: (&str, &str) = ("accept", Encoding::ACCEPT);
+const GZIP: (&str, &str) = ("accept-encoding", "gzip");
 /// The requests of sluice's first start.
 const PATHS: [&str; 2] = [
     "/api/v1/services?resourceVersion=0&limit=500",
@@ -21,38 +23,33 @@ pub(crate) struct Listing {
     pub(crate) bytes: f64,
 }
 
-pub(crate) struct Listings {
-    /// As sluice asks for them. No start can be quicker.
-    pub(crate) floor: Listing,
-    pub(crate) others: [Listing; 2],
-}
-
-pub(crate) fn measure(cluster: &ControlPlane) -> Listings {
-    let protobuf = ("accept", Encoding::ACCEPT);
-    Listings {
-        floor: fetch(cluster, "Protobuf with gzip", &[protobuf, ("accept-encoding", "gzip")]),
-        others: [
-            fetch(cluster, "JSON", &[("accept", "application/json")]),
-            fetch(cluster, "Protobuf", &[protobuf]),
-        ],
-    }
-}
-
-fn fetch(cluster: &ControlPlane, encoding: &'static str, headers: &[(&str, &str)]) -> Listing {
-    let server_time = || cluster.with_api_server(Process::cpu_time);
-    let round = |_| {
-        let (before, started) = (server_time(), Instant::now());
-        let replies = thread::scope(|scope| {
-            let fetches = PATHS.map(|path| scope.spawn(move || cluster.api.fetch(path, headers)));
-            fetches.map(|fetch| fetch.join().expect("list the objects"))
-        });
-        let (took, used) = (started.elapsed(), server_time() - before);
-        assert!(replies.iter().all(|reply| reply.status() == 200), "a list was refused");
-        let bytes: usize = replies.iter().map(|reply| reply.body().len()).sum();
-        [took.as_secs_f64(), used.as_secs_f64(), bytes as f64]
+pub(crate) fn measure(cluster: &ControlPlane) -> [Listing; 3] {
+    let medians = |(encoding, headers): (_, &[_])| {
+        let rounds = Vec::from_iter((0..ROUNDS).map(|_| fetch(cluster, headers)));
+        let [seconds, server_seconds, bytes] =
+            [0, 1, 2].map(|column| Samples::new(rounds.iter().map(|it| it[column])).median());
+        Listing { encoding, seconds, server_seconds, bytes }
     };
-    let rounds = Vec::from_iter((0..ROUNDS).map(round));
-    let [seconds, server_seconds, bytes] =
-        [0, 1, 2].map(|column| Samples::new(rounds.iter().map(|it| it[column])).median());
-    Listing { encoding, seconds, server_seconds, bytes }
+    let json = ("accept", "application/json");
+    [("JSON", &[json][..]), ("Protobuf", &[PROTOBUF]), ("Protobuf with gzip", &[PROTOBUF, GZIP])]
+        .map(medians)
+}
+
+/// The seconds to fetch them once as sluice asks for them. No start can be quicker.
+pub(crate) fn floor(cluster: &ControlPlane) -> f64 {
+    fetch(cluster, &[PROTOBUF, GZIP])[0]
+}
+
+/// The seconds, the server's seconds of CPU time, and the bytes.
+fn fetch(cluster: &ControlPlane, headers: &[(&str, &str)]) -> [f64; 3] {
+    let server_time = || cluster.with_api_server(Process::cpu_time);
+    let (before, started) = (server_time(), Instant::now());
+    let replies = thread::scope(|scope| {
+        let fetches = PATHS.map(|path| scope.spawn(move || cluster.api.fetch(path, headers)));
+        fetches.map(|fetch| fetch.join().expect("list the objects"))
+    });
+    let (took, used) = (started.elapsed(), server_time() - before);
+    assert!(replies.iter().all(|reply| reply.status() == 200), "a list was refused");
+    let bytes: usize = replies.iter().map(|reply| reply.body().len()).sum();
+    [took.as_secs_f64(), used.as_secs_f64(), bytes as f64]
 }

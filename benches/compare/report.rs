@@ -8,7 +8,7 @@ use sluice_lab::measure::figures::{digits, size, time, times};
 use crate::{
     churn::CHANGES_A_SECOND,
     connections::Connections,
-    listing::{Listing, Listings},
+    listing::Listing,
     samples::Samples,
     trial::{ProxyVariant, Trial},
 };
@@ -16,7 +16,7 @@ use crate::{
 pub(crate) struct Comparison {
     pub(crate) population: Population,
     pub(crate) window: Duration,
-    pub(crate) listings: Listings,
+    pub(crate) listings: [Listing; 3],
     pub(crate) trials: Vec<Trial>,
 }
 
@@ -96,7 +96,7 @@ impl Comparison {
             let (goal, most) = match goal {
                 Goal::Gain(goal) => return Some(verdict(&format!("{goal}x"), gains[0]? >= goal)),
                 Goal::TimesListing(factor) => {
-                    (format!("{factor}x listing"), factor * self.listings.floor.seconds)
+                    (format!("{factor}x listing"), factor * sluice.listing)
                 }
                 Goal::SecondsOverWrite(extra) => {
                     (format!("write + {}", time(extra)), sluice.churn.write.median() + extra)
@@ -179,6 +179,7 @@ impl fmt::Display for Comparison {
             self.noisy_row("First packet's round trip", |it| &it.round_trip, time, Better::Less),
             self.noisy_row("… direct to a pod", |it| &it.direct_round_trip, time, Better::Less),
             self.noisy_row("Connections a second", |it| &it.per_second, digits, Better::More),
+            plain("Listing the objects before each start", |trial| time(trial.listing)),
             plain("API server's CPU time for the start", |trial| {
                 time(trial.start_load.cpu_time.as_secs_f64())
             }),
@@ -189,19 +190,14 @@ impl fmt::Display for Comparison {
         ] {
             writeln!(f, "{row}")?;
         }
-        writeln!(
-            f,
-            "\nListing the objects takes {}. The churn lasts {:?}.",
-            time(self.listings.floor.seconds),
-            self.window
-        )?;
+        writeln!(f, "\nThe churn lasts {:?}.", self.window)?;
         self.cost_of_counting().map_or(Ok(()), |cost| writeln!(f, "{cost}"))?;
         writeln!(f, "Gains are over each kube-proxy in turn; goals are against its defaults.")?;
         writeln!(f, "± is half the range between the quartiles of the rounds.")?;
 
         writeln!(f, "\n| Encoding | Bytes | The server's CPU time | Time to fetch |")?;
         writeln!(f, "|---|--:|--:|--:|")?;
-        for listing in self.listings.others.iter().chain([&self.listings.floor]) {
+        for listing in &self.listings {
             let Listing { encoding, seconds, server_seconds, bytes } = *listing;
             let cells = [size(bytes), time(server_seconds), time(seconds)];
             writeln!(f, "| {encoding} | {} |", cells.join(" | "))?;

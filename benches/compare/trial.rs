@@ -13,6 +13,7 @@ use crate::{
     churn::{self, Churn, Probed},
     cluster::Cluster,
     connections::{Connections, Datapath},
+    listing,
     prober::{Client, LIMIT, Prober},
     progress::progress,
     samples::Samples,
@@ -65,6 +66,8 @@ pub(crate) struct Trial {
     /// Seconds until Services answer, in the median start.
     pub(crate) start: f64,
     pub(crate) start_load: ServerLoad,
+    /// The median seconds of the listings between the starts, since a machine's speed can drift.
+    pub(crate) listing: f64,
     pub(crate) churn: Churn,
     /// The peak resident bytes during the start and the churn.
     pub(crate) peak_memory: u64,
@@ -116,17 +119,20 @@ pub(crate) fn run(cluster: &mut Cluster, variant: ProxyVariant, window: Duration
         });
         (proxy, Start { seconds, load, peak_memory })
     };
-    let (began, mut starts) = (Instant::now(), Vec::new());
+    let (began, mut starts, mut listings) = (Instant::now(), Vec::new(), Vec::new());
+    let rest = || cluster.control_plane.with_api_server(|it| wait_until_idle(it, window / 10));
     let proxy = loop {
+        rest();
+        listings.push(listing::floor(&cluster.control_plane));
+        rest();
         let (proxy, start) = start_proxy();
         starts.push(start);
-        if starts.len() == MOST_STARTS || began.elapsed() > window / 2 {
+        if starts.len() == MOST_STARTS || began.elapsed() > window {
             break proxy;
         }
         wait_until_idle(&proxy, window / 10);
         drop(proxy);
         node.nft("flush ruleset");
-        cluster.control_plane.with_api_server(|server| wait_until_idle(server, window / 5));
     };
     let peak_of_start = starts[starts.len() - 1].peak_memory;
     starts.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
@@ -155,6 +161,7 @@ pub(crate) fn run(cluster: &mut Cluster, variant: ProxyVariant, window: Duration
         variant,
         start,
         start_load,
+        listing: Samples::new(listings).median(),
         churn,
         peak_memory: peak_memory.max(peak_of_start),
         scrape,
