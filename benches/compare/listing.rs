@@ -8,6 +8,11 @@ use sluice_model::Encoding;
 const ROUNDS: usize = 15;
 const PROTOBUF: (&str, &str) = ("accept", Encoding::ACCEPT);
 const GZIP: (&str, &str) = ("accept-encoding", "gzip");
+const ENCODINGS: [(&str, &[(&str, &str)]); 3] = [
+    ("JSON", &[("accept", "application/json")]),
+    ("Protobuf", &[PROTOBUF]),
+    ("Protobuf with gzip", &[PROTOBUF, GZIP]),
+];
 /// The requests of sluice's first start.
 const PATHS: [&str; 2] = [
     "/api/v1/services?resourceVersion=0&limit=500",
@@ -23,16 +28,16 @@ pub(crate) struct Listing {
     pub(crate) bytes: f64,
 }
 
+/// The encodings take turns, since a machine's speed can drift.
 pub(crate) fn measure(cluster: &ControlPlane) -> [Listing; 3] {
-    let medians = |(encoding, headers): (_, &[_])| {
-        let rounds = Vec::from_iter((0..ROUNDS).map(|_| fetch(cluster, headers)));
-        let [seconds, server_seconds, bytes] =
-            [0, 1, 2].map(|column| Samples::new(rounds.iter().map(|it| it[column])).median());
-        Listing { encoding, seconds, server_seconds, bytes }
-    };
-    let json = ("accept", "application/json");
-    [("JSON", &[json][..]), ("Protobuf", &[PROTOBUF]), ("Protobuf with gzip", &[PROTOBUF, GZIP])]
-        .map(medians)
+    let round = |_| ENCODINGS.map(|(_, headers)| fetch(cluster, headers));
+    let rounds = Vec::from_iter((0..ROUNDS).map(round));
+    std::array::from_fn(|index| {
+        let median =
+            |column: usize| Samples::new(rounds.iter().map(|it| it[index][column])).median();
+        let [seconds, server_seconds, bytes] = [0, 1, 2].map(median);
+        Listing { encoding: ENCODINGS[index].0, seconds, server_seconds, bytes }
+    })
 }
 
 /// The seconds to fetch them once as sluice asks for them. No start can be quicker.
