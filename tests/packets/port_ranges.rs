@@ -198,7 +198,8 @@ fn udp_flows_outlast_an_edit_of_their_range_and_leave_with_their_endpoint() {
         let ranges = format!("9000-{last}/TCP,9000-{last}/UDP");
         site.apply(&[web.clone().annotated("sluice/port-ranges", &ranges).object()]);
     }
-    assert_eq!(traffic.stop().failures(), 0);
+    let tally = traffic.stop();
+    assert_eq!(tally.failures(), 0, "{tally:?}");
     site.apply(&web.slices(&ready[1..]));
     // A reply is lost if its flow is deleted while it is on its way.
     let stays = |pod: &Option<String>| pod.as_ref().is_some_and(|it| it != "one:9050");

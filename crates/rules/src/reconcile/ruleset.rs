@@ -8,7 +8,7 @@ use sluice_netfilter::nft::{self, Operation};
 
 use super::kernel_table::KernelTable;
 use super::step::Step;
-use super::table::Table;
+use super::table::{Released, Table};
 use crate::layout::table::table;
 
 /// What the kernel holds once every [`Step`] so far has been committed.
@@ -69,7 +69,12 @@ impl Ruleset {
         emit: &mut impl FnMut(&Step) -> Result<(), E>,
     ) -> Result<Self, E> {
         let mut step = Step::default();
-        for phase in [Table::remove_unclaimed, Table::install_fixed_chains, Table::rewrite_chains] {
+        for phase in [
+            Table::write_port_ranges,
+            Table::remove_unclaimed,
+            Table::install_fixed_chains,
+            Table::rewrite_chains,
+        ] {
             self.tables.iter_mut().for_each(|table| phase(table, &mut step));
             step.send(None, emit)?;
         }
@@ -104,6 +109,9 @@ impl Ruleset {
         }
         self.tables.iter_mut().for_each(|table| table.write_port_ranges(&mut step));
         step.send(None, &mut emit)?;
+        // A packet in flight can still carry the ID of a range that has just been edited.
+        let is_range = |it: &Released| matches!(it, Released::Frontend(to) if to.is_range());
+        step.starts_commit = removals.iter().flat_map(|it| &it.2).any(is_range);
         for (name, index, released) in removals {
             released.into_iter().for_each(|it| self.tables[index].remove(name, it, &mut step));
             step.send(Some(name), &mut emit)?;

@@ -58,6 +58,7 @@ impl Step {
         if !(self.prepare.is_empty() && self.change.is_empty()) {
             self.service = service.cloned();
             emit(self)?;
+            self.starts_commit = false;
         }
         self.prepare.clear();
         self.change.clear();

@@ -67,7 +67,8 @@ impl Table {
 
     /// Removes the elements that no Service has claimed.
     pub(crate) fn remove_unclaimed(&mut self, step: &mut Step) {
-        self.write_port_ranges(step);
+        // A packet in flight can still carry the ID of a range that no Service has any longer.
+        step.starts_commit |= self.unclaimed.frontends.keys().any(|to| to.is_range());
         self.remove_unclaimed_ranges(step);
         let KernelTable { frontends, preserved, shared, .. } = &mut self.unclaimed;
         self.preserved = frontends.extract_if(|to, _| preserved.contains(to)).collect();

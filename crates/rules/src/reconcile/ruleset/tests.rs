@@ -180,6 +180,43 @@ fn the_width_of_a_range_costs_nothing() {
 }
 
 #[test]
+fn an_edited_range_keeps_its_old_slots_until_a_later_commit() {
+    for is_restart in [false, true] {
+        let mut kernel = Fake::default();
+        let mut daemon = Daemon::start(&mut kernel);
+        let web =
+            |last| vec![("web", snapshot(with_range(service(1), (100, last)), &[(1, true, true)]))];
+        daemon.sync(web(200), |step| kernel.apply(step));
+        let (mut commit, mut switched, mut emptied) = (0, Vec::new(), Vec::new());
+        let mut note = |step: &Step| {
+            commit += usize::from(step.starts_commit);
+            for (_, operation) in &step.change {
+                match operation {
+                    Operation::ReplaceElement(set, _) if set == "range-lists" => {
+                        switched.push(commit)
+                    }
+                    Operation::DeleteElement(set, _) if set == "range-backends" => {
+                        emptied.push(commit)
+                    }
+                    _ => {}
+                }
+            }
+        };
+        if is_restart {
+            daemon.plan(web(201));
+            let (found, planner) = (Family::BOTH.map(|it| kernel.read(it)).into(), &daemon.planner);
+            let Ok(_) = Ruleset::take_over(found, planner.host(), planner.plans(), |step| {
+                note(step);
+                Ok::<_, Infallible>(())
+            });
+        } else {
+            daemon.sync(web(201), note);
+        }
+        assert!(switched.iter().max().unwrap() < emptied.iter().min().unwrap(), "{is_restart}");
+    }
+}
+
+#[test]
 fn no_rule_is_added_to_read_a_large_map() {
     let mut daemon = Daemon::start(&mut Fake::default());
     let pods = |count| Vec::from_iter((0..count).map(|host| (host, false, true)));
